@@ -1,0 +1,79 @@
+"""Differentiable convolution. Each direction's gradients are the other two directions, to any order."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.geometry import Geometry
+from torch_miconv.layout import suggests_channels_last
+from torch_miconv.problem import Direction
+from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.selection.options import Options
+
+_PLAIN = Epilogue()
+
+
+class Call(NamedTuple):
+    """What a convolution needs besides its tensors."""
+
+    direction: Direction
+    geometry: Geometry
+    channels_last: bool  # of the result
+    options: Options
+
+
+def compute(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Run one direction, outside autograd."""
+    direction, geometry, channels_last, options = call
+    if bias is None:
+        inputs: tuple[Tensor, ...] = (first, second)
+        epilogue = _PLAIN
+    else:
+        inputs, epilogue = (first, second, bias.contiguous()), Epilogue(bias.dtype)
+    return launch_for(direction, geometry, inputs, channels_last, epilogue, options)(inputs)[0]
+
+
+def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Run one direction, and record it for autograd if a gradient is wanted."""
+    if torch.is_grad_enabled() and (
+        first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
+    ):
+        return Convolution.apply(call, first, second, bias)
+    return compute(call, first, second, bias)
+
+
+def operand_gradients(
+    call: Call, first: Tensor, second: Tensor, gradient: Tensor, wanted: tuple[bool, bool]
+) -> list[Tensor | None]:
+    """The gradients of the two operands, given that of the result."""
+    tensors = call.direction.by_name(first, second, gradient)
+    producers = call.direction.by_role(Direction.BACKWARD_DATA, Direction.BACKWARD_WEIGHTS, Direction.FORWARD)
+    gradients: list[Tensor | None] = []
+    for operand, direction, want in zip((first, second), producers, wanted, strict=False):
+        if not want:
+            gradients.append(None)
+            continue
+        # A weight's gradient is laid out as the weight, which spares autograd a copy.
+        own_layout = direction is Direction.BACKWARD_WEIGHTS
+        last = suggests_channels_last(operand.shape, operand.stride()) if own_layout else call.channels_last
+        gradients.append(
+            convolve(Call(direction, call.geometry, last, call.options), *direction.by_role(*tensors)[:2])
+        )
+    return gradients
+
+
+class Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(first, second)
+        return compute(call, first, second, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        first, second = ctx.saved_tensors
+        gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3])
+        bias_gradient = gradient.sum((0, *range(2, gradient.dim()))) if ctx.needs_input_grad[3] else None
+        return None, *gradients, bias_gradient

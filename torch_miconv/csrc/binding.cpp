@@ -1,0 +1,83 @@
+// The only file that knows Python and PyTorch. It loads kernel libraries and runs programs of their steps.
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include "common/kernel.h"
+
+namespace py = pybind11;
+
+namespace miconv {
+namespace {
+
+// Libraries stay loaded for good. The GIL guards the table.
+const Kernels& kernels_of(const std::string& path) {
+  static auto& libraries = *new std::map<std::string, Kernels>;
+  if (!libraries.count(path)) {
+    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = library ? dlsym(library, "miconv_kernels") : nullptr;
+    if (!entry) throw std::runtime_error(std::string("cannot load a kernel library: ") + dlerror());
+    reinterpret_cast<void (*)(Kernels&)>(entry)(libraries[path]);
+  }
+  return libraries[path];
+}
+
+void run_parallel(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context) {
+  if (torch_parallel_for(0, count, grain, body, context)) throw std::runtime_error("a CPU kernel failed");
+}
+
+void* address_of(py::handle tensor) {
+  static const py::handle name = PyUnicode_InternFromString("data_ptr");
+  const auto address = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), name.ptr()));
+  if (!address) throw py::error_already_set();
+  return PyLong_AsVoidPtr(address.ptr());
+}
+
+class Program {
+ public:
+  using Description = std::tuple<std::string, std::string, Arguments::Values>;  // library, kernel, arguments
+
+  Program(const std::vector<Description>& steps, std::vector<bool> input_has_elements)
+      : input_has_elements_(std::move(input_has_elements)) {
+    if (input_has_elements_.size() > kFirstOutputSlot) throw std::logic_error("too many inputs");
+    for (const auto& [path, name, values] : steps) {
+      const Kernels& kernels = kernels_of(path);
+      if (!kernels.count(name)) throw std::logic_error(path + " has no kernel " + name);
+      steps_.push_back(kernels.at(name)(Arguments(values)));
+    }
+  }
+
+  void run(const py::tuple& inputs, const py::list& outputs, py::handle workspace, const py::tuple& scalars,
+           int device, uintptr_t stream) const {
+    if (inputs.size() != input_has_elements_.size() || outputs.size() > kWorkspaceSlot - kFirstOutputSlot ||
+        scalars.size() > kMaxScalars)
+      throw std::logic_error("a launch was given the wrong number of arguments");
+    Call call{{}, {}, device, reinterpret_cast<void*>(stream), run_parallel};
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      call.buffers[i] = address_of(inputs[i]);
+      if (!call.buffers[i] && input_has_elements_[i])
+        throw std::runtime_error(
+            "The tensor has a non-zero number of elements, but its data is not allocated");
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) call.buffers[kFirstOutputSlot + i] = address_of(outputs[i]);
+    if (!workspace.is_none()) call.buffers[kWorkspaceSlot] = address_of(workspace);
+    for (size_t i = 0; i < scalars.size(); ++i) call.scalars[i] = scalars[i].cast<double>();
+    const py::gil_scoped_release unlocked;
+    for (const Step& step : steps_) step(call);
+  }
+
+ private:
+  std::vector<Step> steps_;
+  std::vector<bool> input_has_elements_;
+};
+
+}  // namespace
+}  // namespace miconv
+
+PYBIND11_MODULE(miconv_binding, module) {
+  using miconv::Program;
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init<const std::vector<Program::Description>&, std::vector<bool>>())
+      .def("run", &Program::run);
+}

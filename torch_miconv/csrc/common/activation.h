@@ -1,0 +1,174 @@
+// Each activation and its derivative, written once for scalars and SIMD vectors, CPU and GPU.
+// Every comparison is arranged so that a NaN takes the branch that returns it.
+#pragma once
+
+#include <cmath>
+
+#include "common/element.h"
+
+namespace miconv {
+
+// In the order of ACTIVATIONS in epilogue.py.
+// clang-format off
+#define MICONV_ACTIVATIONS(X)                                                                          \
+  X(identity) X(logistic) X(tanh) X(relu) X(softrelu) X(abs) X(power) X(clipped_relu) X(leaky_relu)    \
+  X(elu) X(clamp) X(silu) X(gelu) X(gelu_tanh) X(hardswish) X(hardsigmoid) X(mish)
+// clang-format on
+
+#define MICONV_ENUMERATOR(name) name,
+enum class Activation : int { MICONV_ACTIVATIONS(MICONV_ENUMERATOR) };
+#undef MICONV_ENUMERATOR
+
+// The elementary functions of V. A vector type specialises this.
+template <class V>
+struct Math {
+  static MICONV_INLINE V exp(V x) { return std::exp(x); }
+  static MICONV_INLINE V expm1(V x) { return std::expm1(x); }
+  static MICONV_INLINE V log1p(V x) { return std::log1p(x); }
+  static MICONV_INLINE V tanh(V x) { return std::tanh(x); }
+  static MICONV_INLINE V erf(V x) { return std::erf(x); }
+  static MICONV_INLINE V pow(V x, V exponent) { return std::pow(x, exponent); }
+};
+
+// S is float or double. V is S, or a GCC vector of S.
+template <Activation mode, class S>
+struct Activate {
+  using A = Activation;
+  static constexpr A kMode = mode;
+  static constexpr S kSqrtHalf = 0.7071067811865476, kInverseSqrtTwoPi = 0.3989422804014327;
+  static constexpr S kGeluSlope = 1.5957691216057308, kGeluCubic = 0.044715;  // 2 sqrt(2 / pi)
+  static constexpr S kPowerFloor = 1e-6;
+  S alpha, beta, gamma;
+
+  template <class V>
+  MICONV_INLINE V operator()(V x) const {
+    using M = Math<V>;
+    const V zero{};
+    if constexpr (mode == A::logistic) {
+      return sigmoid(x);
+    } else if constexpr (mode == A::tanh) {
+      return beta * M::tanh(alpha * x);
+    } else if constexpr (mode == A::relu) {
+      return x < zero ? zero : x;
+    } else if constexpr (mode == A::softrelu) {
+      return (x < zero ? zero : x) + M::log1p(M::exp(x < zero ? x : -x));
+    } else if constexpr (mode == A::abs) {
+      return x < zero ? -x : x;
+    } else if constexpr (mode == A::power) {
+      const V base = alpha + beta * x;
+      return base <= zero + kPowerFloor ? zero : M::pow(base, zero + gamma);
+    } else if constexpr (mode == A::clipped_relu) {
+      return clamp(x, S(0), alpha);
+    } else if constexpr (mode == A::leaky_relu) {
+      return x > zero ? x : alpha * x;
+    } else if constexpr (mode == A::elu) {
+      return x > zero ? x : alpha * M::expm1(x);
+    } else if constexpr (mode == A::clamp) {
+      return clamp(x, alpha, beta);
+    } else if constexpr (mode == A::hardsigmoid) {
+      return clamp(x * S(1. / 6) + S(0.5), S(0), S(1));
+    } else if constexpr (mode == A::identity) {
+      return x;
+    } else {
+      return x * gate(x);
+    }
+  }
+
+  // The derivative at input x. At a kink it has PyTorch's value.
+  template <class V>
+  MICONV_INLINE V derivative(V x) const {
+    using M = Math<V>;
+    const V zero{}, one = zero + S(1);
+    if constexpr (mode == A::identity) {
+      return one;
+    } else if constexpr (mode == A::logistic) {
+      return sigmoid(x) * sigmoid(-x);
+    } else if constexpr (mode == A::tanh) {
+      const V t = M::tanh(alpha * x);
+      return alpha * beta * (one - t * t);
+    } else if constexpr (mode == A::relu) {
+      return x <= zero ? zero : one;
+    } else if constexpr (mode == A::softrelu) {
+      return sigmoid(x);
+    } else if constexpr (mode == A::abs) {
+      return x > zero ? one : x < zero ? -one : zero;
+    } else if constexpr (mode == A::power) {
+      const V base = alpha + beta * x;
+      return base <= zero + kPowerFloor ? zero : beta * gamma * M::pow(base, zero + (gamma - 1));
+    } else if constexpr (mode == A::clipped_relu) {
+      return x <= zero ? zero : x >= zero + alpha ? zero : one;
+    } else if constexpr (mode == A::leaky_relu) {
+      return x > zero ? one : zero + alpha;
+    } else if constexpr (mode == A::elu) {
+      return x > zero ? one : alpha * M::exp(x);
+    } else if constexpr (mode == A::clamp) {
+      return x < zero + alpha ? zero : x > zero + beta ? zero : one;
+    } else if constexpr (mode == A::hardsigmoid) {
+      return x <= zero - S(3) ? zero : x >= zero + S(3) ? zero : zero + S(1. / 6);
+    } else if constexpr (mode == A::hardswish) {
+      return x <= zero - S(3) ? zero : x >= zero + S(3) ? one : x * S(1. / 3) + S(0.5);
+    } else {
+      const V g = gate(x);
+      if constexpr (mode == A::silu) {
+        return g + x * g * (one - g);
+      } else if constexpr (mode == A::gelu) {
+        return g + x * kInverseSqrtTwoPi * M::exp(S(-0.5) * x * x);
+      } else if constexpr (mode == A::gelu_tanh) {
+        const V bell = x * g * (one - g) * kGeluSlope;
+        return g + bell + bell * x * x * (3 * kGeluCubic);
+      } else {
+        return g + x * (one - g * g) * sigmoid(x);
+      }
+    }
+  }
+
+ private:
+  template <class V>
+  static MICONV_INLINE V sigmoid(V x) {
+    return S(1) / (S(1) + Math<V>::exp(-x));
+  }
+
+  template <class V>
+  static MICONV_INLINE V clamp(V x, S low, S high) {
+    const V raised = x < V{} + low ? V{} + low : x;
+    return raised > V{} + high ? V{} + high : raised;
+  }
+
+  // silu, both gelus, hardswish and mish are x times a gate that rises from 0 to 1.
+  template <class V>
+  static MICONV_INLINE V gate(V x) {
+    if constexpr (mode == A::silu) {
+      return sigmoid(x);
+    } else if constexpr (mode == A::gelu) {
+      return S(0.5) + S(0.5) * Math<V>::erf(x * kSqrtHalf);
+    } else if constexpr (mode == A::gelu_tanh) {
+      return sigmoid(kGeluSlope * x * (S(1) + kGeluCubic * x * x));  // (1 + tanh(u)) / 2 = sigmoid(2u)
+    } else if constexpr (mode == A::hardswish) {
+      return Activate<A::hardsigmoid, S>{}(x);
+    } else {
+      // tanh(log(1 + e)) = n / (n + 2) with n = e (e + 2). Past x = 20 it is 1 in either precision.
+      const V e = Math<V>::exp(x > V{} + S(20) ? V{} + S(20) : x), n = e * (e + S(2));
+      return n / (n + S(2));
+    }
+  }
+};
+
+template <class S>
+struct ActivationFunction {
+  Activation mode;
+  S alpha, beta, gamma;
+
+  // Calls visit(Activate<mode, S>), so that the switch stands outside the caller's loop.
+  template <class Visit>
+  MICONV_INLINE void with(Visit visit) const {
+    switch (mode) {
+#define MICONV_CASE(name) \
+  case Activation::name:  \
+    return visit(Activate<Activation::name, S>{alpha, beta, gamma});
+      MICONV_ACTIVATIONS(MICONV_CASE)
+#undef MICONV_CASE
+    }
+  }
+};
+
+}  // namespace miconv

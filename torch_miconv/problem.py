@@ -1,0 +1,132 @@
+"""Everything that the choice of a kernel depends on, as frozen data."""
+
+import dataclasses
+import enum
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+
+from torch_miconv import torch_state
+from torch_miconv.device import Device
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.geometry import Geometry, resolve
+from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
+
+FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+ALIGNMENT_BYTES = 16
+
+T = TypeVar("T")
+
+
+class Direction(enum.StrEnum):
+    """Which of x, w and y is computed from the other two, its operands."""
+
+    FORWARD = "forward"
+    BACKWARD_DATA = "backward_data"
+    BACKWARD_WEIGHTS = "backward_weights"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Direction":
+        for direction in cls:
+            if str(value).lower().replace("-", "_") == direction:
+                return direction
+        raise ValueError(f"unknown direction {value!r}: valid are {', '.join(cls)}")
+
+    def by_role(self, x: T, w: T, y: T) -> tuple[T, T, T]:
+        """(x, w, y) as (first operand, second operand, result)."""
+        if self is Direction.FORWARD:
+            return x, w, y
+        return (y, w, x) if self is Direction.BACKWARD_DATA else (x, y, w)
+
+    def by_name(self, first: T, second: T, result: T) -> tuple[T, T, T]:
+        """The inverse of `by_role`. Each direction swaps at most one pair, so it is the same permutation."""
+        return self.by_role(first, second, result)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One direction of one convolution on one kind of device. Its fields are internal."""
+
+    direction: Direction
+    geometry: Geometry
+    dtype: torch.dtype
+    device: Device
+    first_strides: Sizes  # of the operands, in elements; anything goes
+    second_strides: Sizes
+    channels_last: bool  # of the result, which is dense
+    aligned: bool = True  # whether the operands and the residual start at multiples of ALIGNMENT_BYTES
+    tf32: bool = False
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
+
+    @property
+    def shapes(self) -> tuple[Sizes, Sizes, Sizes]:
+        """Of the first operand, the second and the result."""
+        g = self.geometry
+        return self.direction.by_role(g.x_shape, g.w_shape, g.y_shape)
+
+    @property
+    def result_strides(self) -> Sizes:
+        return dense_strides(self.shapes[2], self.channels_last)
+
+    @staticmethod
+    def from_tensors(
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] | str = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        *,
+        direction: str = "forward",
+    ) -> "Problem":
+        """One direction of the convolution of `x` by `weight`."""
+        if x.dim() == weight.dim() - 1:
+            x = x.unsqueeze(0)
+        if (x.dtype, x.device) != (weight.dtype, weight.device):
+            raise RuntimeError(
+                f"Input type ({x.dtype} on {x.device}) and weight type ({weight.dtype} on {weight.device}) "
+                "should be the same"
+            )
+        way = Direction(direction)
+        pad = padding if isinstance(padding, str) else hashable(padding)
+        geometry = resolve(x.shape, weight.shape, hashable(stride), pad, hashable(dilation), groups)
+        channels_last = result_is_channels_last(x, weight)
+        first, second, _ = way.by_role(
+            x.stride(), weight.stride(), dense_strides(geometry.y_shape, channels_last)
+        )
+        if way is Direction.BACKWARD_WEIGHTS:
+            channels_last = suggests_channels_last(weight.shape, weight.stride())
+        given = way.by_role(x.data_ptr(), weight.data_ptr(), 0)
+        aligned = (given[0] | given[1]) % ALIGNMENT_BYTES == 0
+        tf32 = x.is_cuda and x.dtype == torch.float32 and torch_state.tf32_allowed()
+        return Problem(
+            way, geometry, x.dtype, Device.of(x.device), first, second, channels_last, aligned, tf32
+        )
+
+    def __str__(self) -> str:
+        g = self.geometry
+        axes = {
+            "input": g.input,
+            "filter": g.filter,
+            "stride": g.stride,
+            "pad": g.pad_low,
+            "dilation": g.dilation,
+        }
+        sizes = " ".join(f"{name}={'x'.join(map(str, values))}" for name, values in axes.items())
+        return (
+            f"{self.direction} n={g.n} c={g.c} k={g.k} {sizes} groups={g.groups} "
+            f"{str(self.dtype).removeprefix('torch.')} channels-{'last' if self.channels_last else 'first'} "
+            f"on {self.device.isa or self.device.architecture or self.device.type}"
+        )
+
+
+def hashable(value: int | Sequence[int]) -> int | Sizes:
+    return tuple(value) if isinstance(value, Sequence) else value
+
+
+def result_is_channels_last(input: torch.Tensor, weight: torch.Tensor) -> bool:
+    """PyTorch's rule: the output is channels-last when the input or the weight is."""
+    return suggests_channels_last(input.shape, input.stride()) or suggests_channels_last(
+        weight.shape, weight.stride()
+    )

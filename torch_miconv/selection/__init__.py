@@ -1,0 +1,1 @@
+"""Choosing a solver and a config for each problem."""

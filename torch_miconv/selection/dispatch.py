@@ -1,0 +1,79 @@
+"""From tensors to a prepared launch. After a shape's first call this is one cache lookup."""
+
+import functools
+
+import torch
+
+from torch_miconv import torch_state
+from torch_miconv.device import Device
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.geometry import Geometry
+from torch_miconv.layout import Sizes
+from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
+from torch_miconv.program import Launch
+from torch_miconv.selection.choose import choose
+from torch_miconv.selection.options import Options
+
+CACHED_LAUNCHES = 4096
+
+
+def launch_for(
+    direction: Direction,
+    geometry: Geometry,
+    inputs: tuple[torch.Tensor, ...],
+    channels_last: bool,
+    epilogue: Epilogue,
+    options: Options,
+) -> Launch:
+    """The launch that takes `inputs`: the two operands, then the epilogue's tensors.
+
+    The caller has checked their shapes, dtypes and devices; kernels trust them.
+    """
+    first, second = inputs[:2]
+    addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if epilogue.add else 0)
+    dtype, on_gpu = first.dtype, first.is_cuda
+    return _prepare(
+        direction,
+        geometry,
+        dtype,
+        first.device,
+        first.stride(),
+        second.stride(),
+        channels_last,
+        addresses % ALIGNMENT_BYTES == 0,
+        on_gpu and dtype is torch.float32 and torch_state.tf32_allowed(),
+        epilogue,
+        options,
+        0 if on_gpu else torch.get_num_threads(),
+    )
+
+
+@functools.lru_cache(CACHED_LAUNCHES)
+def _prepare(
+    direction: Direction,
+    geometry: Geometry,
+    dtype: torch.dtype,
+    device: torch.device,
+    first_strides: Sizes,
+    second_strides: Sizes,
+    channels_last: bool,
+    aligned: bool,
+    tf32: bool,
+    epilogue: Epilogue,
+    options: Options,
+    threads: int,  # part of the key alone; Device.of reads it again
+) -> Launch:
+    problem = Problem(
+        direction,
+        geometry,
+        dtype,
+        Device.of(device),
+        first_strides,
+        second_strides,
+        channels_last,
+        aligned,
+        tf32,
+        epilogue,
+    )
+    solver, config = choose(problem, options)
+    return solver.prepare(problem, config)

@@ -1,0 +1,1 @@
+"""The solver contract, the registry, and one file per solver."""

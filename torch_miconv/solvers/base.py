@@ -1,0 +1,114 @@
+"""The questions that every solver answers."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+from torch_miconv.device import Device
+from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.extension import Unit
+from torch_miconv.problem import FLOAT_DTYPES, Problem
+from torch_miconv.program import Launch, Program, View
+
+# A config is a NamedTuple of integers, so that it compares, prints and can be stored as plain data.
+Config = TypeVar("Config", bound=tuple)
+
+
+class NoConfig(NamedTuple):
+    """The config of a solver that has nothing to tune."""
+
+
+class Solver(abc.ABC, Generic[Config]):
+    name: ClassVar[str]
+    device_types: ClassVar[tuple[str, ...]]
+    repeatable: ClassVar[bool] = True  # the same call and config give the same bits
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why this solver cannot take the problem, or None if it can."""
+        return None
+
+    @abc.abstractmethod
+    def primary_configs(self, problem: Problem) -> Sequence[Config]:
+        """The configs that suit a problem which the solver takes."""
+
+    def spare_configs(self, problem: Problem) -> Sequence[Config]:
+        """Valid but unpromising configs, for when there is no primary one."""
+        return ()
+
+    def configs(self, problem: Problem) -> Sequence[Config]:
+        return self.primary_configs(problem) or self.spare_configs(problem)
+
+    @abc.abstractmethod
+    def cost(self, problem: Problem, config: Config) -> float:
+        """The estimated seconds of one launch. Nothing is timed."""
+
+    def default_config(self, problem: Problem) -> Config:
+        return min(self.configs(problem), key=functools.partial(self.cost, problem))
+
+    def workspace_bytes(self, problem: Problem, config: Config) -> int:
+        return 0
+
+    @abc.abstractmethod
+    def prepare(self, problem: Problem, config: Config) -> Launch:
+        """A launch from (first operand, second operand, *epilogue inputs) to [result, *epilogue outputs]."""
+
+    def units(self, device: Device) -> Sequence[Unit]:
+        """Every library that the solver may load on this device."""
+        return ()
+
+
+class Operands:
+    """A problem's tensors, declared in a program in the order that a launch takes and returns them."""
+
+    def __init__(self, program: Program, problem: Problem) -> None:
+        first_shape, second_shape, result_shape = problem.shapes
+        self.first = program.input(problem.dtype, first_shape, problem.first_strides)
+        self.second = program.input(problem.dtype, second_shape, problem.second_strides)
+        self.result = program.output(problem.dtype, result_shape, problem.result_strides)
+        self.x, self.w, self.y = problem.direction.by_name(self.first, self.second, self.result)
+        self.epilogue = program.epilogue(problem.epilogue, self.result)
+        self._program = program
+
+    def moments(self, rows: int) -> View:
+        """Declare the last output of a solver that takes `Epilogue.statistics` from its epilogue.
+
+        It is [rows, 3, channels]. Each row covers some of the stored values of each channel, perhaps none,
+        and holds their count, their mean and their summed squared deviation from that mean. A solver that
+        does not call this returns no such output, and its caller takes the statistics in a separate pass.
+        """
+        return self._program.output(accumulator_dtype(self.result.dtype), (rows, 3, self.result.sizes[1]))
+
+
+class NativeSolver(Solver[Config]):
+    """A solver whose launch is a program of kernels from csrc/."""
+
+    takes_empty: ClassVar[bool] = False
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.device.type not in self.device_types:
+            return f"runs on {' and '.join(self.device_types)}, not on {problem.device.type}"
+        if problem.dtype not in FLOAT_DTYPES:
+            return f"has no kernel for {problem.dtype}"
+        if not self.takes_empty and any(0 in shape for shape in problem.shapes):
+            return "needs tensors that are not empty"
+        return self.limits(problem)
+
+    def limits(self, problem: Problem) -> str | None:
+        """The solver's own reason to refuse a floating-point problem on its device, if any."""
+        return None
+
+    @abc.abstractmethod
+    def emit(self, program: Program, operands: Operands, problem: Problem, config: Config) -> None:
+        """Append the steps that compute the result."""
+
+    def program(self, problem: Problem, config: Config) -> Program:
+        program = Program()
+        self.emit(program, Operands(program, problem), problem, config)
+        return program
+
+    def workspace_bytes(self, problem: Problem, config: Config) -> int:
+        return self.program(problem, config).workspace_bytes
+
+    def prepare(self, problem: Problem, config: Config) -> Launch:
+        return self.program(problem, config).load(f"{self.name}.{problem.direction}")

@@ -1,0 +1,32 @@
+"""Every solver. One name may have a class for each device type."""
+
+from typing import Any
+
+from torch_miconv.device import Device
+from torch_miconv.extension import BINDING, Unit
+from torch_miconv.solvers.base import Solver
+from torch_miconv.solvers.naive import Naive
+
+SOLVERS: tuple[Solver[Any], ...] = (
+    Naive(),
+)  # fmt: skip
+
+
+def solver_names() -> tuple[str, ...]:
+    """The name of every registered solver."""
+    return tuple(dict.fromkeys(solver.name for solver in SOLVERS))
+
+
+def solvers_for(device: Device) -> dict[str, Solver[Any]]:
+    """One solver of each name: the one made for this device type, where there is one."""
+    return {solver.name: solver for solver in SOLVERS} | {
+        solver.name: solver for solver in SOLVERS if device.type in solver.device_types
+    }
+
+
+def units_for(device: Device) -> list[Unit]:
+    """Every library that may be loaded on this device."""
+    units = (
+        unit for solver in SOLVERS if device.type in solver.device_types for unit in solver.units(device)
+    )
+    return list(dict.fromkeys([BINDING, *units]))

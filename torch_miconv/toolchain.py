@@ -1,0 +1,97 @@
+"""The compilers on this machine, and the flags that each target needs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from torch_miconv.device import Device
+
+_ISA_FLAGS = {
+    "avx512": ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma", "-mf16c"),
+    "avx2": ("-mavx2", "-mfma", "-mf16c"),
+    "portable": (),
+}
+HOST_FLAGS = ("-O3", "-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi")
+
+
+class BuildError(RuntimeError):
+    """A kernel library could not be built."""
+
+
+def target_name(device: Device) -> str:
+    return device.isa or device.architecture
+
+
+def target_flags(device: Device) -> tuple[str, ...]:
+    if device.type == "cpu":
+        return (*HOST_FLAGS, *_ISA_FLAGS[device.isa])
+    if device.vendor == "amd":
+        return ("-O3", "-std=c++17", "-fvisibility=hidden", f"--offload-arch={device.architecture}")
+    # wgmma exists only in Hopper's "a" variant.
+    code = device.architecture.removeprefix("sm_") + ("a" if device.architecture == "sm_90" else "")
+    return (
+        "-O3",
+        "-std=c++17",
+        "-Xcompiler=-fvisibility=hidden",
+        f"-gencode=arch=compute_{code},code=sm_{code}",
+    )
+
+
+def host_compiler() -> str | None:
+    return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def gpu_compiler(vendor: str) -> str | None:
+    name, variable, usual = (
+        ("hipcc", "ROCM_HOME", "/opt/rocm") if vendor == "amd" else ("nvcc", "CUDA_HOME", "/usr/local/cuda")
+    )
+    if home := os.environ.get(variable):
+        return shutil.which(name, path=f"{home}/bin")
+    return shutil.which(name) or shutil.which(name, path=f"{usual}/bin")
+
+
+def build_environment(device: Device | None) -> dict[str, str]:
+    """The environment in which cpp_extension builds for `device`, or for the Python binding if None."""
+    import ninja
+
+    if not host_compiler():
+        raise BuildError(
+            f"torch_miconv compiles its kernels at first use, and the C++ compiler "
+            f"{os.environ.get('CXX', 'c++')!r} was not found. Install g++ (`apt install g++` or "
+            "`dnf install gcc-c++`), or set CXX to a compiler."
+        )
+    if device is None and not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError(
+            "torch_miconv compiles its kernels at first use, and Python.h was not found. Install Python's "
+            "headers (`apt install python3-dev` or `dnf install python3-devel`)."
+        )
+    # A virtual environment that was never activated has no ninja on its PATH.
+    environment = {**os.environ, "PATH": os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])}
+    if device is not None and device.type == "cuda":
+        compiler = gpu_compiler(device.vendor)
+        if not compiler:
+            kit = (
+                "ROCm (hipcc), or set ROCM_HOME"
+                if device.vendor == "amd"
+                else "the CUDA toolkit (nvcc), or set CUDA_HOME"
+            )
+            raise BuildError(
+                f"torch_miconv needs a GPU compiler for {device.architecture}. Install {kit} to it."
+            )
+        if device.vendor == "nvidia" and "CUDA_HOME" not in environment:
+            environment["CUDA_HOME"] = _cuda_home(compiler)
+    return environment
+
+
+def _cuda_home(nvcc: str) -> str:
+    """Ask nvcc where it lives: cpp_extension goes by its path, which a wrapper script or link defeats."""
+    plan = subprocess.run([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
+    here = re.search(r"^#\$ _HERE_=(.+)$", plan.stderr, re.MULTILINE)
+    if not here:
+        raise BuildError(
+            f"{nvcc} does not work. Reinstall the CUDA toolkit, or set CUDA_HOME.\n{plan.stderr}"
+        )
+    return str(Path(here[1]).parent)
