@@ -1,7 +1,22 @@
 """Drop-in convolutions and fused blocks for PyTorch, on their own CPU and GPU kernels."""
 
+from torch_miconv import functional
+from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
 from torch_miconv.selection.choose import NotApplicableError
+from torch_miconv.selection.options import options
 from torch_miconv.solvers.registry import solver_names
 
-__all__ = ["NotApplicableError", "Problem", "solver_names"]
+__all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
+    "NotApplicableError",
+    "Problem",
+    "functional",
+    "options",
+    "solver_names",
+]

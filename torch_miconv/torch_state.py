@@ -25,3 +25,8 @@ def tf32_allowed() -> bool:
 
 def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
+
+
+def recording() -> bool:
+    """Whether torch.jit.trace or a dispatch mode is watching. They see registered operators alone."""
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0

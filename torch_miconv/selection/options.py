@@ -1,7 +1,14 @@
 """The user's say in selection."""
 
+import contextlib
 import contextvars
+import operator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from torch_miconv.solvers.registry import solver_names
+
+FIND_MODES = ("heuristic", "measure", "search")
 
 
 class Options(NamedTuple):
@@ -14,3 +21,42 @@ class Options(NamedTuple):
 
 _current = contextvars.ContextVar("miconv_options", default=Options())  # noqa: B039
 current_options = _current.get
+
+
+def one_of(valid: tuple[str, ...], value: object, source: str) -> str:
+    name = str(value).strip().lower()
+    if name not in valid:
+        raise ValueError(f"unknown value {value!r} for {source}: valid are {', '.join(valid)}")
+    return name
+
+
+@contextlib.contextmanager
+def options(
+    *, solvers: str | Iterable[str] | None = None, find: str | None = None, workspace_limit: int | None = None
+) -> Iterator[None]:
+    """Steer selection for the calls in a `with` block, and for their backward passes.
+
+    Args:
+        solvers: the names of the solvers to choose among.
+        find: "heuristic", "measure" or "search".
+        workspace_limit: the most bytes of temporary memory that one convolution may take.
+
+    An argument left at None keeps the value that it has outside the block.
+    """
+    chosen = current_options()
+    if solvers is not None:
+        names = solvers.split(",") if isinstance(solvers, str) else solvers
+        chosen = chosen._replace(solvers=tuple(one_of(solver_names(), name, "solvers") for name in names))
+        if not chosen.solvers:
+            raise ValueError(f"solvers is empty: name at least one of {', '.join(solver_names())}")
+    if find is not None:
+        chosen = chosen._replace(find=one_of(FIND_MODES, find, "find"))
+    if workspace_limit is not None:
+        if operator.index(workspace_limit) < 0:
+            raise ValueError(f"workspace_limit is a count of bytes, and cannot be {workspace_limit}")
+        chosen = chosen._replace(workspace_limit=operator.index(workspace_limit))
+    token = _current.set(chosen)
+    try:
+        yield
+    finally:
+        _current.reset(token)
