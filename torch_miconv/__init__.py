@@ -3,6 +3,8 @@
 from torch_miconv import functional
 from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
+from torch_miconv.rewrite.conversion import convert, revert
+from torch_miconv.rewrite.reporting import report
 from torch_miconv.selection.choose import NotApplicableError
 from torch_miconv.selection.options import options
 from torch_miconv.solvers.registry import solver_names
@@ -16,7 +18,10 @@ __all__ = [
     "ConvTranspose3d",
     "NotApplicableError",
     "Problem",
+    "convert",
     "functional",
     "options",
+    "report",
+    "revert",
     "solver_names",
 ]

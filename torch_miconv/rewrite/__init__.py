@@ -1,0 +1,1 @@
+"""Rewriting whole models: convert, fuse and the torch.compile backend."""

@@ -1,0 +1,46 @@
+"""Changing a module's class in place, which keeps its parameters, hooks and every reference to it."""
+
+import copyreg
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+Derive = Callable[[type], type]
+
+
+def class_of(module: nn.Module) -> type:
+    """The module's class, beneath the one that a parametrization puts on top."""
+    return parametrize.type_before_parametrizations(module)
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    if parametrize.is_parametrized(module):  # copies share the top class, so it is rebuilt and not edited
+        cls = type(type(module).__name__, (cls,), dict(vars(type(module))))
+    module.__class__ = cls
+
+
+def derived_class(original: type, bases: tuple[type, ...], derive: Derive, **members: Any) -> type:
+    """A subclass under the original's name. A pickle of it holds `derive` and the original."""
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg]
+        if make is copyreg.__newobj__ and arguments[0] is cls:  # type: ignore[attr-defined]
+            return (blank, (derive, original), *state)
+        return (make, arguments, *state)
+
+    names = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members.update(names, __reduce_ex__=__reduce_ex__, _miconv_original=original)
+    cls = type(original)(original.__name__, bases, members)
+    return cls
+
+
+def original_class(cls: type) -> type:
+    """The class that `cls` was derived from here, or else `cls`."""
+    return vars(cls).get("_miconv_original", cls)
+
+
+def blank(derive: Derive, original: type) -> object:
+    """Pickles refer to this function by name."""
+    return object.__new__(derive(original))

@@ -1,0 +1,113 @@
+"""Swapping torch.nn's convolutions for ours, and back."""
+
+import difflib
+import functools
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from torch_miconv import modules
+from torch_miconv.rewrite.classes import class_of, derived_class, original_class, set_class
+
+Model = TypeVar("Model", bound=nn.Module)
+
+OURS: dict[type, type] = {
+    nn.Conv1d: modules.Conv1d,
+    nn.Conv2d: modules.Conv2d,
+    nn.Conv3d: modules.Conv3d,
+    nn.ConvTranspose1d: modules.ConvTranspose1d,
+    nn.ConvTranspose2d: modules.ConvTranspose2d,
+    nn.ConvTranspose3d: modules.ConvTranspose3d,
+}
+_STOCK = {ours: stock for stock, ours in OURS.items()}
+
+# What this package keeps among a module's attributes.
+EXCLUDED = "_miconv_excluded"
+PLANS = "_miconv_plans"
+
+
+def convert(model: Model, *, exclude: Iterable[str] = ()) -> Model:
+    """Make every convolution in `model` run on this package's kernels, in place, and return `model`.
+
+    Parameters, hooks and the state_dict stay as they are. The modules that `exclude` names, as
+    `named_modules()` does, are left stock with everything inside them.
+    """
+    excluded = _modules_under(model, [exclude] if isinstance(exclude, str) else exclude)
+    for module in model.modules():
+        if id(module) in excluded:
+            _restore(module)
+            vars(module)[EXCLUDED] = True
+            continue
+        vars(module).pop(EXCLUDED, None)
+        if not is_convolution(module) or is_converted(module) or obstacle(module):
+            continue
+        if becomes := getattr(module, "cls_to_become", None):  # a lazy module changes class at its first call
+            vars(module)["cls_to_become"] = converted_class(becomes)
+        set_class(module, converted_class(class_of(module)))
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert` and `fuse`, in place, and return `model`."""
+    require_module(model)
+    for module in model.modules():
+        _restore(module)
+    return model
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, tuple(OURS))
+
+
+def is_converted(module: nn.Module) -> bool:
+    return isinstance(module, tuple(_STOCK))
+
+
+def obstacle(conv: nn.Module) -> str | None:
+    """Why a stock convolution cannot be converted."""
+    cls = original_class(class_of(conv))
+    for name in ("forward", "_conv_forward"):
+        if name in vars(conv):
+            return f"its {name} was replaced"
+        if getattr(cls, name) is not getattr(_stock_base(cls), name):
+            return f"{cls.__name__} overrides {name}"
+    return None
+
+
+@functools.cache
+def converted_class(cls: type) -> type:
+    """Pickles refer to this function by name."""
+    return OURS.get(cls) or derived_class(cls, (cls, OURS[_stock_base(cls)]), converted_class)
+
+
+def _stock_base(cls: type) -> type:
+    return next(stock for stock in OURS if issubclass(cls, stock))
+
+
+def _restore(module: nn.Module) -> None:
+    for name in (EXCLUDED, PLANS, "cls_to_become"):
+        vars(module).pop(name, None)
+    cls = class_of(module)
+    stock = _STOCK.get(original_class(cls), original_class(cls))
+    if stock is not cls:
+        set_class(module, stock)
+
+
+def _modules_under(model: nn.Module, names: Iterable[str]) -> set[int]:
+    require_module(model)
+    known = dict(model.named_modules(remove_duplicate=False))
+    found: set[int] = set()
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"exclude takes the names of modules, got {type(name).__name__}")
+        if name not in known:
+            hint = "".join(f"; did you mean {near!r}?" for near in difflib.get_close_matches(name, known, 1))
+            raise ValueError(f"exclude: {type(model).__name__} has no module named {name!r}{hint}")
+        found.update(map(id, known[name].modules()))
+    return found
