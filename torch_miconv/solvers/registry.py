@@ -5,10 +5,18 @@ from typing import Any
 from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
 from torch_miconv.solvers.base import Solver
+from torch_miconv.solvers.gpu.grouped import Grouped
+from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
+from torch_miconv.solvers.gpu.pointwise import HopperPointwise
+from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.naive import Naive
 
 SOLVERS: tuple[Solver[Any], ...] = (
     Naive(),
+    HopperPointwise(),
+    IgemmSm90(),
+    Stem(),
+    Grouped(),
 )  # fmt: skip
 
 

@@ -47,6 +47,10 @@ struct Epilogue {
     return bias.data || scale.data || shift.data || mean.data || variance.data || conv_scale != 1;
   }
 
+  MICONV_INLINE bool is_identity() const {
+    return !has_affine() && !residual && !sums && activation.mode == Activation::identity;
+  }
+
   // The convolution's scale, the bias and the norm, folded into one multiply-add.
   MICONV_INLINE Affine<S> affine(int64_t channel) const {
     S gain = scale.at(channel, S(1));

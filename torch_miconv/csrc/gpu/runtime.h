@@ -3,6 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+#include <memory>
+
 #include "common/kernel.h"
 
 namespace miconv {
@@ -60,6 +63,22 @@ struct Grid {
 inline Grid grid_for(int64_t count, int threads) {
   return {dim3(unsigned(std::min<int64_t>(ceil_div(count, threads), 1 << 20))), dim3(threads)};
 }
+
+// A kernel needs leave, once on each GPU, for more than 48 KiB of shared memory.
+class SharedMemoryPermit {
+ public:
+  template <class Parameters>
+  void obtain(const Call& call, void (*kernel)(Parameters), const Grid& grid) const {
+    if (*device_ == call.device) return;
+    const DeviceScope scope(call);
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)));
+    *device_ = call.device;
+  }
+
+ private:
+  std::shared_ptr<std::atomic<int>> device_ = std::make_shared<std::atomic<int>>(-1);
+};
 
 template <class Parameters>
 void launch(const Call& call, void (*kernel)(Parameters), const Grid& grid, const Parameters& parameters) {

@@ -1,0 +1,61 @@
+// Launches the Hopper GEMM for one element type, and for either the weight gradient or the other directions.
+#include "gpu/sm90/gather.h"
+#include "gpu/sm90/gemm.h"
+#include "gpu/sm90/join.h"
+#include "gpu/sm90/weight_gradient.h"
+
+namespace miconv::sm90 {
+namespace {
+
+using T = MICONV_ELEMENT;
+using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient, Gather>;
+
+Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm, T>), int shared_bytes) {
+  const Schedule schedule(arguments);
+  const Gemm gemm(arguments, kLineBytes / sizeof(T));
+  const TensorMapRecipe a(arguments, "a"), b(arguments, "b");
+  const View result = arguments.view("result"), partials = arguments.view("partials"),
+             moments = arguments.view("moments");
+  const EpilogueArguments epilogue(arguments);
+  const auto storing = Storing(arguments.integer("storing"));
+  const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(kThreads), size_t(shared_bytes)};
+  const SharedMemoryPermit permit;
+  return [=](const Call& call) {
+    const DeviceScope scope(call);
+    permit.obtain(call, kernel, grid);
+    const Destination<T> to{result.data<T>(call),
+                            partials.data<float>(call),
+                            moments.data<float>(call),
+                            int(result.size[1]),
+                            storing,
+                            epilogue.bind<float>(call)};
+    Job<Gemm, T> job{{}, {}, schedule, gemm, to};
+    a.encode(call, job.a_map);
+    b.encode(call, job.b_map);
+    launch(call, kernel, grid, job);
+    if (partials)
+      launch(call, igemm_sm90_join<Gemm, T>, join_grid(schedule),
+             {schedule, gemm, to, Divisor(schedule.tile_n / 4)});
+  };
+}
+
+template <bool kBackwardWeights, class Tile>
+void add_variant(Kernels& kernels, const char* name) {
+  // TF32 transposes the weight gradient's pixels in place, so its taps cannot share them.
+  if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS &&
+                !(kBackwardWeights && sizeof(T) == 4 && Tile::kTaps > 1))
+    kernels[name] = [](const Arguments& arguments) {
+      return prepare(arguments, igemm_sm90<Gemm, Tile>, SharedPlan<Gemm, Tile>::kBytes);
+    };
+}
+
+}  // namespace
+}  // namespace miconv::sm90
+
+MICONV_KERNELS(kernels) {
+  using namespace miconv::sm90;
+#define VARIANT(backward_weights, m, n, teams, taps)                 \
+  add_variant<backward_weights, Tile<T, m, n, teams, taps>>(kernels, \
+                                                            "igemm_sm90_" #m "x" #n "_" #teams "_" #taps);
+#include "gpu/igemm_sm90.def"
+}

@@ -1,0 +1,84 @@
+// Adds the partial sums of split tiles, always in the same order, and applies the epilogue.
+#pragma once
+
+#include "gpu/runtime.h"
+#include "gpu/sm90/store.h"
+
+namespace miconv::sm90 {
+
+constexpr int kJoinThreads = 256;
+
+template <class Gemm, class T>
+struct JoinJob {
+  Schedule schedule;
+  Gemm gemm;
+  Destination<T> to;
+  Divisor row_quads;
+};
+
+// Block (x, y) takes part x of split tile y. A thread takes four columns of one row, and the threads that
+// differ only in threadIdx.y share that element's splits.
+template <class Gemm, class T>
+__global__ void __launch_bounds__(kJoinThreads)
+    igemm_sm90_join(const __grid_constant__ JoinJob<Gemm, T> job) {
+  constexpr int kLine = kLineBytes / sizeof(T);
+  __shared__ float4 shares[kJoinThreads];
+  const Schedule& schedule = job.schedule;
+  const Place place = schedule.place(schedule.whole_tiles + blockIdx.y);
+  const int quad = blockIdx.x * blockDim.x + threadIdx.x, tile_quads = schedule.tile_m * job.row_quads.value;
+  int row = quad;
+  const int column = 4 * job.row_quads.peel(row), in_line = column % kLine;
+  const int64_t row_offset = job.gemm.row_offset(place, place.m * schedule.tile_m + row);
+  const Columns columns = job.gemm.columns(place, place.n * schedule.tile_n + column - in_line);
+  const int count = row_offset < 0 ? 0 : columns.count - in_line;
+  await_previous_kernel();
+
+  float sums[4] = {};
+  const auto add = [&](float4 part) {
+    sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+  };
+  const float4* partials = reinterpret_cast<const float4*>(job.to.partials) + quad;
+  if (count > 0) {
+#pragma unroll 4
+    for (int split = threadIdx.y; split < schedule.splits; split += blockDim.y)
+      add(__ldcg(partials + (split * schedule.split_tiles.value + blockIdx.y) * tile_quads));
+  }
+  if (blockDim.y > 1) {
+    shares[threadIdx.y * blockDim.x + threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (threadIdx.y > 0) return;
+    for (int y = 1; y < blockDim.y; ++y) add(shares[y * blockDim.x + threadIdx.x]);
+  }
+  if (count <= 0) return;
+
+  const Epilogue<float>& epilogue = job.to.epilogue;
+  const int64_t offset = row_offset + columns.offset + in_line * job.gemm.column_stride;
+  const bool plain = !Gemm::kHasEpilogue || epilogue.is_identity();
+  if (plain && job.to.storing == Storing::row_vectors) {
+    struct alignas(4 * sizeof(T)) Quad {
+      T values[4];
+    };
+    *reinterpret_cast<Quad*>(job.to.result + offset) = {narrow<T>(sums[0]), narrow<T>(sums[1]),
+                                                        narrow<T>(sums[2]), narrow<T>(sums[3])};
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < min(count, 4); ++i) {
+    const float sum = i == 0 ? sums[0] : i == 1 ? sums[1] : i == 2 ? sums[2] : sums[3];
+    if (plain) {
+      job.to.result[offset + i * job.gemm.column_stride] = narrow<T>(sum);
+    } else {
+      epilogue.store(job.to.result, offset + i * job.gemm.column_stride, columns.channel + in_line + i, sum);
+    }
+  }
+}
+
+inline Grid join_grid(const Schedule& schedule) {
+  unsigned sharers = 1;
+  while (sharers < 16 && sharers * 8 < unsigned(schedule.splits)) sharers *= 2;
+  const unsigned quads = kJoinThreads / sharers;
+  return {dim3(schedule.tile_m * schedule.tile_n / 4 / quads, schedule.split_tiles.value),
+          dim3(quads, sharers)};
+}
+
+}  // namespace miconv::sm90

@@ -1,0 +1,107 @@
+// How a GEMM is cut into tiles and shared among the thread blocks, and how a tile's operands are buffered.
+#pragma once
+
+#include "common/kernel.h"
+#include "gpu/divisor.h"
+#include "gpu/sm90/shared.h"
+
+namespace miconv::sm90 {
+
+constexpr int kConsumerThreads = 256;
+
+// With three taps a step, the pixels are loaded once, with this many more lines, and each tap of a filter
+// row reads them from another line on. That takes two thirds of the traffic off L2.
+constexpr int kHaloLines = 8;
+
+// Two warpgroups multiply. As one team they share each tile's rows. As two they take tiles in turn, so that
+// one stores while the other multiplies.
+template <class Element, int kRows, int kColumns, int kTeamCount, int kTapsPerStep>
+struct Tile {
+  using T = Element;
+  static constexpr int kM = kRows, kN = kColumns, kTeams = kTeamCount, kTaps = kTapsPerStep;
+  static constexpr int kLine = kLineBytes / sizeof(T);  // elements in a line, and a step's depth
+  static constexpr int kBlockBytes = kLine * kLineBytes;
+  static constexpr int kTeamThreads = kConsumerThreads / kTeams;
+  static constexpr int kRowBlocks = kM * kTeams / 128;  // of 64 rows, per warpgroup
+  static constexpr int kColumnBlocks = kN / kLine;
+  static_assert(kRowBlocks * kN <= 256, "the sums must leave registers for the epilogue");
+  using Sums = float[kRowBlocks][kN / 2];
+};
+
+struct Place {
+  int n, group, m, phase;  // n and m count tiles
+};
+
+// Some consecutive steps of one tile.
+struct Work {
+  Place place;
+  int first_step, steps;
+  int partial;  // where its sums go in the workspace, or -1 if it is the whole tile
+};
+
+// Block b takes items b, b + blocks and so on. The first items are whole tiles. The tiles left over, which
+// would not fill the GPU, are each split into `splits` items, whose sums a second kernel adds in order.
+struct Schedule {
+  int tile_m, tile_n, whole_tiles, splits, items;
+  Divisor n_tiles, groups, m_tiles, split_tiles, split_divisor;
+
+  explicit Schedule(const Arguments& arguments)
+      : tile_m(int(arguments.integer("tile_m"))),
+        tile_n(int(arguments.integer("tile_n"))),
+        whole_tiles(int(arguments.integer("whole_tiles"))),
+        splits(int(arguments.integer("splits"))),
+        items(int(whole_tiles + splits * arguments.integer("split_tiles"))),
+        n_tiles(arguments.integer("n_tiles")),
+        groups(arguments.integer("groups")),
+        m_tiles(arguments.integer("m_tiles")),
+        split_tiles(std::max<int64_t>(arguments.integer("split_tiles"), 1)),
+        split_divisor(splits) {}
+
+  MICONV_INLINE Place place(int tile) const {
+    Place place;
+    place.n = n_tiles.peel(tile);
+    place.group = groups.peel(tile);
+    place.m = m_tiles.peel(tile);
+    place.phase = tile;
+    return place;
+  }
+
+  template <class Gemm>
+  MICONV_INLINE Work work(const Gemm& gemm, int item) const {
+    const bool whole = item < whole_tiles;
+    int part = whole ? 0 : item - whole_tiles;
+    const Place at = place(whole ? item : whole_tiles + split_tiles.peel(part));
+    const int steps = gemm.steps(at), share = whole ? steps : split_divisor.quotient(steps + splits - 1);
+    const int first = min(part * share, steps);
+    return {at, first, min(share, steps - first), whole ? -1 : item - whole_tiles};
+  }
+};
+
+// A line's worth of a tile's columns, in the result.
+struct Columns {
+  int64_t offset;
+  int count;  // how many of them exist; may be negative, or more than a line
+  int channel;
+};
+
+// A thread's place in the ring of stages, each holding one step's A and then its B.
+template <int kStages, int kStageBytes>
+struct Ring {
+  uint32_t stages, barriers;
+  int index = 0, lap = 0;
+
+  MICONV_INLINE uint32_t stage() const { return stages + index * kStageBytes; }
+  MICONV_INLINE Barrier empty() const { return {barriers + 24 * index}; }
+  MICONV_INLINE Barrier landed() const { return {barriers + 24 * index + 8}; }
+  MICONV_INLINE Barrier transposed() const { return {barriers + 24 * index + 16}; }
+
+  MICONV_INLINE void advance() {
+    if (++index == kStages) index = 0, lap ^= 1;
+  }
+  MICONV_INLINE void skip(unsigned steps) {
+    lap ^= (index + steps) / kStages % 2;
+    index = (index + steps) % kStages;
+  }
+};
+
+}  // namespace miconv::sm90

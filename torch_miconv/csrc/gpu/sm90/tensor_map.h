@@ -1,0 +1,141 @@
+// Tensor maps, and the copy engine's loads through them. tensor_map.py describes the maps.
+#pragma once
+
+#include <cuda.h>
+
+#include "gpu/divisor.h"
+#include "gpu/runtime.h"
+#include "gpu/sm90/shared.h"
+
+namespace miconv::sm90 {
+
+// All of a tensor map but its address. Axes go from the fastest to the slowest.
+class TensorMapRecipe {
+ public:
+  TensorMapRecipe(const Arguments& arguments, const std::string& name)
+      : tensor_(arguments.view(name)), im2col_(arguments.has(name + "_lower")) {
+    const auto copy = [&](const char* field, auto* to) {
+      const std::vector<int64_t>& values = arguments.list(name + field);
+      std::copy(values.begin(), values.end(), to);
+      return cuuint32_t(values.size());
+    };
+    rank_ = copy("_sizes", sizes_);
+    copy("_strides_bytes", strides_bytes_);
+    copy("_box", box_);
+    if (im2col_) {
+      copy("_lower", lower_);
+      copy("_upper", upper_);
+      copy("_steps", steps_ + 1);
+    }
+  }
+
+  // Needs a current context.
+  void encode(const Call& call, CUtensorMap& map) const {
+    static const auto encode_tiled =
+        driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+    static const auto encode_im2col =
+        driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+    // As TFLOAT32 the copy engine rounds each value; the tensor cores would only truncate it.
+    const auto type =
+        tensor_.dtype == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    const auto finish = [&](auto encoder, auto... shape) {
+      return encoder(&map, type, rank_, tensor_.data(call), sizes_, strides_bytes_, shape..., steps_,
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    };
+    const CUresult status =
+        im2col_ ? finish(encode_im2col, lower_, upper_, box_[0], box_[1]) : finish(encode_tiled, box_);
+    if (status)
+      throw std::runtime_error("torch_miconv: the driver refused a tensor map, error " +
+                               std::to_string(status));
+  }
+
+ private:
+  template <class Function>
+  static Function* driver_function(const char* name) {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+    if (!function) throw std::runtime_error(std::string("torch_miconv: the GPU driver lacks ") + name);
+    return reinterpret_cast<Function*>(function);
+  }
+
+  View tensor_;
+  bool im2col_;
+  cuuint32_t rank_, box_[5] = {}, steps_[5] = {1, 1, 1, 1, 1};
+  cuuint64_t sizes_[5] = {}, strides_bytes_[4] = {};
+  int lower_[3] = {}, upper_[3] = {};
+};
+
+MICONV_INLINE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+#define MICONV_TMA(shape, coordinates, ...)                                                          \
+  asm volatile("cp.async.bulk.tensor." shape ".mbarrier::complete_tx::bytes [%0], [%1, " coordinates \
+               ";" ::"r"(to),                                                                        \
+               "l"(&map), "r"(landed.address), __VA_ARGS__                                           \
+               : "memory")
+
+MICONV_INLINE void load_box(const CUtensorMap& map, uint32_t to, Barrier landed, int a, int b, int c, int d) {
+  MICONV_TMA("4d.shared::cluster.global", "{%3, %4, %5, %6}], [%2]", "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+struct Position {
+  int index, n, at[3];  // depth, height, width
+};
+
+// The positions that a filter is applied at, numbered across the batch with the width fastest.
+struct Positions {
+  Divisor extent[3];
+
+  explicit Positions(const Arguments& arguments) {
+    for (int axis = 0; axis < 3; ++axis) extent[axis] = Divisor(arguments.list("positions")[axis]);
+  }
+
+  MICONV_INLINE Position operator[](int index) const {
+    Position position{index};
+#pragma unroll
+    for (int axis = 2; axis >= 0; --axis) position.at[axis] = extent[axis].peel(index);
+    position.n = index;
+    return position;
+  }
+};
+
+// How an activation tensor is read, from a given position on. Whatever lies outside it reads as zero.
+struct PixelReader {
+  // As Reading in tensor_map.py. Lines run along the channels, but for `planes` along the pixels.
+  enum Kind : int { rows, im2col_1d, im2col_2d, im2col_3d, planes } kind;
+  int lower[3] = {}, step[3] = {1, 1, 1};
+
+  PixelReader(const Arguments& arguments, const std::string& name)
+      : kind(Kind(arguments.integer(name + "_reading"))) {
+    for (int i = 0; kind != planes && i < kind; ++i) {
+      lower[2 - i] = int(arguments.list(name + "_lower")[i]);
+      step[2 - i] = int(arguments.list(name + "_steps")[i]);
+    }
+  }
+
+  // `tap` is the filter tap's distance in pixels from the window's corner.
+  MICONV_INLINE void load(const CUtensorMap& map, uint32_t to, Barrier landed, int channel, const Position& p,
+                          const int (&tap)[3]) const {
+    const int d = lower[0] + p.at[0] * step[0], h = lower[1] + p.at[1] * step[1],
+              w = lower[2] + p.at[2] * step[2];
+    const uint16_t t = tap[0], r = tap[1], s = tap[2];
+    if (kind == im2col_2d) {
+      MICONV_TMA("4d.shared::cluster.global.im2col", "{%3, %4, %5, %6}], [%2], {%7, %8}", "r"(channel),
+                 "r"(w), "r"(h), "r"(p.n), "h"(s), "h"(r));
+    } else if (kind == rows) {
+      MICONV_TMA("2d.shared::cluster.global", "{%3, %4}], [%2]", "r"(channel), "r"(p.index));
+    } else if (kind == im2col_3d) {
+      MICONV_TMA("5d.shared::cluster.global.im2col", "{%3, %4, %5, %6, %7}], [%2], {%8, %9, %10}",
+                 "r"(channel), "r"(w), "r"(h), "r"(d), "r"(p.n), "h"(s), "h"(r), "h"(t));
+    } else if (kind == im2col_1d) {
+      MICONV_TMA("3d.shared::cluster.global.im2col", "{%3, %4, %5}], [%2], {%6}", "r"(channel), "r"(w),
+                 "r"(p.n), "h"(s));
+    } else {
+      MICONV_TMA("3d.shared::cluster.global", "{%3, %4, %5}], [%2]", "r"(w), "r"(channel), "r"(p.n));
+    }
+  }
+};
+
+#undef MICONV_TMA
+
+}  // namespace miconv::sm90

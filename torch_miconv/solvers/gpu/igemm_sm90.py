@@ -1,0 +1,21 @@
+"""Implicit GEMM on Hopper: the copy engine gathers the pixels, and wgmma multiplies them."""
+
+from torch_miconv.problem import ALIGNMENT_BYTES, Problem
+from torch_miconv.program import Program
+from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu.sm90.gemm import Gemm
+from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, gemm_in_place, window_refusal
+
+
+class IgemmSm90(HopperSolver):
+    name = "igemm_sm90"
+
+    def shape_refusal(self, problem: Problem) -> str | None:
+        g, vector = problem.geometry, ALIGNMENT_BYTES // problem.dtype.itemsize
+        c, k = g.c // g.groups, g.k // g.groups
+        if g.groups > 1 and (c % vector or k % vector):
+            return f"needs each group's channels divisible by {vector}, got {c} and {k}"
+        return window_refusal(problem.direction, g)
+
+    def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
+        return gemm_in_place(program, operands, problem)

@@ -1,0 +1,40 @@
+"""1×1 convolution on Hopper as a plain GEMM, which reads either layout in place where it is aligned."""
+
+import math
+
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Program
+from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu import repack
+from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
+from torch_miconv.solvers.gpu.sm90.gemm import Gemm
+from torch_miconv.solvers.gpu.sm90.solver import gemm_in_place, readable
+
+# Planes are padded to whole lines. Below this many pixels that wastes more than a repack costs.
+_LEAST_PLANE = 48
+
+
+class HopperPointwise(IgemmSm90):
+    name = "pointwise"
+
+    def shape_refusal(self, problem: Problem) -> str | None:
+        g = problem.geometry
+        if g.taps > 1 or any(g.pad_low):
+            return "needs a 1×1 filter and no padding"
+        return super().shape_refusal(problem)
+
+    def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
+        g = problem.geometry
+        backward_weights = problem.direction is Direction.BACKWARD_WEIGHTS
+        images = (operands.first, operands.second) if backward_weights else (operands.first,)
+        planar = (
+            problem.aligned
+            and g.input == g.output
+            and max(g.stride) == 1
+            and math.prod(g.input) >= _LEAST_PLANE
+            and all(repack.has_aligned_planes(view, repack.vector_elements(view)) for view in images)
+        )
+        if not planar:
+            return gemm_in_place(program, operands, problem)
+        second = operands.second if backward_weights else readable(program, problem, operands.w, weights=True)
+        return Gemm(problem.direction, g.in_3d(), operands.first, second, operands.result, planar=True)

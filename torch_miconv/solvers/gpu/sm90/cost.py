@@ -1,0 +1,47 @@
+"""Which configs suit a Hopper GEMM, and how long each takes. The rates were fitted on an H100 SXM."""
+
+import math
+
+from torch_miconv import extension
+from torch_miconv.solvers.gpu.sm90.gemm import HALO_LINES, Gemm, GemmConfig, ceil_div
+
+MEMORY_BYTES_PER_SECOND = 2.9e12
+LAUNCH_SECONDS = 3e-6
+_SECONDS_PER_SUM = 0.33e-6 / (128 * 128)  # one step of the tensor cores
+_SECONDS_PER_LINE = 1.45e-9  # from L2 into one multiprocessor
+_SECONDS_PER_STORED_SUM = 0.8e-6 / (128 * 128)
+_SECONDS_PER_TILE = 0.2e-6
+_JOIN_SECONDS = 2e-6
+_PARTIAL_BYTES_PER_SECOND = 2e12
+_LEAST_STEPS_PER_SPLIT = 2
+
+
+def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, float]:
+    """The seconds of each valid config."""
+    result_seconds = gemm.result.numel * gemm.result.dtype.itemsize / MEMORY_BYTES_PER_SECOND
+    memory = result_seconds * (gemm.first.numel + gemm.second.numel + gemm.result.numel) / gemm.result.numel
+    found = {}
+    for backward_weights, tile_m, tile_n, teams, taps in extension.variants("gpu/igemm_sm90.def"):
+        if backward_weights != gemm.backward_weights or (taps > 1 and not gemm.halo):
+            continue
+        tiles = math.prod(gemm.tile_counts(tile_m, tile_n, taps)) * gemm.g.groups * gemm.phases
+        steps = gemm.steps(taps) / gemm.phases
+        if backward_weights:
+            sums, lines = tile_m * tile_n, tile_m + (gemm.line + HALO_LINES if taps > 1 else tile_n)
+        else:
+            sums, lines = tile_m * tile_n * taps, tile_m + tile_n * taps
+        step = max(sums * _SECONDS_PER_SUM, lines * _SECONDS_PER_LINE)
+        store = tile_m * tile_n * _SECONDS_PER_STORED_SUM + _SECONDS_PER_TILE
+        waves, left = divmod(tiles, cores)
+        fills = (cores // left // 2, cores // left, 2 * cores // left, 3 * cores // left) if left else ()
+        for splits in {1, *(max(min(fill, int(steps) // _LEAST_STEPS_PER_SPLIT), 1) for fill in fills)}:
+            last_waves = ceil_div(left * splits, cores)
+            multiplying = (waves + last_waves / splits) * steps * step
+            storing = (waves + last_waves) * store
+            busy = multiplying + storing if teams == 1 else max(multiplying + 2 * store, storing)
+            seconds = LAUNCH_SECONDS + (busy**4 + memory**4) ** 0.25
+            if splits > 1:
+                seconds += _JOIN_SECONDS + left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
+                seconds += LAUNCH_SECONDS + result_seconds if statistics else 0
+            found[GemmConfig(tile_m, tile_n, teams, taps, splits)] = seconds
+    return found

@@ -1,0 +1,216 @@
+"""A convolution seen as the GEMM of csrc/gpu/sm90: its sizes, its tiles and the step that runs it."""
+
+import enum
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.device import Device
+from torch_miconv.extension import Unit
+from torch_miconv.geometry import Geometry
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Argument, Program, View
+from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu import repack
+from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
+from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
+
+HALO_TAPS = 3
+HALO_LINES = 8
+MAX_PHASES = 16
+
+
+class GemmConfig(NamedTuple):
+    tile_m: int
+    tile_n: int
+    teams: int  # 1: both warpgroups share a tile; 2: they take tiles in turn
+    taps: int  # that share one load of the pixels
+    splits: int  # of each tile that is left over after the last full wave
+
+
+class Storing(enum.IntEnum):
+    ROW_VECTORS = 0
+    ROW_ELEMENTS = 1
+    COLUMN_VECTORS = 2
+    COLUMN_ELEMENTS = 3
+
+
+@functools.cache
+def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool) -> Unit:
+    # The approximate exponential and division err far less than a TF32 or 16-bit product.
+    flags = (
+        f"-DMICONV_BACKWARD_WEIGHTS={backward_weights:d}",
+        "--use_fast_math",
+        "--ftz=false",
+        "--split-compile=2",
+    )
+    unit = Unit.of("gpu/igemm_sm90.cu", device, dtype, flags)
+    return unit._replace(name=f"{unit.name}_weights") if backward_weights else unit
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def windows_of(direction: Direction, g: Geometry) -> list[Window]:
+    over = windows.over_output if direction is Direction.BACKWARD_DATA else windows.over_input
+    return [over(g, axis) for axis in range(3)]
+
+
+class Gemm:
+    """Over operands that the copy engine can read: with aligned pixels or, if `planar`, aligned planes.
+
+    `g` is 3-D. In a planar GEMM each image's pixels are padded to whole lines.
+    """
+
+    def __init__(
+        self, direction: Direction, g: Geometry, first: View, second: View, result: View, planar: bool = False
+    ) -> None:
+        self.g, self.first, self.second, self.result, self.planar = g, first, second, result, planar
+        self.backward_data = direction is Direction.BACKWARD_DATA
+        self.backward_weights = direction is Direction.BACKWARD_WEIGHTS
+        self.line = tensor_map.LINE_BYTES // result.dtype.itemsize
+        self.group_c, self.group_k = g.c // g.groups, g.k // g.groups
+        # The channels of a group in the first operand and in the result.
+        self.summed, self.made = (
+            (self.group_k, self.group_c) if self.backward_data else (self.group_c, self.group_k)
+        )
+        if planar:
+            plane = ceil_div(math.prod(g.input), self.line) * self.line
+            self.windows = [Window(1), Window(1), Window(plane)]
+        else:
+            self.windows = windows_of(direction, g)
+        self.phases = math.prod(len(window.phases) for window in self.windows)
+        self.halo = self._halo()
+        self._rows = g.n * self.windows[0].positions * self.windows[1].positions
+
+    def _halo(self) -> int:
+        """How many more positions each row needs so that its three taps can share pixels; 0 if they cannot."""
+        g, window = self.g, self.windows[2]
+        if (g.filter[2], g.stride[2]) != (HALO_TAPS, 1) or window.reach > HALO_LINES:
+            return 0
+        if self.backward_weights and self.result.dtype == torch.float32:
+            return 0
+        wider = [*self.windows[:2], window._replace(positions=window.positions + window.reach)]
+        return 0 if tensor_map.im2col_refusal(self.first.sizes[2:], wider) else window.reach
+
+    def positions(self, taps: int) -> int:
+        return self._rows * (self.windows[2].positions + (self.halo if taps > 1 else 0))
+
+    def tile_counts(self, tile_m: int, tile_n: int, taps: int) -> tuple[int, int]:
+        """Down and across one phase of one group."""
+        if self.backward_weights:
+            columns = self.g.taps * ceil_div(self.group_c, self.line) * self.line
+            return ceil_div(self.group_k, tile_m), ceil_div(columns, tile_n)
+        return ceil_div(self.positions(taps), tile_m), ceil_div(self.made, tile_n)
+
+    def steps(self, taps: int) -> int:
+        """Of one tile, summed over the phases."""
+        if self.backward_weights:
+            return ceil_div(self.positions(taps), self.line)
+        return ceil_div(self.summed, self.line) * self.g.taps // taps
+
+    def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
+        device = problem.device
+        tile_m, tile_n, teams, taps, splits = config
+        m_tiles, n_tiles = self.tile_counts(tile_m, tile_n, taps)
+        column_tiles = n_tiles * self.g.groups
+        tiles = m_tiles * column_tiles * self.phases
+        split_tiles = tiles % device.cores if splits > 1 else 0
+        blocks = min(tiles + split_tiles * (splits - 1), device.cores)
+        moments = None
+        if problem.epilogue.statistics and not split_tiles and column_tiles <= blocks:
+            blocks -= blocks % column_tiles  # so that each thread block stays with one set of channels
+            moments = operands.moments(blocks // column_tiles)
+        walk = list(self.windows)
+        if taps > 1:
+            walk[2] = walk[2]._replace(positions=walk[2].positions + self.halo)
+        own = (
+            self._weight_gradient(config, walk)
+            if self.backward_weights
+            else self._gather(config, walk) | operands.epilogue
+        )
+        if problem.epilogue.add and not problem.aligned and own["storing"] is Storing.ROW_VECTORS:
+            own["storing"] = Storing.ROW_ELEMENTS  # the residual is read as the result is written
+        program.step(
+            gemm_unit(device, self.result.dtype, self.backward_weights),
+            f"igemm_sm90_{tile_m}x{tile_n}_{teams}_{taps}",
+            tile_m=tile_m,
+            tile_n=tile_n,
+            m_tiles=m_tiles,
+            n_tiles=n_tiles,
+            groups=self.g.groups,
+            whole_tiles=tiles - split_tiles,
+            split_tiles=split_tiles,
+            splits=splits,
+            blocks=blocks,
+            partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
+            if split_tiles
+            else None,
+            moments=moments,
+            positions=[window.positions for window in walk],
+            **own,
+        )
+
+    def _gather(self, config: GemmConfig, walk: list[Window]) -> dict[str, Argument]:
+        result, halo = self.result, config.taps > 1
+        if self.planar:
+            source = tensor_map.plane_map("a", self.first)
+            flat = (0, 0, tensor_map.even_pitch(result, 2) or 0)
+            result = result._replace(
+                sizes=(*result.sizes[:2], 1, 1, math.prod(result.sizes[2:])),
+                strides=(*result.strides[:2], *flat),
+            )
+        else:
+            source = tensor_map.pixel_map("a", self.first, walk, config.tile_m + (HALO_LINES if halo else 0))
+        if halo:
+            walk = [*walk[:2], walk[2]._replace(phases=(Taps(1, 0, walk[2].phases[0].distance),))]
+        axes = {
+            f"axis_{i}": (
+                self.g.filter[i],
+                window.tap_step,
+                window.distance_step,
+                *(value for taps in window.phases for value in taps),
+            )
+            for i, window in enumerate(walk)
+        }
+        box = (self.line, 1) if self.backward_data else (config.tile_n, config.taps)
+        # Four rows of the tile are four adjacent pixels where the positions are exactly the result's.
+        in_fours = not halo and self.phases == 1 and math.prod(result.sizes[2:]) % 4 == 0
+        return {
+            **source,
+            **tensor_map.weight_map("b", self.second, self.g.groups, *box),
+            **axes,
+            "result": result,
+            "summed": self.summed,
+            "transposed": self.backward_data,
+            "storing": self._storing(
+                self.made, Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS
+            ),
+        }
+
+    def _weight_gradient(self, config: GemmConfig, walk: list[Window]) -> dict[str, Argument]:
+        x, y = self.first, self.second
+        if self.planar:
+            maps = tensor_map.plane_map("a", y) | tensor_map.plane_map("b", x)
+        else:
+            # The halo's extra positions lie outside y, where it reads as zero.
+            maps = tensor_map.pixel_map("a", y, [Window(window.positions) for window in walk], self.line)
+            maps |= tensor_map.pixel_map("b", x, walk, self.line + (HALO_LINES if config.taps > 1 else 0))
+        return {
+            **maps,
+            "result": self.result,
+            "taps": config.taps,
+            "steps": self.steps(config.taps),
+            "dilation": [window.distance_step for window in walk],
+            "tap_stride": tensor_map.even_pitch(self.result, 2) or 0,
+            "storing": self._storing(self.group_c, Storing.ROW_ELEMENTS),
+        }
+
+    def _storing(self, columns: int, when_strided: Storing) -> Storing:
+        if self.result.strides[1] != 1:
+            return when_strided
+        whole_vectors = columns % repack.vector_elements(self.result) == 0
+        return Storing.ROW_VECTORS if whole_vectors else Storing.ROW_ELEMENTS

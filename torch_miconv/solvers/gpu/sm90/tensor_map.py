@@ -1,0 +1,102 @@
+"""Describes tensor maps, through which the copy engine loads lines of 128 bytes. See tensor_map.h."""
+
+import enum
+import math
+from collections.abc import Sequence
+
+from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.problem import ALIGNMENT_BYTES
+from torch_miconv.program import Argument, View
+from torch_miconv.solvers.gpu.sm90.windows import Window
+
+LINE_BYTES = 128
+_MAX_STEP = 8
+_CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes: the width of each corner and each tap's distance
+
+
+class Reading(enum.IntEnum):
+    ROWS = 0  # a matrix [pixels, channels]
+    IM2COL_1D = 1
+    IM2COL_2D = 2
+    IM2COL_3D = 3
+    PLANES = 4  # a matrix [channels, pixels] for each image
+
+
+def _im2col_axes(sizes: Sizes, windows: Sequence[Window]) -> int:
+    """How many spatial axes, from the last back, a map must describe."""
+    return next((3 - i for i in (0, 1) if sizes[i] > 1 or not windows[i].is_identity(1)), 1)
+
+
+def im2col_refusal(sizes: Sizes, windows: Sequence[Window]) -> str | None:
+    """Why the copy engine cannot walk these windows over a tensor with these spatial sizes."""
+    if (step := max(window.step for window in windows)) > _MAX_STEP:
+        return f"needs a stride of at most {_MAX_STEP}, got {step}"
+    axes = _im2col_axes(sizes, windows)
+    limit = 1 << _CORNER_BITS[axes] - 1
+    for size, window in zip(sizes, windows, strict=True):
+        if not (
+            -limit <= window.lower < limit
+            and -limit <= window.upper(size) < limit
+            and window.reach < 2 * limit
+        ):
+            return (
+                f"needs padding and a dilated filter that overhang a {axes}-D image by at most {limit} pixels"
+            )
+    return None
+
+
+def even_pitch(view: View, first_axis: int) -> int | None:
+    """The one stride that steps through the spatial axes, and the batch too if `first_axis` is 0, or None."""
+    axes = [i for i in (0, 2, 3, 4) if i >= first_axis and view.sizes[i] > 1]
+    pitch = view.strides[axes[-1]] if axes else 0
+    wanted = dense_strides(tuple(view.sizes[i] for i in axes))
+    return (
+        pitch
+        if all(view.strides[i] == count * pitch for i, count in zip(axes, wanted, strict=True))
+        else None
+    )
+
+
+def _map(name: str, view: View, axes: Sequence[tuple[int, int]], box: Sizes) -> dict[str, Argument]:
+    """`axes` are (size, stride), the fastest first."""
+    strides = [stride * view.dtype.itemsize if size > 1 else ALIGNMENT_BYTES for size, stride in axes[1:]]
+    sizes = [size for size, _ in axes]
+    return {name: view, f"{name}_sizes": sizes, f"{name}_strides_bytes": strides, f"{name}_box": box}
+
+
+def pixel_map(name: str, view: View, windows: Sequence[Window], lines: int) -> dict[str, Argument]:
+    """Loads one line of channels for each of `lines` consecutive positions."""
+    box = (LINE_BYTES // view.dtype.itemsize, lines)
+    batch, channels, *spatial = zip(view.sizes, view.strides, strict=True)
+    pitch = even_pitch(view, 0)
+    if pitch is not None and all(map(Window.is_identity, windows, view.sizes[2:])):
+        matrix = _map(name, view, [channels, (view.numel // view.sizes[1], pitch)], box)
+        return {**matrix, f"{name}_reading": Reading.ROWS}
+    order = (2, 1, 0)[: _im2col_axes(view.sizes[2:], windows)]
+    return {
+        **_map(name, view, [channels, *(spatial[i] for i in order), batch], box),
+        f"{name}_reading": Reading(len(order)),
+        f"{name}_lower": [windows[i].lower for i in order],
+        f"{name}_upper": [windows[i].upper(view.sizes[2 + i]) for i in order],
+        f"{name}_steps": [windows[i].step for i in order],
+    }
+
+
+def plane_map(name: str, view: View) -> dict[str, Argument]:
+    """Loads one line of pixels for each of as many channels."""
+    line = LINE_BYTES // view.dtype.itemsize
+    batch, channels, *_ = zip(view.sizes, view.strides, strict=True)
+    axes = [(math.prod(view.sizes[2:]), 1), channels, batch]
+    return {**_map(name, view, axes, (line, line, 1)), f"{name}_reading": Reading.PLANES}
+
+
+def weight_map(name: str, w: View, groups: int, lines: int, taps: int) -> dict[str, Argument]:
+    """Loads one line of c for each of `lines` values of k, for each of `taps` taps, within one group."""
+    k, c, *filter_ = w.sizes
+    axes = [
+        (c, 1),
+        (k // groups, w.strides[0]),
+        (math.prod(filter_), even_pitch(w, 2) or 0),
+        (groups, k // groups * w.strides[0]),
+    ]
+    return _map(name, w, axes, (LINE_BYTES // w.dtype.itemsize, lines, taps, 1))
