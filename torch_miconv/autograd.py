@@ -1,5 +1,6 @@
 """Differentiable convolution. Each direction's gradients are the other two directions, to any order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +46,12 @@ def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = No
 
 
 def operand_gradients(
-    call: Call, first: Tensor, second: Tensor, gradient: Tensor, wanted: tuple[bool, bool]
+    call: Call,
+    first: Tensor,
+    second: Tensor,
+    gradient: Tensor,
+    wanted: tuple[bool, bool],
+    convolve: Callable[..., Tensor] = convolve,
 ) -> list[Tensor | None]:
     """The gradients of the two operands, given that of the result."""
     tensors = call.direction.by_name(first, second, gradient)

@@ -39,12 +39,16 @@ def has_kernels(input: Tensor) -> bool:
     return (input.is_cpu or input.is_cuda) and input.dtype in FLOAT_DTYPES
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as autocast would hand it to a convolution."""
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand the tensor to a convolution."""
     kind = tensor.device.type
     if tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(autocast_dtype(tensor))
 
 
 def check_call(
@@ -90,7 +94,9 @@ def batched(axes: int, input: Tensor, transposed: bool) -> Tensor:
     return input.unsqueeze(0)
 
 
-def _integer(name: str, value: Any) -> int:
+def _integer(name: str, value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"argument '{name}' must be made of ints, but found {type(value).__name__}")
     return operator.index(value)
@@ -101,8 +107,7 @@ def integers(name: str, value: Any) -> Sizes:
     return tuple(_integer(name, item) for item in (value if isinstance(value, tuple | list) else (value,)))
 
 
-@functools.lru_cache(CACHED_CALLS, typed=True)
-def _cached_call(
+def describe_call(
     input: tuple[Sizes, Sizes, torch.dtype, torch.device],
     weight: tuple[Sizes, Sizes, torch.dtype, torch.device],
     bias: tuple[Sizes, torch.dtype, torch.device] | None,
@@ -139,3 +144,6 @@ def _cached_call(
     return Call(
         Direction.BACKWARD_DATA if transposed else Direction.FORWARD, geometry, channels_last, options
     )
+
+
+_cached_call = functools.lru_cache(CACHED_CALLS, typed=True)(describe_call)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from torch_miconv import ops
 from torch_miconv.autograd import convolve
 from torch_miconv.checks import PerAxis, check_call, runs_eagerly
 
@@ -123,6 +124,8 @@ def _indirect(
     output_padding: PerAxis | None,
 ) -> Tensor:
     """A call that is being traced or transformed, or whose tensors the kernels cannot read."""
+    if ops.takes(input, weight, bias):
+        return ops.convolution(axes, input, weight, bias, stride, padding, dilation, groups, output_padding)
     if output_padding is None:
         name, settings = f"conv{axes}d", (stride, padding, dilation, groups)
     else:

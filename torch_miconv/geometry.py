@@ -104,7 +104,7 @@ def resolve(
         raise RuntimeError(f"Invalid padding string: '{padding}'")
     else:
         total = tuple(2 * p for p in _per_axis("padding", padding, axes))
-    if min(total) < 0:
+    if any(p < 0 for p in total):
         raise RuntimeError("negative padding is not supported")
     if min(stride) <= 0:
         raise RuntimeError("non-positive stride is not supported")
@@ -138,13 +138,14 @@ def resolve(
             raise RuntimeError("output padding must be smaller than either stride or dilation")
         padded = [(p - 1) * u + e + o for p, u, e, o in zip(given, stride, reach, extra, strict=True)]
         input_, output = [h - p for h, p in zip(padded, total, strict=True)], given
-        if min(input_) <= 0:
+        if any(h <= 0 for h in input_):
             raise RuntimeError(f"Calculated output size per channel: {input_}. Output size is too small")
     low = tuple(p // 2 for p in total)
     geometry = Geometry(
         n, group_c * groups, k, groups, tuple(input_), tuple(filter_), tuple(output), stride, dilation, low
     )
     counts = (math.prod(max(size, 1) for size in shape) for shape in (geometry.x_shape, geometry.y_shape))
-    if max(*counts, *padded, *stride, *dilation) > _LARGEST:
+    # A symbolic size is left alone: a comparison would narrow the range that an exported program accepts.
+    if any(type(size) is int and size > _LARGEST for size in (*counts, *padded, *stride, *dilation)):
         raise RuntimeError(f"the sizes of this convolution overflow 64-bit arithmetic: {geometry}")
     return geometry

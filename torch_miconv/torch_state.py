@@ -1,7 +1,17 @@
 """PyTorch's ambient state. Its private names stand here and nowhere else."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
@@ -11,6 +21,24 @@ deterministic = torch._C._get_deterministic_algorithms
 
 def profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+def lowering_for_compiler(tensor: torch.Tensor) -> bool:
+    """Whether torch.compile is tracing the graph that its backend will get."""
+    compiling = torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
+    return compiling and isinstance(tensor, FunctionalTensor)
+
+
+def constant_under_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def running_flop_registries() -> list[dict[Any, Any]]:
+    """Each flop counter copies the table of formulas when it is made."""
+    counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
 
 
 def under_transform() -> bool:
