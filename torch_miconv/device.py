@@ -16,11 +16,14 @@ class Device(NamedTuple):
     architecture: str = ""  # "x86_64", "sm_90", "gfx90a"
     cores: int = 1  # PyTorch's thread count, or a GPU's multiprocessors
     isa: str = ""  # one of CPU_ISAS
+    bf16_dot: bool = False  # whether that instruction set has a bfloat16 dot product here
 
     @staticmethod
     def of(device: torch.device) -> "Device":
         if device.type == "cpu":
-            return Device("cpu", "", platform.machine(), torch.get_num_threads(), cpu_isa())
+            isa = cpu_isa()
+            bf16_dot = isa == "avx512" and torch.cpu._is_avx512_bf16_supported()
+            return Device("cpu", "", platform.machine(), torch.get_num_threads(), isa, bf16_dot)
         if device.type == "cuda":
             return _gpu(torch.cuda.current_device() if device.index is None else device.index)
         return Device(device.type)

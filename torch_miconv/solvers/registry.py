@@ -5,6 +5,8 @@ from typing import Any
 from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
 from torch_miconv.solvers.base import Solver
+from torch_miconv.solvers.cpu.igemm import Igemm
+from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise
@@ -13,6 +15,8 @@ from torch_miconv.solvers.naive import Naive
 
 SOLVERS: tuple[Solver[Any], ...] = (
     Naive(),
+    Pointwise(),
+    Igemm(),
     HopperPointwise(),
     IgemmSm90(),
     Stem(),

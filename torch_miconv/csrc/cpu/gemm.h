@@ -1,0 +1,123 @@
+// The one matrix product under igemm, pointwise and winograd:
+//
+//   C[i][j] (+)= sum over s of A(rows[i] + steps[s]) * B[j / kLanes][s][j % kLanes]
+//
+// A is read through two tables of byte offsets, so a row may be a pixel and a step a tap and a channel, or
+// the other way round. Each product starts from zero and is added to C at the end, which blocks long sums.
+#pragma once
+
+#include "cpu/matrix.h"
+
+namespace miconv {
+
+constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
+
+struct Product {
+  const void* a;
+  const int64_t *rows, *steps;
+  int64_t depth;
+  const float* b;
+  int64_t b_plane;
+  float* c;
+  int64_t c_pitch;
+  bool accumulate;
+  uintptr_t ahead = 0;  // each step prefetches this address and moves it on
+  int64_t ahead_step = 0;
+
+  // Spreads the prefetch of memory that is needed next over the following `steps` steps.
+  void look_ahead(const void* next, int64_t bytes, int64_t steps) {
+    ahead = reinterpret_cast<uintptr_t>(next);
+    ahead_step = std::min<int64_t>(64, ceil_div(bytes, std::max<int64_t>(steps, 1)));
+  }
+};
+
+template <int rows, int vectors>
+void multiply_tile(Product& p) {
+  const char* a[rows];
+  Floats sums[rows][vectors];
+#pragma GCC unroll 16
+  for (int i = 0; i < rows; ++i) {
+    a[i] = static_cast<const char*>(p.a) + p.rows[i];
+#pragma GCC unroll 4
+    for (int j = 0; j < vectors; ++j) sums[i][j] = Floats{};
+  }
+  const float* b = p.b;
+  uintptr_t ahead = p.ahead;
+  for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, b += kLanes) {
+    Floats columns[vectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < vectors; ++j) columns[j] = load(b + j * p.b_plane);
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+    ahead += p.ahead_step;
+#pragma GCC unroll 16
+    for (int i = 0; i < rows; ++i) {
+      uint32_t term;
+      memcpy(&term, a[i] + *step, sizeof term);
+#pragma GCC unroll 4
+      for (int j = 0; j < vectors; ++j) sums[i][j] = dot_add(Floats(Words{} + term), columns[j], sums[i][j]);
+    }
+  }
+  p.ahead = ahead;
+  float* c = p.c;
+#pragma GCC unroll 16
+  for (int i = 0; i < rows; ++i, c += p.c_pitch) {
+#pragma GCC unroll 4
+    for (int j = 0; j < vectors; ++j)
+      store(c + j * kLanes, p.accumulate ? sums[i][j] + load(c + j * kLanes) : sums[i][j]);
+  }
+}
+
+// The tiles of one width, by their number of rows.
+class Tiles {
+ public:
+  explicit Tiles(int64_t vectors) {
+#define VARIANT(registers, width, rows)        \
+  if constexpr (registers == kVectorRegisters) \
+    if (vectors == width) choose<width>(std::make_integer_sequence<int, rows>{});
+#include "cpu/gemm_tiles.inc"
+#undef VARIANT
+    if (!kernels_) throw std::logic_error("no register tile has that width");
+  }
+
+  int64_t most_rows() const { return most_rows_; }
+  int64_t count(int64_t rows) const { return ceil_div(rows, most_rows_); }
+
+  // Cuts rows into tiles of nearly equal height, and calls visit(first row, rows) for each.
+  template <class Visit>
+  MICONV_INLINE void for_each(int64_t rows, Visit visit) const {
+    if (!rows) return;
+    const int64_t tiles = count(rows), height = rows / tiles, taller = rows % tiles;
+    for (int64_t tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
+      visit(first, height + (tile < taller));
+  }
+
+  MICONV_INLINE void multiply_one(Product& p, int64_t rows) const { kernels_[rows - 1](p); }
+
+  // Leaves p as it was, but for its prefetch address.
+  void multiply(Product& p, int64_t rows) const {
+    const int64_t* table = p.rows;
+    float* c = p.c;
+    for_each(rows, [&](int64_t first, int64_t height) {
+      p.rows = table + first;
+      p.c = c + first * p.c_pitch;
+      multiply_one(p, height);
+    });
+    p.rows = table;
+    p.c = c;
+  }
+
+ private:
+  using Kernel = void (*)(Product&);
+
+  template <int vectors, int... row>
+  void choose(std::integer_sequence<int, row...>) {
+    static constexpr Kernel kKernels[] = {multiply_tile<row + 1, vectors>...};
+    kernels_ = kKernels;
+    most_rows_ = sizeof...(row);
+  }
+
+  const Kernel* kernels_ = nullptr;
+  int64_t most_rows_ = 0;
+};
+
+}  // namespace miconv

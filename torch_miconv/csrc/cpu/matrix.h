@@ -1,0 +1,85 @@
+// Reading a matrix with any strides as vectors, and the forms in which the inner loops take their operands.
+#pragma once
+
+#include "common/kernel.h"
+#include "cpu/shuffle.h"
+
+namespace miconv {
+
+using Element = MICONV_ELEMENT;
+
+// With the bfloat16 dot product, each 32-bit lane holds two terms of a sum. Otherwise it holds one float.
+#if defined(__AVX512BF16__)
+constexpr int kTermsPerLane = 2;
+using Term = BFloat16;
+MICONV_INLINE Floats dot_add(Floats a, Floats b, Floats c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+}
+#else
+constexpr int kTermsPerLane = 1;
+using Term = float;
+MICONV_INLINE Floats dot_add(Floats a, Floats b, Floats c) { return multiply_add(a, b, c); }
+#endif
+
+// Stores term `index` of a sum into its lanes. An even term comes first, and clears its partner.
+MICONV_INLINE void store_term(float* to, Floats v, int64_t index) {
+  if constexpr (kTermsPerLane == 2) v = Floats(index & 1 ? Words(v) | Words(load(to)) : Words(v) >> 16);
+  store(to, v);
+}
+
+// Room for `vectors` vectors, in floats. An odd count spreads planes of this size over the cache's sets.
+constexpr int64_t plane_floats(int64_t vectors) { return (vectors | 1) * kLanes; }
+
+MICONV_INLINE int lanes_of(int64_t remaining, int lanes = kLanes) {
+  return int(std::min<int64_t>(remaining, lanes));
+}
+
+struct Matrix {
+  const Element* data;
+  int64_t rows, row_stride, columns, column_stride;
+};
+
+// Reads `count` adjacent elements from each of `lines` lines; vector i of the result holds every i-th.
+__attribute__((noinline)) inline void load_transposed(const Element* from, int lines, int64_t line_stride,
+                                                      int count, Floats* to) {
+  if (lines == kLanes) return transpose([&](int i) { return load(from + i * line_stride, count); }, to);
+  transpose([&](int i) { return i < lines ? load(from + i * line_stride, count) : Floats{}; }, to);
+}
+
+// Calls put(row, vector, values), where each vector holds `lanes` columns and then zeros. Rows ascend.
+template <class Put>
+MICONV_INLINE void read_matrix(const Matrix m, int lanes, Put put) {
+  constexpr int kLargestTransposedStride = 4;
+  if (m.column_stride == 1 || m.columns == 1) {
+    const int64_t whole = lanes == kLanes ? m.columns / kLanes : 0;
+    for (int64_t row = 0; row < m.rows; ++row) {
+      const Element* from = m.data + row * m.row_stride;
+      int64_t v = 0;
+      for (; v < whole; ++v) put(row, v, load(from + v * kLanes));
+      for (; v * lanes < m.columns; ++v)
+        put(row, v, load(from + v * lanes, lanes_of(m.columns - v * lanes, lanes)));
+    }
+    return;
+  }
+  for (int64_t v = 0; v * lanes < m.columns; ++v) {
+    const Element* from = m.data + v * lanes * m.column_stride;
+    const int columns = lanes_of(m.columns - v * lanes, lanes);
+    if (m.row_stride > 0 && m.row_stride <= kLargestTransposedStride) {
+      const int step = int(m.row_stride), per_square = (kLanes - 1) / step + 1;
+      for (int64_t row = 0; row < m.rows; row += per_square) {
+        const int rows = lanes_of(m.rows - row, per_square);
+        Floats square[kLanes];
+        load_transposed(from + row * step, columns, m.column_stride, (rows - 1) * step + 1, square);
+        for (int i = 0; i < rows; ++i) put(row + i, v, square[i * step]);
+      }
+    } else {
+      for (int64_t row = 0; row < m.rows; ++row) {
+        Element gathered[kLanes] = {};
+        for (int i = 0; i < columns; ++i) gathered[i] = from[row * m.row_stride + i * m.column_stride];
+        put(row, v, load(gathered));
+      }
+    }
+  }
+}
+
+}  // namespace miconv

@@ -1,0 +1,53 @@
+// Moving values between the lanes of vectors.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace miconv {
+
+// Lane i of the result is lane from[i] of v.
+MICONV_INLINE Floats permute(Floats v, Integers from) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(__m512i(from), v);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(v, __m256i(from));
+#else
+  return Floats{v[from[0]], v[from[1]], v[from[2]], v[from[3]]};
+#endif
+}
+
+// Lanes are numbered through a and then b.
+template <int... from>
+MICONV_INLINE Floats pick_lanes(Floats a, Floats b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, from...);
+#else
+  return __builtin_shuffle(a, b, Integers{from...});
+#endif
+}
+
+// Swaps the off-diagonal blocks of size `half`, then does the same inside every block.
+template <int half, int... lane>
+MICONV_INLINE void swap_blocks(Floats (&rows)[kLanes], std::integer_sequence<int, lane...> lanes) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & half) continue;
+    const Floats upper = rows[i], lower = rows[i + half];
+    rows[i] = pick_lanes<(lane & half ? kLanes + lane - half : lane)...>(upper, lower);
+    rows[i + half] = pick_lanes<(lane & half ? kLanes + lane : lane + half)...>(upper, lower);
+  }
+  if constexpr (half > 1) swap_blocks<half / 2>(rows, lanes);
+}
+
+// Fills `columns` with the transpose of the square whose rows are row(0), row(1), ...
+template <class Row>
+MICONV_INLINE void transpose(Row row, Floats* columns) {
+  Floats rows[kLanes];
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
+  swap_blocks<kLanes / 2>(rows, std::make_integer_sequence<int, kLanes>{});
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) columns[i] = rows[i];
+}
+
+}  // namespace miconv

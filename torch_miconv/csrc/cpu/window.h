@@ -1,0 +1,226 @@
+// Forward and backward-data as one gather, and the staging of what a box of it reads.
+//
+// Along an axis, cell i yields the results i * phases + phase. Each tap serves one phase, and reads the
+// source at i * stride + shift. Forward has one phase. Backward-data has a phase per step of the
+// convolution's stride, each a convolution of stride 1 with some of the taps, so it multiplies no inserted
+// zero.
+#pragma once
+
+#include <array>
+#include <numeric>
+
+#include "cpu/schedule.h"
+
+namespace miconv {
+
+struct Axis {
+  int64_t stride, phases;
+  std::vector<int64_t> shift, phase;  // of each tap
+
+  int64_t taps() const { return shift.size(); }
+  int64_t lowest() const { return *std::min_element(shift.begin(), shift.end()); }
+  int64_t highest() const { return *std::max_element(shift.begin(), shift.end()); }
+};
+using Axes = std::array<Axis, 3>;
+
+inline Axes axes_of(const Geometry& g, bool backward) {
+  Axes axes;
+  for (int a = 0; a < 3; ++a) {
+    const int64_t u = g.stride[a];
+    axes[a] = {backward ? 1 : u, backward ? u : 1, {}, {}};
+    for (int64_t r = 0; r < g.filter[a]; ++r) {
+      const int64_t reach = r * g.dilation[a] - g.pad_low[a], phase = backward ? (reach % u + u) % u : 0;
+      axes[a].phase.push_back(phase);
+      axes[a].shift.push_back(backward ? (phase - reach) / u : reach);
+    }
+  }
+  return axes;
+}
+
+// Cells of `size` adjacent positions, each read once.
+inline Axis tiled_axis(int64_t size, int64_t stride = 1, int64_t first_shift = 0) {
+  Axis axis{stride, stride, std::vector<int64_t>(size), std::vector<int64_t>(size)};
+  std::iota(axis.shift.begin(), axis.shift.end(), first_shift);
+  return axis;
+}
+
+// Calls visit(t, r, s) for every tap, in the filter's order.
+template <class Visit>
+void for_each_tap(const Axes& axes, Visit visit) {
+  for_each_position({1, axes[0].taps(), axes[1].taps(), axes[2].taps()},
+                    [&](int64_t, int64_t t, int64_t r, int64_t s) { visit(t, r, s); });
+}
+
+// The positions of the result that a box of cells yields.
+inline Box result_box(const Box& cells, const Axes& axes, const View& result) {
+  Box box = cells;
+  for (int a = 0; a < 3; ++a) {
+    box.first[a + 1] *= axes[a].phases;
+    box.size[a + 1] = std::min(box.size[a + 1] * axes[a].phases, result.size[a + 2] - box.first[a + 1]);
+  }
+  return box;
+}
+
+MICONV_INLINE int64_t offset_of(const View& view, int64_t n, int64_t d, int64_t h, int64_t w) {
+  return n * view.stride[0] + d * view.stride[2] + h * view.stride[3] + w * view.stride[4];
+}
+
+inline int64_t offset_of(const View& view, const Box& box) {
+  return offset_of(view, box.first[0], box.first[1], box.first[2], box.first[3]);
+}
+
+inline bool has_adjacent_channels(const View& view) { return view.stride[1] == 1 || view.size[1] == 1; }
+
+// Where the pixels of a box lie: cell i of an axis adds i * cell[axis] to the offset of a tap.
+struct Addressing {
+  int64_t cell[4];
+  std::vector<int64_t> taps;  // in the filter's order
+
+  MICONV_INLINE int64_t at(int64_t n, int64_t d, int64_t h, int64_t w) const {
+    return n * cell[0] + d * cell[1] + h * cell[2] + w * cell[3];
+  }
+};
+
+// A copy of the source pixels that a box reads, with the padding written out. Each vector of channels has a
+// plane of its own, whatever the source's layout and type.
+class Slab {
+ public:
+  int64_t pixels = 1;     // of a full box
+  Addressing addressing;  // in pixels
+
+  Slab(const View& source, const Axes& axes, const Box& full) : source_(source) {
+    std::vector<int64_t> tap_offsets[3];
+    for (int a = 2; a >= 0; --a) {
+      const Axis& axis = axes[a];
+      const int64_t cells = full.size[a + 1], lowest = axis.lowest(), reach = axis.highest() - lowest + 1;
+      // Where the taps or the cells lie far apart, one segment per tap is shorter than the range that they
+      // span.
+      const bool by_tap = cells * axis.taps() < (cells - 1) * axis.stride + reach;
+      Line& line = lines_[a];
+      line = by_tap ? Line{axis.shift, axis.stride, axis.stride, 1, 1}
+                    : Line{{lowest}, axis.stride, 1, cells > 1 ? axis.stride : 1, reach};
+      line.pitch = pixels;
+      line.segment_pitch = line.length(cells) * pixels;
+      for (int64_t r = 0; r < axis.taps(); ++r)
+        tap_offsets[a].push_back(by_tap ? r * line.segment_pitch : (axis.shift[r] - lowest) * pixels);
+      addressing.cell[a + 1] = line.cell_step * pixels;
+      pixels = line.origins.size() * line.segment_pitch;
+    }
+    addressing.cell[0] = pixels;
+    pixels *= full.size[0];
+    for_each_tap(axes, [&](int64_t t, int64_t r, int64_t s) {
+      addressing.taps.push_back(tap_offsets[0][t] + tap_offsets[1][r] + tap_offsets[2][s]);
+    });
+  }
+
+  // Calls put(pixel, vector, values) for `channels` channels from `data` on, `lanes` to a vector.
+  template <class Put>
+  MICONV_INLINE void read(const Element* data, const Box& box, int64_t channels, int lanes, Put put) const {
+    // Both orders follow the source's memory.
+    const int64_t at_once = has_adjacent_channels(source_) ? channels : lanes;
+    for (int64_t first = 0; first < channels; first += at_once) {
+      const int64_t count = std::min(at_once, channels - first), vectors = ceil_div(count, lanes);
+      const auto pad = [&](int64_t begin, int64_t end) {
+        for (int64_t v = first / lanes; v < first / lanes + vectors; ++v)
+          for (int64_t pixel = begin; pixel < end; ++pixel) put(pixel, v, Floats{});
+      };
+      for_each_run(box, [&](const Run& run) {
+        pad(run.pixel, run.pixel + run.begin);
+        read_matrix({data + first * source_.stride[1] + run.offset, run.end - run.begin, run.stride, count,
+                     source_.stride[1]},
+                    lanes,
+                    [put, pixel = run.pixel + run.begin, vector = first / lanes](
+                        int64_t row, int64_t v, Floats values) { put(pixel + row, vector + v, values); });
+        pad(run.pixel + run.end, run.pixel + run.length);
+      });
+    }
+  }
+
+  // Stages planes of one vector per pixel.
+  template <class T>
+  __attribute__((noinline)) void stage(const Element* data, const Box& box, int64_t channels, int lanes,
+                                       T* to, int64_t plane) const {
+    read(data, box, channels, lanes,
+         [=](int64_t pixel, int64_t v, Floats values) { store(to + v * plane + pixel * kLanes, values); });
+  }
+
+  // The offset and the length of the stretch of a channels-last source that a box reads, for prefetching.
+  // The length is zero if much of the stretch would not be read.
+  std::pair<int64_t, int64_t> span(const Box& box) const {
+    int64_t low = box.first[0] * source_.stride[0], high = low + (box.size[0] - 1) * source_.stride[0];
+    for (int a = 0; a < 3; ++a) {
+      const Line& line = lines_[a];
+      const int64_t start = box.first[a + 1] * line.stride + line.origins[0], last = source_.size[a + 2] - 1;
+      if (line.origins.size() > 1) return {};
+      low += std::clamp<int64_t>(start, 0, last) * source_.stride[a + 2];
+      high += std::clamp<int64_t>(start + (line.length(box.size[a + 1]) - 1) * line.step, 0, last) *
+              source_.stride[a + 2];
+    }
+    const bool tight = has_adjacent_channels(source_) && high - low < pixels * source_.size[1];
+    return {low, tight ? high - low + source_.size[1] : 0};
+  }
+
+ private:
+  // One axis of the slab. Entry i of a segment is the source's position first cell * stride + origin + i *
+  // step.
+  struct Line {
+    std::vector<int64_t> origins;
+    int64_t stride, step, cell_step, reach, pitch = 0, segment_pitch = 0;
+
+    int64_t length(int64_t cells) const { return (cells - 1) * cell_step + reach; }
+  };
+
+  // A segment along the width. Its entries from `begin` to `end` lie inside the source, the first at
+  // `offset`.
+  struct Run {
+    int64_t pixel, length, begin, end, offset, stride;
+  };
+
+  // Calls visit(pixel, source offset or -1) for each entry along the depth or the height.
+  template <class Visit>
+  MICONV_INLINE void for_each_entry(int a, const Box& box, int64_t pixel, int64_t offset, Visit visit) const {
+    const Line& line = lines_[a];
+    for (size_t segment = 0; segment < line.origins.size(); ++segment) {
+      for (int64_t i = 0; i < line.length(box.size[a + 1]); ++i) {
+        const int64_t at = box.first[a + 1] * line.stride + line.origins[segment] + i * line.step;
+        const bool inside = offset >= 0 && at >= 0 && at < source_.size[a + 2];
+        visit(pixel + segment * line.segment_pitch + i * line.pitch,
+              inside ? offset + at * source_.stride[a + 2] : -1);
+      }
+    }
+  }
+
+  template <class Visit>
+  MICONV_INLINE void for_each_run(const Box& box, Visit visit) const {
+    const Line& line = lines_[2];
+    const int64_t length = line.length(box.size[3]);
+    const auto row = [&](int64_t pixel, int64_t offset) {
+      for (size_t segment = 0; segment < line.origins.size(); ++segment) {
+        const int64_t start = box.first[3] * line.stride + line.origins[segment];
+        const auto entries_below = [&](int64_t at) {
+          return std::clamp<int64_t>(line.step == 1 ? at - start : ceil_div(at - start, line.step), 0,
+                                     length);
+        };
+        Run run{pixel + int64_t(segment) * line.segment_pitch,
+                length,
+                entries_below(0),
+                entries_below(source_.size[4]),
+                0,
+                0};
+        if (offset < 0) run.end = run.begin;
+        if (run.end > run.begin) run.offset = offset + (start + run.begin * line.step) * source_.stride[4];
+        run.stride = run.end > run.begin + 1 ? line.step * source_.stride[4] : 1;
+        visit(run);
+      }
+    };
+    for (int64_t n = 0; n < box.size[0]; ++n) {
+      for_each_entry(0, box, n * addressing.cell[0], (box.first[0] + n) * source_.stride[0],
+                     [&](int64_t pixel, int64_t offset) { for_each_entry(1, box, pixel, offset, row); });
+    }
+  }
+
+  View source_;
+  Line lines_[3];
+};
+
+}  // namespace miconv

@@ -1,0 +1,183 @@
+// From a worker's float sums, whose channels lie along the lanes, to the result in either layout.
+#pragma once
+
+#include "common/epilogue.h"
+#include "cpu/simd_math.h"
+#include "cpu/tally.h"
+#include "cpu/window.h"
+
+namespace miconv {
+
+// Some pixels' sums. `data` is at the first pixel's, and `offset` is added to every pixel's place in the
+// result.
+struct Sums {
+  const float* data;
+  const Pixel* pixels;
+  int64_t count, channels, offset;
+};
+
+// For a result whose pixels are adjacent. Calls put(square, first channel, result offset, pixels), where row
+// i of the square holds map(first channel, sums) for the i-th channel along a run of adjacent pixels.
+template <class Map, class Put>
+MICONV_INLINE void for_each_square(const Sums& sums, Map map, Put put) {
+  for (int64_t c = 0; c < sums.channels; c += kLanes) {
+    for (int64_t i = 0; i < sums.count;) {
+      const Pixel* run = sums.pixels + i;
+      int length = lanes_of(sums.count - i);
+      while (run[length - 1].result != run[0].result + length - 1) --length;
+      Floats square[kLanes];
+      const int64_t origin = c - sums.pixels[0].sums;
+      transpose([&](int j) { return map(c, load(sums.data + (origin + run[j < length ? j : 0].sums))); },
+                square);
+      put(square, c, sums.offset + run[0].result, length);
+      i += length;
+    }
+  }
+}
+
+// The result and the epilogue of a prepared step.
+struct Output {
+  View result, moments;
+  EpilogueArguments epilogue;
+
+  explicit Output(const Arguments& arguments)
+      : result(arguments.view("result")), moments(arguments.view("moments")), epilogue(arguments) {}
+};
+
+class Writer {
+ public:
+  const bool channels_last;
+
+  Writer(const Output& output, const Call& call, int64_t worker, int64_t block_channels)
+      : channels_last(has_adjacent_channels(output.result)),
+        view_(output.result),
+        result_(view_.data<Element>(call)),
+        epilogue_(output.epilogue.bind<float>(call)),
+        room_(block_channels + kLanes),
+        lines_(4 * room_),
+        moments_(output.moments, call, worker, room_) {
+    std::fill_n(&lines_[0], room_, 1.f);
+    std::fill_n(&lines_[2 * room_], room_, 1.f);
+    epilogue_.activation.with([&](auto activate) { finish_ = finish<decltype(activate)>; });
+    for (int i = 0; i < kLanes; ++i) square_rows_[i] = {i * kLanes, i * view_.stride[1]};
+  }
+
+  // The writes between begin and end count their channels from the block's first.
+  void begin(const Block& block) {
+    block_ = block;
+    if (!epilogue_.has_affine()) return;
+    for (int64_t c = 0; c < block.count; ++c) {
+      const Affine<float> line = epilogue_.affine(block.first + c);
+      lines_[c] = line.scale;
+      lines_[room_ + c] = line.shift;
+    }
+  }
+
+  void end() { moments_.flush(block_); }
+
+  // Asks for the cache lines that writing these channels-last sums will touch.
+  MICONV_INLINE void prefetch(const Sums& sums, int64_t channel) const {
+    constexpr int kLineElements = 64 / sizeof(Element);
+    const Element* residual = static_cast<const Element*>(epilogue_.residual);
+    for (int64_t i = 0; i < sums.count; ++i) {
+      const int64_t row = sums.offset + sums.pixels[i].result + block_.first + channel;
+      for (int64_t c = 0; c < sums.channels; c += kLineElements) {
+        __builtin_prefetch(result_ + row + c, 1);
+        if (residual) __builtin_prefetch(residual + row + c);
+      }
+    }
+  }
+
+  // Unless the result is channels-last, the pixels must come in its order.
+  MICONV_INLINE void write(Sums sums, int64_t channel) {
+    sums.offset += (block_.first + channel) * view_.stride[1];
+    const float* line = &lines_[channel];
+    if (moments_)
+      moments_.add(sums.data, sums.pixels, sums.count, channel, sums.channels, line, line + room_);
+    if (epilogue_.sums) keep(sums);
+    write(sums, line, finish_, epilogue_, result_);
+  }
+
+  // Writes rows of pixels, whose sums are `pitch` floats apart along a row and `row_pitch` between rows.
+  void write_rectangle(const float* data, int64_t pitch, int64_t row_pitch, int64_t rows, int64_t columns,
+                       int64_t offset, int64_t channel, int64_t channels) {
+    const std::array<int64_t, 3> shape{pitch, row_pitch, columns};
+    if (shape != rectangle_shape_ || rows * columns > int64_t(rectangle_.size())) {
+      rectangle_shape_ = shape;
+      rectangle_.resize(rows * columns);
+      for_each_position({1, 1, rows, columns}, [&](int64_t, int64_t, int64_t h, int64_t w) {
+        rectangle_[h * columns + w] = {h * row_pitch + w * pitch, offset_of(view_, 0, 0, h, w)};
+      });
+    }
+    write({data, rectangle_.data(), rows * columns, channels, offset}, channel);
+  }
+
+ private:
+  using Finish = void (*)(const Sums&, const float* scale, const float* shift, const Epilogue<float>&,
+                          Element*);
+
+  // The epilogue along rows whose elements are adjacent in the result.
+  template <class Activator>
+  static void finish(const Sums& sums, const float* scale, const float* shift,
+                     const Epilogue<float>& epilogue, Element* result) {
+    const Activator activate{epilogue.activation.alpha, epilogue.activation.beta, epilogue.activation.gamma};
+    const Element* residual = static_cast<const Element*>(epilogue.residual);
+    const bool add_before = residual && !epilogue.add_after, add_after = residual && epilogue.add_after;
+    const Floats residual_scale = broadcast(epilogue.residual_scale);
+    const auto [data, pixels, count, channels, offset] = sums;
+    for (int64_t i = 0; i < count; ++i) {
+      const float* from = data + (pixels[i].sums - pixels[0].sums);
+      const int64_t row = offset + pixels[i].result;
+      const auto one = [&, channels = channels](int64_t c, auto... lanes) __attribute__((always_inline)) {
+        Floats v = multiply_add(load(from + c), load(scale + c), load(shift + c));
+        if (add_before) v = multiply_add(load(residual + row + c, lanes...), residual_scale, v);
+        v = activate(v);
+        if (add_after) v = multiply_add(load(residual + row + c, lanes...), residual_scale, v);
+        store(result + row + c, v, lanes...);
+      };
+      int64_t c = 0;
+      for (; c + kLanes <= channels; c += kLanes) one(c);
+      if (c < channels) one(c, int(channels - c));
+    }
+  }
+
+  MICONV_INLINE void write(const Sums& sums, const float* line, Finish finish,
+                           const Epilogue<float>& epilogue, Element* to) const {
+    channels_last ? finish(sums, line, line + room_, epilogue, to)
+                  : write_planes(sums, line, finish, epilogue, to);
+  }
+
+  // The affine map goes before the transpose, while the channels still lie along the lanes.
+  __attribute__((noinline)) void write_planes(const Sums& sums, const float* line, Finish finish,
+                                              const Epilogue<float>& epilogue, Element* to) const {
+    for_each_square(
+        sums, [&](int64_t c, Floats v) { return multiply_add(v, load(line + c), load(line + room_ + c)); },
+        [&](const Floats* square, int64_t c, int64_t offset, int length) {
+          finish({reinterpret_cast<const float*>(square), square_rows_, lanes_of(sums.channels - c), length,
+                  offset + c * view_.stride[1]},
+                 identity(), identity() + room_, epilogue, to);
+        });
+  }
+
+  __attribute__((noinline)) void keep(const Sums& sums) const {
+    static constexpr Epilogue<float> kPlain{};
+    write(sums, identity(), finish<Activate<Activation::identity, float>>, kPlain,
+          static_cast<Element*>(epilogue_.sums));
+  }
+
+  const float* identity() const { return &lines_[2 * room_]; }
+
+  const View& view_;
+  Element* result_;
+  Epilogue<float> epilogue_;
+  int64_t room_;
+  std::vector<float> lines_;  // the block's scales and shifts, then ones and zeros; each has room_ entries
+  MomentTally moments_;
+  Finish finish_;
+  Block block_;
+  Pixel square_rows_[kLanes];
+  std::vector<Pixel> rectangle_;
+  std::array<int64_t, 3> rectangle_shape_{};
+};
+
+}  // namespace miconv

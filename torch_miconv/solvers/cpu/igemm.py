@@ -1,0 +1,187 @@
+"""Implicit GEMM on register tiles. It takes every float32 and 16-bit layer."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+import torch
+
+from torch_miconv import extension
+from torch_miconv.device import Device
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, uses_dot_product
+from torch_miconv.solvers.cpu.tiled import (
+    CACHE_BYTES,
+    Boxes,
+    Plan,
+    TiledSolver,
+    Tiling,
+    copy_cycles,
+    share,
+    shared_evenly,
+)
+
+_DEPTH = 512  # steps per product: enough to hide a tile's start and end, few enough to cache a panel
+_GRADIENT_DEPTH = 128
+_TILE_CYCLES = 40
+
+
+@functools.cache
+def tile_rows(lanes: int) -> dict[int, int]:
+    """The rows of each register tile, by its vectors."""
+    registers = 32 if lanes == 16 else 16
+    return {
+        vectors: rows for held, vectors, rows in extension.variants("cpu/gemm_tiles.inc") if held == registers
+    }
+
+
+def panel_for(vectors: int, lanes: int) -> int:
+    """The widest panel, unless the next one leaves a narrow row fewer vectors over."""
+    widest = max(tile_rows(lanes))
+    return even_part(vectors, widest) if vectors < 3 * widest else widest
+
+
+def product_cycles(rows: float, vectors: float, depth: float, panel: int, lanes: int) -> float:
+    """Of one product in csrc/cpu/gemm.h. A tile of few sums waits for its loads and its latencies."""
+    tiles = math.ceil(rows / tile_rows(lanes)[panel])
+    height = rows / tiles
+    step = max(height * panel / 2, (height + panel + 1) / 2, 4)
+    return tiles * vectors / panel * (depth * step + _TILE_CYCLES)
+
+
+class Igemm(TiledSolver):
+    name = "igemm"
+    kernel = "igemm"
+
+    def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
+        dot_product = ("-mavx512bf16",) if dtype == torch.bfloat16 and device.bf16_dot else ()
+        return (*super().flags(device, dtype), *dot_product)
+
+    def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
+        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
+        return (_gradient_tilings if gradient else _gather_tilings)(layer, 1 + uses_dot_product(problem))
+
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
+        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
+        return (_gradient_plan if gradient else _gather_plan)(layer, 1 + uses_dot_product(problem), tiling)
+
+
+def _in_place(layer: Layer, terms: int) -> bool:
+    """Whether the source already holds the terms of the sums."""
+    as_stored = layer.dtype.itemsize * terms == 4 and layer.channels % terms == 0
+    return as_stored and layer.first_last and not layer.overhangs
+
+
+def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
+    """Either a block's weights stay in the cache while small boxes pass, or a large box's sums do."""
+    g, lanes = layer.geometry, layer.lanes
+    vectors, cells, phases = ceil_div(layer.columns, lanes), math.prod(layer.cells), math.prod(layer.phases)
+    panel = panel_for(vectors, lanes)
+    chunk = even_part(layer.channels, _DEPTH * terms * phases // max(g.taps, phases), lanes)
+    vector_bytes = 4 * lanes
+    cached = CACHE_BYTES * terms // (g.taps * layer.channels * vector_bytes)
+    per_core = ceil_div(vectors * g.groups, layer.cores)
+    small = 48 if _in_place(layer, terms) else 128
+    for most, target in ((cached, small), (CACHE_BYTES * 3 // 4 // (400 * vector_bytes), 400)):
+        for block in (even_part(vectors, most, panel), even_part(vectors, min(most, per_core), panel)):
+            blocks = g.groups * ceil_div(vectors, block)
+            yield Tiling(panel, block, chunk, shared_evenly(layer, cells, max(target // phases, 24), blocks))
+
+
+def _gather_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
+    g, lanes = layer.geometry, layer.lanes
+    panel, block, chunk = tiling[:3]
+    boxes = Boxes.of(layer.cells, tiling.box)
+    vectors, chunks, phases = (
+        ceil_div(layer.columns, lanes),
+        ceil_div(layer.channels, chunk),
+        math.prod(layer.phases),
+    )
+    blocks = ceil_div(vectors, block)
+    items, width = g.groups * blocks * boxes.count, vectors / blocks
+    in_place, slab = _in_place(layer, terms), layer.slab_pixels(boxes.box)
+    plane = g.taps * ceil_div(chunk, terms) | 1
+    boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
+    keep = boxes_per_worker > 1 and chunks * block * plane * 4 * lanes <= CACHE_BYTES * 5 // 4
+
+    depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
+    cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, lanes)
+    cycles += slab * ceil_div(layer.channels, lanes) * (1 if in_place else copy_cycles(layer.first_last))
+    cycles += boxes.mean_size * phases * width * copy_cycles(layer.other_last)
+    cycles += width * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)
+
+    scratch = (0 if in_place else ceil_div(chunk, lanes) * (ceil_div(slab, terms) | 1)) + plane * (
+        chunks * block if keep else panel
+    )
+    scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
+    arguments = {
+        "columns": (g.groups, layer.columns, lanes),
+        "cells": boxes.cells,
+        "box": boxes.box,
+        "in_place": in_place,
+        "keep": keep,
+    }
+    return Plan(*share(layer, items, cycles, scratch * lanes), arguments)
+
+
+def gradient_tilings(
+    layer: Layer, panel: int, blocks: Iterable[int], sums: int, cells: int, target: int
+) -> Iterable[Tiling]:
+    """For each block size, tasks of at most `sums` vectors, shared out by pixels or by channels."""
+    g, lanes = layer.geometry, layer.lanes
+    vectors = ceil_div(layer.columns, lanes)
+    for block in {even_part(vectors, most, panel) for most in blocks}:
+        chunk = even_part(layer.channels, sums // (g.taps * block), lanes)
+        count, chunks = g.groups * ceil_div(vectors, block), ceil_div(layer.channels, chunk)
+        splits = min(cells, max(1, layer.cores // (count * chunks)))
+        yield Tiling(panel, block, chunk, ceil_div(cells, ceil_div(cells, target * splits) * splits), splits)
+        multiple = layer.cores // math.gcd(layer.cores, count)
+        yield Tiling(
+            panel,
+            block,
+            even_part(
+                layer.channels,
+                ceil_div(layer.channels, ceil_div(chunks, multiple) * multiple * lanes) * lanes,
+                lanes,
+            ),
+            target,
+        )
+
+
+def _gradient_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
+    lanes = layer.lanes
+    panel = panel_for(ceil_div(layer.columns, lanes), lanes)
+    cells = ceil_div(layer.cells[0], terms) * math.prod(layer.cells[1:])
+    blocks = (128 // lanes, 256 // lanes, 512 // lanes)
+    return gradient_tilings(layer, panel, blocks, CACHE_BYTES * 3 // 4 // (4 * lanes), cells, _GRADIENT_DEPTH)
+
+
+def gradient_plan(
+    layer: Layer,
+    tiling: Tiling,
+    boxes: Boxes,
+    box_cycles: float,
+    scratch_vectors: int,
+    columns: tuple[int, int, int],
+) -> Plan:
+    """The plan of csrc/cpu/gradient.h, given what one box of a task takes besides its sums."""
+    panel, block, chunk, _, splits, _ = tiling
+    tasks = columns[0] * ceil_div(columns[1], block * columns[2]) * ceil_div(layer.channels, chunk)
+    sums = ceil_div(block, panel) * panel * chunk * layer.geometry.taps
+    cycles = ceil_div(boxes.count, splits) * box_cycles + sums * (12 + 3 * (splits - 1))
+    arguments = {"columns": columns, "cells": boxes.cells, "box": boxes.box}
+    return Plan(
+        *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits), arguments
+    )
+
+
+def _gradient_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
+    g, lanes = layer.geometry, layer.lanes
+    panel, block, chunk = tiling[:3]
+    boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box)
+    vectors = ceil_div(layer.columns, lanes)
+    width, channels = vectors / ceil_div(vectors, block), layer.channels / ceil_div(layer.channels, chunk)
+    x_slab, y_slab = ceil_div(chunk, lanes) * (layer.slab_pixels(boxes.box) | 1), block * (boxes.size | 1)
+    cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, lanes)
+    cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
+    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, (g.groups, layer.columns, lanes))

@@ -1,0 +1,118 @@
+"""A problem as the CPU kernels see it. csrc/cpu/window.h explains cells, phases and slabs."""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.geometry import Geometry
+from torch_miconv.layout import Sizes
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import View
+
+LANES = {"avx512": 16, "avx2": 8, "portable": 4}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def even_part(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest, nearly equal parts of `total` that are multiples and at most about `most`."""
+    parts = ceil_div(total, max(most - most % multiple, multiple))
+    return min(total, ceil_div(total, parts * multiple) * multiple)
+
+
+class Layer(NamedTuple):
+    geometry: Geometry  # in 3-D, with the pixels of a plain 1×1 convolution along the width
+    direction: Direction
+    dtype: torch.dtype
+    cores: int
+    lanes: int
+    columns: int  # per group: the channels that lie along the lanes
+    channels: int  # per group: the other ones
+    cells: Sizes  # along the batch, depth, height and width
+    strides: Sizes  # source positions per cell
+    phases: Sizes  # result positions per cell
+    reach: Sizes  # the source positions that a cell's taps span
+    overhangs: bool  # whether some cell reads padding
+    first_last: bool  # whether the first operand's channels are adjacent
+    other_last: bool  # the same for the result, or for y in the weight gradient
+
+    def slab_pixels(self, box: Sizes) -> int:
+        axes = zip(box[1:], self.strides, self.reach, self.geometry.filter, strict=True)
+        return box[0] * math.prod(min((size - 1) * u + reach, size * taps) for size, u, reach, taps in axes)
+
+    def shaped(self, view: View) -> View:
+        """A view of x or y, with the pixels merged as in `geometry`."""
+        g = self.geometry
+        if g.taps > 1 or view.sizes in (g.x_shape, g.y_shape) or not _is_plain(g):
+            return view
+        step = next(
+            (s for n, s in zip(view.sizes[:1:-1], view.strides[:1:-1], strict=True) if n > 1), view.strides[0]
+        )
+        return view._replace(sizes=(g.n, view.sizes[1], *g.input), strides=(*view.strides[:2], 0, 0, step))
+
+
+def _is_plain(g: Geometry) -> bool:
+    return g.input == g.output and g.taps == 1 and max(g.stride) == 1 and not any(g.pad_low)
+
+
+def _merge_pixels(g: Geometry, strides: tuple[Sizes, Sizes], merge_batch: bool) -> Geometry:
+    """Long rows of pixels can be cut anywhere, so that no tile is left half empty."""
+    for n, sizes in ((1, (g.n, *g.input)), (g.n, (1, *g.input)))[not merge_batch :]:
+        if all(_evenly_spaced(sizes, (each[0], *each[2:])) for each in strides):
+            row = (1, 1, math.prod(sizes))
+            return g.in_3d()._replace(n=n, input=row, output=row)
+    return g.in_3d()
+
+
+def _evenly_spaced(sizes: Sizes, strides: Sizes) -> bool:
+    steps = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(steps))
+
+
+def uses_dot_product(problem: Problem) -> bool:
+    return problem.dtype == torch.bfloat16 and problem.device.bf16_dot
+
+
+@functools.lru_cache(16)
+def layer_of(problem: Problem) -> Layer:
+    given, direction = problem.geometry, problem.direction
+    gradient = direction is Direction.BACKWARD_WEIGHTS
+    strides = (problem.first_strides, problem.second_strides if gradient else problem.result_strides)
+    # The weight gradient's dot product pairs images, so it needs to tell them apart.
+    merge_batch = not (gradient and uses_dot_product(problem))
+    g = _merge_pixels(given, strides, merge_batch) if _is_plain(given) else given.in_3d()
+    ones = (1, 1, 1)
+    reach = tuple((r - 1) * d + 1 for r, d in zip(g.filter, g.dilation, strict=True))
+    if direction is Direction.BACKWARD_DATA:
+        columns, channels, steps, phases = g.c, g.k, ones, g.stride
+        cells = tuple(map(ceil_div, g.input, g.stride))
+        lowest = [-((e - 1 - low) // u) for e, low, u in zip(reach, g.pad_low, g.stride, strict=True)]
+        highest = tuple(map(ceil_div, g.pad_low, g.stride))
+        reach = tuple(high - low + 1 for low, high in zip(lowest, highest, strict=True))
+        overhangs = min(lowest) < 0 or any(
+            n + h > p for n, h, p in zip(cells, highest, g.output, strict=True)
+        )
+    else:
+        columns, channels, steps, phases, cells = g.k, g.c, g.stride, ones, g.output
+        overhangs = max(*g.pad_low, *g.pad_high) > 0
+    return Layer(
+        g,
+        direction,
+        problem.dtype,
+        problem.device.cores,
+        LANES[problem.device.isa],
+        columns // g.groups,
+        channels // g.groups,
+        (g.n, *cells),
+        steps,
+        phases,
+        reach,
+        overhangs,
+        strides[0][1] == 1 or problem.shapes[0][1] == 1,
+        strides[1][1] == 1 or columns == 1,
+    )

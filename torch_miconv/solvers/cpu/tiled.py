@@ -1,0 +1,185 @@
+"""What the CPU solvers share: a tiling, the plan that follows from it, and the step that runs the plan.
+
+csrc/cpu/schedule.h is the other half. Costs are counted in cycles of one core that does two vector
+multiply-adds per cycle.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.device import Device
+from torch_miconv.extension import Unit
+from torch_miconv.layout import Sizes
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Argument, Program
+from torch_miconv.solvers.base import NativeSolver, Operands
+from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, layer_of
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+# What a worker may count on keeping in its second-level cache: half of a recent server core's.
+CACHE_BYTES = 512 * 1024
+
+_CYCLES_PER_SECOND = 3e9
+_CALL_CYCLES = 6000
+_LEAST_WORKER_CYCLES = 12000  # waking a thread takes about half of this
+_SCRATCH_BYTES = 64 * 1024 * 1024
+_MOST_PHASES = 1 << 15
+
+
+class Tiling(NamedTuple):
+    panel: int  # vectors of columns per register tile
+    block: int  # vectors of columns per item
+    chunk: int  # channels at a time
+    box: int  # cells per item, roughly
+    splits: int = 1  # parts that the weight gradient's sum over the boxes is cut into
+    tile: int = 0  # results along a side of a Winograd tile, or along a depthwise one
+
+
+class Plan(NamedTuple):
+    cycles: float  # of the busiest worker
+    workers: int
+    scratch_floats: int  # per worker
+    arguments: dict[str, Argument]
+
+
+class Boxes(NamedTuple):
+    """The cells of a layer, cut into boxes."""
+
+    cells: Sizes
+    box: Sizes
+    count: int
+    size: int  # cells in a full box
+    mean_size: float
+
+    @staticmethod
+    def of(cells: Sizes, target: int, widest: int = 0) -> "Boxes":
+        """Boxes of at most `target` cells, which fill the innermost axes first."""
+        box = [even_part(cells[3], min(target, widest or target))]
+        for extent in cells[2::-1]:
+            target //= box[0]
+            box.insert(0, even_part(extent, target))
+        count = math.prod(map(ceil_div, cells, box))
+        return Boxes(cells, tuple(box), count, math.prod(box), math.prod(cells) / count)
+
+
+def shared_evenly(layer: Layer, cells: int, target: int, blocks: int) -> int:
+    """A box size near `target` with which every core gets the same number of items."""
+    multiple = layer.cores // math.gcd(layer.cores, blocks)
+    return ceil_div(cells, ceil_div(cells, target * multiple) * multiple)
+
+
+def copy_cycles(channels_last: bool) -> float:
+    """To stage or to write one vector. The other layout needs a transpose."""
+    return 3.5 if channels_last else 9
+
+
+def share(
+    layer: Layer, items: int, item_cycles: float, scratch_floats: int, splits: int = 1
+) -> tuple[float, int, int]:
+    """The cycles, workers and scratch of a plan of like items. A plan that is too large has no workers."""
+    scratch_floats += -scratch_floats % 64 + 64  # whole cache lines, and room for rounding up each piece
+    fitting = _SCRATCH_BYTES // (4 * scratch_floats)
+    if splits > 1:
+        workers = items if items <= fitting else 0
+    else:
+        workers = min(layer.cores, items, fitting, 1 + int(items * item_cycles / _LEAST_WORKER_CYCLES))
+    cycles = ceil_div(items, min(workers, layer.cores) or 1) * item_cycles
+    return cycles + (workers > 1) * _LEAST_WORKER_CYCLES / 2, workers, scratch_floats
+
+
+class TiledSolver(NativeSolver[Tiling]):
+    device_types = ("cpu",)
+    kernel: str  # of csrc/cpu/{kernel}.cpp; the weight gradient's is {kernel}_weights
+
+    @abc.abstractmethod
+    def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
+        """A few promising tilings."""
+
+    @abc.abstractmethod
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan: ...
+
+    def shape_limits(self, problem: Problem) -> str | None:
+        """Why the solver cannot take this geometry, if it cannot."""
+        return None
+
+    def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
+        # The kernels unroll and vectorise by hand, so -O3 would only compile for longer.
+        return ("-O2",)
+
+    def limits(self, problem: Problem) -> str | None:
+        if problem.dtype not in DTYPES:
+            return f"has no kernel for {problem.dtype}"
+        if reason := self.shape_limits(problem):
+            return reason
+        if problem.direction is Direction.BACKWARD_DATA and math.prod(problem.geometry.stride) > _MOST_PHASES:
+            return f"needs strides whose product is at most {_MOST_PHASES}"
+        return None if _plans(self, problem) else "would need too much workspace"
+
+    def primary_configs(self, problem: Problem) -> Sequence[Tiling]:
+        return list(_plans(self, problem))
+
+    def _plan_for(self, problem: Problem, config: Tiling) -> Plan:
+        return _plans(self, problem).get(config) or self.plan(problem, layer_of(problem), config)
+
+    def cost(self, problem: Problem, config: Tiling) -> float:
+        return (self._plan_for(problem, config).cycles + _CALL_CYCLES) / _CYCLES_PER_SECOND
+
+    def workspace_bytes(self, problem: Problem, config: Tiling) -> int:
+        plan = self._plan_for(problem, config)
+        return 4 * plan.workers * plan.scratch_floats
+
+    def emit(
+        self, program: Program, operands: Operands, problem: Problem, config: Tiling, packed: bool = False
+    ) -> None:
+        layer, plan = layer_of(problem), self._plan_for(problem, config)
+        arguments = {
+            "geometry": layer.geometry,
+            "w": operands.w,
+            "scratch": program.scratch(torch.float32, (plan.workers, plan.scratch_floats)),
+            **config._asdict(),
+            **plan.arguments,
+        }
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            kernel = f"{self.kernel}_weights"
+            arguments.update(x=layer.shaped(operands.x), y=layer.shaped(operands.y))
+        else:
+            kernel, epilogue = self.kernel, problem.epilogue
+            arguments.update(
+                operands.epilogue,
+                source=layer.shaped(operands.first),
+                result=layer.shaped(operands.result),
+                backward=problem.direction is Direction.BACKWARD_DATA,
+                packed=packed,
+            )
+            # The moments are taken before the residual and the activation, which no batch norm follows.
+            if epilogue.statistics and not epilogue.add and epilogue.activation == "identity":
+                arguments["moments"] = operands.moments(plan.workers)
+        program.step(self._unit(kernel, problem.device, problem.dtype), kernel, **arguments)
+
+    def _unit(self, kernel: str, device: Device, dtype: torch.dtype) -> Unit:
+        return _unit(kernel, device, dtype, self.flags(device, dtype))
+
+    def units(self, device: Device) -> Sequence[Unit]:
+        kernels = (self.kernel, f"{self.kernel}_weights")
+        return [self._unit(kernel, device, dtype) for kernel in kernels for dtype in DTYPES]
+
+
+@functools.cache
+def _unit(kernel: str, device: Device, dtype: torch.dtype, flags: tuple[str, ...]) -> Unit:
+    return Unit.of(f"cpu/{kernel}.cpp", device, dtype, flags)
+
+
+@functools.lru_cache(16)
+def _plans(solver: TiledSolver, problem: Problem) -> dict[Tiling, Plan]:
+    layer = layer_of(problem)
+    plans = {
+        tiling: solver.plan(problem, layer, tiling)
+        for tiling in dict.fromkeys(solver.tilings(problem, layer))
+    }
+    return {tiling: plan for tiling, plan in plans.items() if plan.workers}
