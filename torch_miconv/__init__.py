@@ -1,6 +1,7 @@
 """Drop-in convolutions and fused blocks for PyTorch, on their own CPU and GPU kernels."""
 
-from torch_miconv import functional
+from torch_miconv import functional, fusion
+from torch_miconv.fusion import FusedConv
 from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
 from torch_miconv.rewrite.conversion import convert, revert
@@ -16,10 +17,12 @@ __all__ = [
     "ConvTranspose1d",
     "ConvTranspose2d",
     "ConvTranspose3d",
+    "FusedConv",
     "NotApplicableError",
     "Problem",
     "convert",
     "functional",
+    "fusion",
     "options",
     "report",
     "revert",

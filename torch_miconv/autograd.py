@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.epilogue import Epilogue
+from torch_miconv.fused.passes import channel_sum
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import suggests_channels_last
 from torch_miconv.problem import Direction
@@ -81,5 +82,11 @@ class Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         first, second = ctx.saved_tensors
         gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3])
-        bias_gradient = gradient.sum((0, *range(2, gradient.dim()))) if ctx.needs_input_grad[3] else None
+        bias_gradient = _bias_gradient(gradient) if ctx.needs_input_grad[3] else None
         return None, *gradients, bias_gradient
+
+
+def _bias_gradient(gradient: Tensor) -> Tensor:
+    if torch.is_grad_enabled() and gradient.requires_grad:
+        return gradient.sum((0, *range(2, gradient.dim())))
+    return channel_sum(gradient)

@@ -58,7 +58,8 @@ def _view(slot: int, offset_bytes: int, dtype: torch.dtype, sizes: Sizes, stride
 def _integers(argument: Argument) -> Sequence[int]:
     if isinstance(argument, View):
         slot, offset_bytes, dtype, sizes, strides = argument
-        return (slot, offset_bytes, FLOAT_DTYPES.index(dtype), *sizes, *strides)
+        code = FLOAT_DTYPES.index(dtype) if dtype.is_floating_point else -1  # a mask or a counter
+        return (slot, offset_bytes, code, *sizes, *strides)
     if isinstance(argument, Geometry):
         g = argument.in_3d()
         return (g.n, g.c, g.k, g.groups, *g.input, *g.filter, *g.output, *g.stride, *g.dilation, *g.pad_low)

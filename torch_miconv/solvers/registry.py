@@ -4,6 +4,7 @@ from typing import Any
 
 from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
+from torch_miconv.fused import passes
 from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.cpu.igemm import Igemm
 from torch_miconv.solvers.cpu.pointwise import Pointwise
@@ -41,4 +42,4 @@ def units_for(device: Device) -> list[Unit]:
     units = (
         unit for solver in SOLVERS if device.type in solver.device_types for unit in solver.units(device)
     )
-    return list(dict.fromkeys([BINDING, *units]))
+    return list(dict.fromkeys([BINDING, *units, *passes.units(device)]))

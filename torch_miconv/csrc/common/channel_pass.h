@@ -1,0 +1,134 @@
+// What passes over a tensor with per-channel constants or sums have in common. fused/tiling.py plans them.
+//
+// A pass is written once, over the `Access` of cpu/channel_walk.h or gpu/channel_walk.h, which runs it:
+//   constants(channel)                     the kConstants values that it needs for a channel
+//   load(spot)                             starts reading one vector of each input
+//   visit(spot, loaded, constants, tally)  computes and stores. Each lane keeps to one channel.
+//   Tally                                  what it adds up along the way, or NoTally
+// Tallies are written out as partials [rows, fields, columns], which a finisher then reduces per channel:
+//   origin(channel)                        a value to measure the channel's partials from
+//   read(at, origin)                       one partial, as a Total that can simply be added
+//   write(channel, total, origin)
+#pragma once
+
+#include "common/epilogue.h"
+
+namespace miconv {
+
+template <class V, int count>
+struct Constants {
+  V values[count ? count : 1];
+};
+
+template <class S, int count>
+struct Sums {
+  static constexpr int kFields = count;
+  S values[count];
+
+  MICONV_INLINE Sums operator+(Sums other) const {
+    for (int i = 0; i < count; ++i) other.values[i] += values[i];
+    return other;
+  }
+};
+
+struct NoTally {};
+
+template <class Pass>
+constexpr bool kTallies = !std::is_same_v<typename Pass::Tally, NoTally>;
+
+template <class Access, int count>
+struct SumTally {
+  using Partial = Sums<typename Access::S, count>;
+  typename Access::Vector values[count];
+
+  MICONV_INLINE Partial lane(int index) const {
+    Partial partial;
+    for (int i = 0; i < count; ++i) partial.values[i] = values[i][index];
+    return partial;
+  }
+};
+
+// Writes a partial into its place in [rows, fields, columns].
+template <class Partial, class S>
+MICONV_INLINE void write_partial(const Partial& partial, S* partials, int64_t row, int64_t column,
+                                 int64_t columns) {
+  for (int field = 0; field < Partial::kFields; ++field)
+    partials[(row * Partial::kFields + field) * columns + column] = partial.values[field];
+}
+
+// Where a channel's partials are: `per_row` of them in each row, either side by side or `channels` apart.
+struct PartialLayout {
+  int64_t rows, fields, columns, channels, per_row, channel_stride, item_stride;
+
+  explicit PartialLayout(const Arguments& arguments) {
+    const View partials = arguments.view("partials");
+    rows = partials.size[0], fields = partials.size[1], columns = partials.size[4];
+    channels = arguments.integer("channels");
+    per_row = columns / channels;
+    channel_stride = arguments.integer("adjacent");
+    item_stride = channel_stride == 1 ? channels : 1;
+  }
+
+  MICONV_INLINE int64_t at(int64_t channel, int64_t row, int64_t item) const {
+    return row * fields * columns + channel * channel_stride + item * item_stride;
+  }
+};
+
+inline ChannelVector channel_vector(const View& view, const Call& call) {
+  return {view.data(call), view.dtype};
+}
+
+// Stores into a vector of any element type, unless it is absent.
+MICONV_INLINE void assign(ChannelVector vector, int64_t channel, double value) {
+  void* data = const_cast<void*>(vector.data);
+  if (!data) return;
+  switch (vector.dtype) {
+    case DType::float64:
+      static_cast<double*>(data)[channel] = value;
+      break;
+    case DType::float16:
+      static_cast<Half*>(data)[channel] = narrow<Half>(value);
+      break;
+    case DType::bfloat16:
+      static_cast<BFloat16*>(data)[channel] = narrow<BFloat16>(value);
+      break;
+    default:
+      static_cast<float*>(data)[channel] = float(value);
+  }
+}
+
+// The epilogue, whose norm may have the batch's inverse deviation in place of a variance. The mean comes off
+// before the gain goes on, which keeps the digits of a small deviation from a large mean:
+//   centered = conv_scale x + offset        normalized = gain centered + shift
+template <class S>
+struct Norm : Epilogue<S> {
+  ChannelVector batch_invstd;
+
+  MICONV_INLINE S invstd(int64_t channel) const {
+    return this->variance.data ? 1 / std::sqrt(this->variance.at(channel, S(1)) + this->eps)
+                               : batch_invstd.at(channel, S(1));
+  }
+
+  // Offset, gain and shift.
+  MICONV_INLINE Constants<S, 3> line(int64_t channel) const {
+    const S bias = this->bias.at(channel, S(0)), mean = this->mean.at(channel, S(0));
+    const S scale = this->scale.at(channel, S(1)), shift = this->shift.at(channel, S(0));
+    const S gain = scale * invstd(channel);
+    return {{bias - mean, gain, shift}};
+  }
+};
+
+struct NormArguments {
+  EpilogueArguments epilogue;
+  View invstd;
+
+  explicit NormArguments(const Arguments& arguments)
+      : epilogue(arguments), invstd(arguments.view("invstd")) {}
+
+  template <class S>
+  Norm<S> bind(const Call& call) const {
+    return {epilogue.bind<S>(call), channel_vector(invstd, call)};
+  }
+};
+
+}  // namespace miconv

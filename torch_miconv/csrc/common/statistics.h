@@ -1,0 +1,223 @@
+// Per-channel moments and sums: the passes that take them, and the finishers that put them to use.
+#pragma once
+
+#include "common/channel_pass.h"
+
+namespace miconv {
+
+// A count of values, their mean, and their summed squared deviation from it.
+template <class S>
+struct Moments {
+  static constexpr int kFields = 3;
+  S values[3];
+
+  MICONV_INLINE Moments operator+(const Moments& other) const {
+    const S count = values[0] + other.values[0], gap = other.values[1] - values[1];
+    const S step = other.values[0] > 0 ? gap * (other.values[0] / count) : 0;
+    return {{count, values[1] + step, values[2] + other.values[2] + step * values[0] * gap}};
+  }
+};
+
+// A pass over one tensor, with no constants.
+template <class Access>
+struct PlainPass {
+  using S = typename Access::S;
+  using Spot = typename Access::Spot;
+  using Loaded = typename Access::Raw;
+  static constexpr int kConstants = 0, kStreams = 1;
+  const typename Access::Element* x;
+
+  MICONV_INLINE Constants<S, 0> constants(int64_t) const { return {}; }
+  MICONV_INLINE Loaded load(Spot spot) const { return Access::fetch(x, spot); }
+
+  template <class Pass>
+  static auto binder(const Arguments& arguments) {
+    return [x = arguments.view("x")](const Call& call) {
+      return Pass{{x.data<typename Access::Element>(call)}};
+    };
+  }
+};
+
+template <class Access>
+struct ChannelSumPass : PlainPass<Access> {
+  using Tally = SumTally<Access, 1>;
+
+  template <class Unused>
+  MICONV_INLINE void visit(typename Access::Spot, typename Access::Raw x, const Unused&, Tally& tally) const {
+    tally.values[0] = tally.values[0] + Access::widen(x);
+  }
+
+  static auto prepare(const Arguments& arguments) {
+    return PlainPass<Access>::template binder<ChannelSumPass>(arguments);
+  }
+};
+
+template <class Access>
+struct MomentsPass : PlainPass<Access> {
+  using S = typename Access::S;
+  using Vector = typename Access::Vector;
+
+  // Each lane measures from the first value that it meets, so a large mean cancels before it is squared.
+  struct Tally {
+    using Partial = Moments<S>;
+    Vector count, first, sum, squares;
+
+    MICONV_INLINE Partial lane(int i) const {
+      const S mean = count[i] > 0 ? sum[i] / count[i] : 0;
+      return {{count[i], first[i] + mean, squares[i] - sum[i] * mean}};
+    }
+  };
+
+  template <class Unused>
+  MICONV_INLINE void visit(typename Access::Spot spot, typename Access::Raw raw, const Unused&,
+                           Tally& tally) const {
+    const Vector x = Access::widen(raw);
+    if (tally.count[0] == 0) tally.first = x;
+    const Vector deviation = Access::within(spot, x - tally.first);
+    tally.count = tally.count + Access::within(spot, Access::splat(1));
+    tally.sum = tally.sum + deviation;
+    tally.squares = tally.squares + deviation * deviation;
+  }
+
+  static auto prepare(const Arguments& arguments) {
+    return PlainPass<Access>::template binder<MomentsPass>(arguments);
+  }
+};
+
+// From partial moments of x to the statistics of conv_scale x + bias, and on to the running statistics.
+template <class S>
+struct FinishMoments {
+  using Total = Sums<double, 3>;  // the count, and the sums of deviations from the origin and their squares
+  static constexpr int kMomentumScalar = 6;
+  PartialLayout layout;
+  const S* partials;
+  S* statistics;  // [3, channels]: mean, inverse deviation, unbiased variance
+  ChannelVector bias, running_mean, running_variance;
+  int64_t* batches;
+  bool cumulative;  // then `batches` has counted this one already, since every channel reads it
+  double conv_scale, eps, momentum;
+
+  MICONV_INLINE double origin(int64_t channel) const {
+    const S* first = partials + layout.at(channel, 0, 0);
+    const S count = first[0], mean = first[layout.columns];
+    return count > 0 ? mean : 0;
+  }
+
+  MICONV_INLINE Total read(int64_t at, double origin) const {
+    const double count = partials[at], gap = partials[at + layout.columns] - origin;
+    const double squares = partials[at + 2 * layout.columns];
+    return count > 0 ? Total{{count, count * gap, squares + count * gap * gap}} : Total{};
+  }
+
+  MICONV_INLINE void write(int64_t channel, const Total& total, double origin) const {
+    const double added = bias.at(channel, 0.), old_mean = running_mean.at(channel, 0.);
+    const double old_variance = running_variance.at(channel, 0.);
+    const double count = total.values[0], gap = total.values[1] / count;
+    const double spread = total.values[2] / count - gap * gap;
+    const double mean = conv_scale * (origin + gap) + added;
+    const double variance = spread < 0 ? 0 : conv_scale * conv_scale * spread;
+    const double unbiased = variance * count / (count - 1);
+    statistics[channel] = S(mean);
+    statistics[layout.channels + channel] = S(1 / std::sqrt(variance + eps));
+    statistics[2 * layout.channels + channel] = S(unbiased);
+    const double share = cumulative ? 1. / double(*batches) : momentum;
+    assign(running_mean, channel, (1 - share) * old_mean + share * mean);
+    assign(running_variance, channel, (1 - share) * old_variance + share * unbiased);
+    if (batches && !cumulative && channel == 0) ++*batches;
+  }
+
+  static auto prepare(const Arguments& arguments) {
+    return [layout = PartialLayout(arguments), partials = arguments.view("partials"),
+            statistics = arguments.view("statistics"), epilogue = EpilogueArguments(arguments),
+            mean = arguments.view("running_mean"), variance = arguments.view("running_variance"),
+            batches = arguments.view("batches"),
+            cumulative = arguments.integer("cumulative") != 0](const Call& call) {
+      const Epilogue<double> given = epilogue.bind<double>(call);
+      return FinishMoments{layout,
+                           partials.data<S>(call),
+                           statistics.data<S>(call),
+                           given.bias,
+                           channel_vector(mean, call),
+                           channel_vector(variance, call),
+                           batches.data<int64_t>(call),
+                           cumulative,
+                           given.conv_scale,
+                           given.eps,
+                           call.scalars[kMomentumScalar]};
+    };
+  }
+};
+
+// From partial sums of t, and perhaps of t times the centered input, to the gradients of the channel vectors.
+template <class S>
+struct FinishSums {
+  using Total = Sums<double, 2>;
+  PartialLayout layout;
+  const S* partials;
+  Norm<S> norm;
+  ChannelVector bias_gradient, scale_gradient, shift_gradient;
+  S* corrections;  // [2, channels], for a training norm: what InputGradientPass takes off t
+  double count;    // of values per channel
+
+  MICONV_INLINE double origin(int64_t) const { return 0; }
+
+  MICONV_INLINE Total read(int64_t at, double) const {
+    return {{partials[at], layout.fields > 1 ? partials[at + layout.columns] : S(0)}};
+  }
+
+  MICONV_INLINE void write(int64_t channel, const Total& total, double) const {
+    const double scale = norm.scale.at(channel, S(1)), invstd = norm.invstd(channel);
+    const double sum = total.values[0], weighted = total.values[1] * invstd;
+    assign(shift_gradient, channel, sum);
+    assign(scale_gradient, channel, weighted);
+    assign(bias_gradient, channel,
+           corrections ? 0 : sum * scale * invstd);  // the batch's mean cancels a bias
+    if (!corrections) return;
+    corrections[channel] = S(sum / count);
+    corrections[layout.channels + channel] = S(weighted * invstd / count);
+  }
+
+  static auto prepare(const Arguments& arguments) {
+    return [layout = PartialLayout(arguments), partials = arguments.view("partials"),
+            norm = NormArguments(arguments), bias = arguments.view("bias_gradient"),
+            scale = arguments.view("scale_gradient"), shift = arguments.view("shift_gradient"),
+            corrections = arguments.view("corrections"),
+            count = double(arguments.integer("count"))](const Call& call) {
+      return FinishSums{layout,
+                        partials.data<S>(call),
+                        norm.bind<S>(call),
+                        channel_vector(bias, call),
+                        channel_vector(scale, call),
+                        channel_vector(shift, call),
+                        corrections.data<S>(call),
+                        count};
+    };
+  }
+};
+
+// Registers this file's kernels. Walk is the device's way to run passes and finishers.
+template <class Walk>
+void add_statistics_kernels(Kernels& kernels) {
+  kernels["moments"] = [](const Arguments& arguments) {
+    return with_element(arguments.view("x").dtype, [&](auto element) {
+      return Walk::template pass<MomentsPass, decltype(element)>(arguments);
+    });
+  };
+  kernels["channel_sum"] = [](const Arguments& arguments) {
+    return with_element(arguments.view("x").dtype, [&](auto element) {
+      return Walk::template pass<ChannelSumPass, decltype(element)>(arguments);
+    });
+  };
+  kernels["finish_moments"] = [](const Arguments& arguments) {
+    return with_element(arguments.view("partials").dtype, [&](auto element) {
+      return Walk::template finisher<FinishMoments<Accumulator<decltype(element)>>>(arguments);
+    });
+  };
+  kernels["finish_sums"] = [](const Arguments& arguments) {
+    return with_element(arguments.view("partials").dtype, [&](auto element) {
+      return Walk::template finisher<FinishSums<Accumulator<decltype(element)>>>(arguments);
+    });
+  };
+}
+
+}  // namespace miconv

@@ -1,0 +1,1 @@
+"""What runs a fused chain: its description, the batch-norm passes, and their place in autograd."""

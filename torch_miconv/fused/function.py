@@ -1,0 +1,145 @@
+"""A chain on tensors, differentiable to any order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_miconv import functional
+from torch_miconv.autograd import Call, operand_gradients
+from torch_miconv.checks import check_call, runs_eagerly
+from torch_miconv.fused import composite, compute
+from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
+from torch_miconv.fused.compute import Forward, Wanted
+from torch_miconv.fused.passes import dense
+from torch_miconv.layout import dense_strides
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+
+Result = tuple[Tensor, Tensor | None]  # y, and the batch's statistics as in Forward
+
+
+def run_chain(
+    conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None = None
+) -> Result:
+    x, weight = tensors[:2]
+    if not (runs_eagerly(x, x if conv is None else weight) and _PLAIN_TYPES.issuperset(map(type, tensors))):
+        return _run_unfused(conv, chain, tensors, running)
+    call = None
+    if conv is not None:
+        if x.dim() != weight.dim():  # with no batch axis, what follows takes another axis for the channels
+            x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
+            return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
+        call, cast_x, cast_weight, _ = check_call(x.dim() - 2, x, weight, None, *conv)
+        if cast_x is not x or cast_weight is not weight:
+            tensors = Tensors(cast_x, cast_weight, *tensors[2:])
+    x, residual = tensors.x, tensors.residual
+    shape = compute.result_shape(call, x)
+    if 0 in shape or not 2 <= len(shape) <= 5:
+        return _run_unfused(conv, chain, tensors, running)
+    if residual is not None and (residual.shape != shape or residual.dtype != x.dtype):
+        _check_broadcast(residual, shape, x.device)
+        head = chain._replace(add=None, activation="identity")
+        y, statistics = run_chain(conv, head, tensors._replace(residual=None), running)
+        return composite.add_and_activate(chain, y, residual), statistics
+    if torch.is_grad_enabled():
+        wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
+        if wanted[5] or wanted[6]:  # the kernels treat given statistics as constants
+            return _run_unfused(conv, chain, tensors, running)
+        if True in wanted:
+            result = compute.forward(call, chain, tensors, wanted, running)
+            return _Fused.apply((call, chain, wanted, result), *tensors), result.statistics
+    result = compute.forward(call, chain, tensors, None, running)
+    return result.y, result.statistics
+
+
+def _check_broadcast(residual: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    """Fails where the addition would, but before any running statistic has moved."""
+    sizes = zip(reversed(residual.shape), reversed(shape), strict=False)
+    if any(a != b and 1 not in (a, b) for a, b in sizes) or (residual.dim() and residual.device != device):
+        raise RuntimeError(
+            f"Add: cannot add a residual {list(residual.shape)} on {residual.device} "
+            f"to a result {list(shape)} on {device}"
+        )
+
+
+def _run_unfused(
+    conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None
+) -> Result:
+    x, weight = tensors[:2]
+    if conv is not None:
+        x = functional._convolution(weight.dim() - 2, x, weight, None, *conv)
+    if chain.norm == "training":
+        compute.check_batch(x.shape, chain.scalars.eps)
+    y, statistics = composite.normalize(chain, Tensors(x, *tensors[1:]))
+    y = composite.add_and_activate(chain, y.to(x.dtype), tensors.residual)
+    if running and statistics is not None:
+        compute.update_running(running, statistics)
+    elif running and running.count is not None:  # an empty batch is counted, and no more
+        running.count.add_(1)
+    return y, statistics
+
+
+class _Fused(torch.autograd.Function):
+    """Records a result that has been computed already."""
+
+    @staticmethod
+    def forward(ctx: Any, run: tuple[Call | None, Chain, Wanted, Forward], *tensors: Any) -> Tensor:
+        ctx.call, ctx.chain, wanted, result = run
+        kept_tensors, kept_result = compute.kept(ctx.chain, Tensors._make(tensors), result, wanted)
+        ctx.save_for_backward(*kept_tensors, *kept_result)
+        return result.y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        tensors, result = Tensors._make(saved[:8]), Forward._make(saved[8:])
+        backward = _recorded_backward if torch.is_grad_enabled() else compute.backward
+        return None, *backward(ctx.call, ctx.chain, tensors, result, gradient, ctx.needs_input_grad[1:])
+
+
+class _Convolved(torch.autograd.Function):
+    """Puts a convolution's kept output back into the graph, so that it need not run again."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: Tensor, weight: Tensor, sums: Tensor) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(x, weight)
+        return sums.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        gradient = dense(gradient, ctx.call.channels_last)  # autograd's zeros may have no storage
+        return None, *operand_gradients(ctx.call, x, weight, gradient, ctx.needs_input_grad[1:3]), None
+
+
+def _recorded_backward(
+    call: Call | None, chain: Chain, tensors: Tensors, result: Forward, gradient: Tensor, wanted: Wanted
+) -> Tensors:
+    """The same gradients as compute.backward, in operators that autograd can differentiate."""
+    # No gradient depends on the value of a tensor that was not kept, so zeros stand in for it. The others
+    # get aliases, or one that was computed from another would add its gradient to that one's.
+    zeros = gradient.new_zeros(()).expand(gradient.shape)
+    present = (True, *(tensor is not None for tensor in tensors[1:7]), chain.add is not None)
+    leaves = Tensors._make(
+        None if not there else zeros.detach().requires_grad_() if tensor is None else tensor.view_as(tensor)
+        for tensor, there in zip(tensors, present, strict=True)
+    )
+    z = leaves.x
+    if call is not None:
+        z = _Convolved.apply(call, z, leaves.weight, zeros if result.sums is None else result.sums)
+    normalized, _ = composite.normalize(chain, leaves._replace(x=z))
+    y = composite.add_and_activate(chain, normalized, leaves.residual, _closed(result, gradient))
+    sources = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
+    gradients = iter(torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=True))
+    return Tensors._make(next(gradients) if want else None for want in wanted)
+
+
+def _closed(result: Forward, like: Tensor) -> Tensor | None:
+    """Where a ReLU gave zero, if that is all that was kept of it."""
+    if result.mask is None:
+        return None if result.y is None else result.y <= 0
+    lanes = torch.arange(like.numel() // result.mask.numel(), dtype=torch.uint8, device=like.device)
+    closed = (result.mask[:, None] >> lanes) & 1 == 0
+    return closed.as_strided(like.shape, dense_strides(like.shape, channels_last=True))

@@ -1,0 +1,226 @@
+"""The passes over a dense tensor that batch norm, activations and bias gradients need, as cached programs."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_miconv.device import Device
+from torch_miconv.epilogue import Epilogue, accumulator_dtype
+from torch_miconv.extension import Unit
+from torch_miconv.fused.tiling import GPU_ACCESS_BYTES, plan_walk
+from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
+from torch_miconv.problem import FLOAT_DTYPES
+from torch_miconv.program import Argument, NativeLaunch, Program, View
+
+CACHED_PASSES = 2048
+_CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+Arguments = dict[str, Argument]
+
+
+def units(device: Device) -> list[Unit]:
+    """Every library that the passes may load on this device."""
+    return [_statistics_unit(device), *(_norm_unit(device, dtype) for dtype in FLOAT_DTYPES)]
+
+
+def _statistics_unit(device: Device) -> Unit:
+    return Unit.of("cpu/statistics.cpp" if device.type == "cpu" else "gpu/statistics.cu", device)
+
+
+def _norm_unit(device: Device, dtype: torch.dtype) -> Unit:
+    return Unit.of("cpu/norm.cpp" if device.type == "cpu" else "gpu/norm.cu", device, dtype)
+
+
+class Frame(NamedTuple):
+    """What the full-size tensors of a pass have in common. They are [N, C, *spatial], and not empty."""
+
+    shape: Sizes
+    channels_last: bool
+    dtype: torch.dtype
+    device: torch.device
+    threads: int
+
+    @staticmethod
+    def of(x: Tensor, channels_last: bool) -> "Frame":
+        return Frame(x.shape, channels_last, x.dtype, x.device, torch.get_num_threads())
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return _suggests_channels_last(x.shape, x.stride())
+
+
+_suggests_channels_last = functools.lru_cache(CACHED_PASSES)(suggests_channels_last)
+
+
+def dense(x: Tensor, channels_last: bool) -> Tensor:
+    """The tensor as a pass reads it: with no gaps and, on a GPU, aligned. Otherwise, a copy that is so."""
+    layout = _CHANNELS_LAST_FORMATS[x.dim()] if channels_last else torch.contiguous_format
+    if x.is_contiguous(memory_format=layout) and not x.is_neg():
+        address = x.data_ptr()
+        if address and (x.is_cpu or address % GPU_ACCESS_BYTES == 0):
+            return x
+    return torch.empty_like(x, memory_format=layout).copy_(x)
+
+
+def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:
+    """A ReLU's mask has a byte for each of the GPU's accesses, with a bit for each element."""
+    return math.prod(shape) // (GPU_ACCESS_BYTES // dtype.itemsize)
+
+
+class _PassProgram(Program):
+    """A program whose steps walk over tensors of one frame."""
+
+    def __init__(self, frame: Frame) -> None:
+        super().__init__()
+        self.device = Device.of(frame.device)
+        self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
+        self.wide = accumulator_dtype(frame.dtype)
+        self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
+        self.statistics_unit = _statistics_unit(self.device)
+        self.norm_unit = _norm_unit(self.device, frame.dtype)
+        batch, self.channels, *spatial = frame.shape
+        self.count = batch * math.prod(spatial)
+        outer, inner = (self.count, 1) if frame.channels_last else (batch, math.prod(spatial))
+        self._plan = functools.partial(plan_walk, self.device, frame.dtype, outer, self.channels, inner)
+
+    def walk(
+        self, unit: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
+    ) -> Arguments:
+        """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
+        walk = self._plan(backwards)
+        partials = (
+            self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
+        )
+        self.step(unit, kernel, **walk.arguments, **arguments, partials=partials)
+        return {"partials": partials, "adjacent": walk.adjacent}
+
+    def finish(self, kernel: str, arguments: Arguments) -> None:
+        self.step(self.statistics_unit, kernel, channels=self.channels, count=self.count, **arguments)
+
+    def batch_statistics(self, statistics: View) -> Arguments:
+        """The arguments that make a pass normalise by [3, C] statistics."""
+        second_row = statistics.offset_bytes + self.channels * self.wide.itemsize
+        return {"mean": statistics, "invstd": statistics._replace(offset_bytes=second_row)}
+
+
+def channel_sum(x: Tensor) -> Tensor:
+    """The sum over every axis but the channels, outside autograd."""
+    if not x.numel():
+        return x.new_zeros(x.shape[1])
+    channels_last = is_channels_last(x)
+    return _channel_sum_launch(Frame.of(x, channels_last))((dense(x, channels_last),))[0]
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _channel_sum_launch(frame: Frame) -> NativeLaunch:
+    program = _PassProgram(frame)
+    x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
+    partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
+    program.finish("finish_sums", {**partials, "shift_gradient": total})
+    return program.load("channel_sum")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def statistics_launch(frame: Frame) -> NativeLaunch:
+    """From (x,) to [statistics]."""
+    program = _PassProgram(frame)
+    x, statistics = program.input(*program.full), program.output(program.wide, (3, program.channels))
+    partials = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
+    program.finish("finish_moments", {**partials, "statistics": statistics, "cumulative": False})
+    return program.load("norm.statistics")
+
+
+class Batch(NamedTuple):
+    """Asks for normalisation by the batch's own statistics."""
+
+    moment_rows: int = 0  # of the partial moments that a convolution took, if it did
+    running: tuple[torch.dtype, torch.dtype] | None = None  # of the running mean and variance to update
+    counted: bool = False  # whether a count of batches follows them
+    cumulative: bool = False  # whether that count, already advanced, replaces the momentum
+
+
+@functools.lru_cache(CACHED_PASSES)
+def forward_launch(frame: Frame, epilogue: Epilogue, batch: Batch | None, masked: bool) -> NativeLaunch:
+    """From (x, *epilogue inputs, [moments], [running mean, variance, [count]]) to [y, [mask], [statistics]].
+
+    With a `batch`, the momentum follows the epilogue's scalars.
+    """
+    program = _PassProgram(frame)
+    x, y = program.input(*program.full), program.output(*program.full)
+    arguments = {"x": x, "y": y, **program.epilogue(epilogue, y)}
+    arguments["mask"] = program.output(*program.mask) if masked else None
+    if batch:
+        vector = (program.channels,)
+        statistics = program.output(program.wide, (3, *vector))
+        if batch.moment_rows:
+            moments = program.input(program.wide, (batch.moment_rows, 3, *vector))
+            given: Arguments = {"partials": moments, "adjacent": 1}
+        else:
+            given = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
+        for name, dtype in zip(("running_mean", "running_variance"), batch.running or (), strict=False):
+            given[name] = program.input(dtype, vector)
+        given["batches"] = program.input(torch.int64, (1,)) if batch.counted else None
+        given |= {"bias": arguments.get("bias"), "statistics": statistics, "cumulative": batch.cumulative}
+        program.finish("finish_moments", given)
+        arguments |= program.batch_statistics(statistics)
+    program.walk(program.norm_unit, "normalize", arguments, backwards=True)
+    return program.load("norm.training" if batch else "norm.inference")
+
+
+class Evidence(NamedTuple):
+    """Which of the forward's tensors a backward launch takes."""
+
+    x: bool = False
+    y: bool = False
+    mask: bool = False
+    statistics: bool = False  # marks a training norm
+    input: bool = False  # the activation's
+
+
+class Gradients(NamedTuple):
+    """Which gradients a backward launch returns."""
+
+    x: bool = False
+    t: bool = False  # at the activation's input
+    bias: bool = False
+    scale: bool = False
+    shift: bool = False
+
+
+@functools.lru_cache(CACHED_PASSES)
+def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted: Gradients) -> NativeLaunch:
+    """From (dy, *evidence, *epilogue inputs) to the wanted gradients."""
+    program = _PassProgram(frame)
+    dy = program.input(*program.full)
+    x, y = (program.input(*program.full) if given else None for given in evidence[:2])
+    mask = program.input(*program.mask) if evidence.mask else None
+    norm: Arguments = {}
+    if evidence.statistics:
+        norm = program.batch_statistics(program.input(program.wide, (3, program.channels)))
+    input = program.input(*program.full) if evidence.input else None
+    norm |= program.epilogue(epilogue, dy)
+    dx, t = (program.output(*program.full) if want else None for want in wanted[:2])
+    sums: Arguments = {
+        f"{name}_gradient": program.output(getattr(epilogue, name), (program.channels,))
+        for name in ("bias", "scale", "shift")
+        if getattr(wanted, name)
+    }
+    second_pass = evidence.statistics and wanted.x
+    if evidence.statistics:
+        sums["corrections"] = program.scratch(program.wide, (2, program.channels))
+    if second_pass and t is None and (y or mask or input or epilogue.add):  # it reads none of these
+        t = program.scratch(frame.dtype, tuple(frame.shape), frame.channels_last)
+
+    first = {**norm, "dy": dy, "x": x, "y": y, "mask": mask, "input": input, "t": t}
+    first["dx"] = None if second_pass else dx
+    partials = program.walk(program.norm_unit, "activation_gradient", first, 2 if sums else 0, backwards=True)
+    if sums:
+        program.finish("finish_sums", {**norm, **partials, **sums})
+    if second_pass:
+        source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
+        second = {**norm, **source, "x": x, "dx": dx, "corrections": sums["corrections"]}
+        program.walk(program.norm_unit, "input_gradient", second)
+    return program.load("norm.backward")
