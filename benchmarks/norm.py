@@ -120,9 +120,7 @@ def main() -> None:
     dtype = getattr(torch, given.dtype or ("bfloat16" if on_gpu else "float32"))
     shapes = given.shape or [(n if on_gpu else n // CPU_BATCH_DIVISOR, *rest) for n, *rest in SHAPES]
     ceiling = copy_rate(given.device)
-    print(
-        f"{given.device} {dtype} {given.activation}; copy {ceiling / 1e9:.0f} GB/s; microseconds and share of it"
-    )
+    print(f"{given.device} {dtype} {given.activation}: µs, and share of a {ceiling / 1e9:.0f} GB/s copy")
     for row, (layout, shape) in enumerate(itertools.product(("NHWC", "NCHW"), shapes)):
         memory_format = torch.channels_last if layout == "NHWC" else torch.contiguous_format
         like = torch.empty(shape, device=given.device, dtype=dtype, memory_format=memory_format)

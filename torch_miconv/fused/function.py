@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from torch_miconv import functional
-from torch_miconv.autograd import Call, operand_gradients
+from torch_miconv.autograd import Call
 from torch_miconv.checks import check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Wanted
-from torch_miconv.fused.passes import dense
-from torch_miconv.layout import dense_strides
+from torch_miconv.fused.recorded import recorded_backward
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
@@ -94,52 +93,5 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         tensors, result = Tensors._make(saved[:8]), Forward._make(saved[8:])
-        backward = _recorded_backward if torch.is_grad_enabled() else compute.backward
+        backward = recorded_backward if torch.is_grad_enabled() else compute.backward
         return None, *backward(ctx.call, ctx.chain, tensors, result, gradient, ctx.needs_input_grad[1:])
-
-
-class _Convolved(torch.autograd.Function):
-    """Puts a convolution's kept output back into the graph, so that it need not run again."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Call, x: Tensor, weight: Tensor, sums: Tensor) -> Tensor:
-        ctx.call = call
-        ctx.save_for_backward(x, weight)
-        return sums.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        gradient = dense(gradient, ctx.call.channels_last)  # autograd's zeros may have no storage
-        return None, *operand_gradients(ctx.call, x, weight, gradient, ctx.needs_input_grad[1:3]), None
-
-
-def _recorded_backward(
-    call: Call | None, chain: Chain, tensors: Tensors, result: Forward, gradient: Tensor, wanted: Wanted
-) -> Tensors:
-    """The same gradients as compute.backward, in operators that autograd can differentiate."""
-    # No gradient depends on the value of a tensor that was not kept, so zeros stand in for it. The others
-    # get aliases, or one that was computed from another would add its gradient to that one's.
-    zeros = gradient.new_zeros(()).expand(gradient.shape)
-    present = (True, *(tensor is not None for tensor in tensors[1:7]), chain.add is not None)
-    leaves = Tensors._make(
-        None if not there else zeros.detach().requires_grad_() if tensor is None else tensor.view_as(tensor)
-        for tensor, there in zip(tensors, present, strict=True)
-    )
-    z = leaves.x
-    if call is not None:
-        z = _Convolved.apply(call, z, leaves.weight, zeros if result.sums is None else result.sums)
-    normalized, _ = composite.normalize(chain, leaves._replace(x=z))
-    y = composite.add_and_activate(chain, normalized, leaves.residual, _closed(result, gradient))
-    sources = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
-    gradients = iter(torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=True))
-    return Tensors._make(next(gradients) if want else None for want in wanted)
-
-
-def _closed(result: Forward, like: Tensor) -> Tensor | None:
-    """Where a ReLU gave zero, if that is all that was kept of it."""
-    if result.mask is None:
-        return None if result.y is None else result.y <= 0
-    lanes = torch.arange(like.numel() // result.mask.numel(), dtype=torch.uint8, device=like.device)
-    closed = (result.mask[:, None] >> lanes) & 1 == 0
-    return closed.as_strided(like.shape, dense_strides(like.shape, channels_last=True))
