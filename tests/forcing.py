@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import itertools
-import math
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_miconv.layout import dense_strides
+from torch_miconv.layout import dense_strides, extent
 from torch_miconv.problem import Direction, Problem
 
 GUARD_BYTES = 1024
@@ -84,8 +83,7 @@ def make_problem(direction, geometry, precision, device, layouts, **fields):
 
 def guarded(sizes, strides, dtype, device, offset=0):
     """A poisoned tensor in the middle of a poisoned buffer, and that buffer."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-    size_bytes = (extent + offset if math.prod(sizes) else 0) * dtype.itemsize
+    size_bytes = (offset + extent(sizes, strides)) * dtype.itemsize
     buffer = torch.full((size_bytes + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
     return buffer.view(dtype).as_strided(sizes, strides, GUARD_BYTES // dtype.itemsize + offset), buffer
 

@@ -6,7 +6,7 @@ from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTr
 from torch_miconv.problem import Problem
 from torch_miconv.rewrite.conversion import convert, revert
 from torch_miconv.rewrite.reporting import report
-from torch_miconv.selection.choose import NotApplicableError
+from torch_miconv.selection.candidates import NotApplicableError
 from torch_miconv.selection.options import options
 from torch_miconv.solvers.registry import solver_names
 

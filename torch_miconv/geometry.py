@@ -47,6 +47,13 @@ class Geometry(NamedTuple):
         return tuple((p - 1) * u + (r - 1) * d + 1 - h - low for h, r, p, u, d, low in axes)
 
     @property
+    def has_even_padding(self) -> bool:
+        """Whether `pad_low` on both sides gives the same output size."""
+        return all(
+            0 <= low - high < u for low, high, u in zip(self.pad_low, self.pad_high, self.stride, strict=True)
+        )
+
+    @property
     def taps(self) -> int:
         return math.prod(self.filter)
 

@@ -25,6 +25,11 @@ def is_dense(sizes: Sizes, strides: Sizes, channels_last: bool = False) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(sizes, strides, wanted, strict=True))
 
 
+def extent(sizes: Sizes, strides: Sizes) -> int:
+    """The number of elements of memory from a tensor's first to its last."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))
+
+
 def suggests_channels_last(sizes: Sizes, strides: Sizes) -> bool:
     """The verdict of ATen's `suggest_memory_format`, which settles ambiguous strides as channels-first."""
     if len(sizes) not in (4, 5) or strides[1] == 0:

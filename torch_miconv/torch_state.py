@@ -15,6 +15,8 @@ TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
+without_autocast = torch._C._DisableAutocast
+stall_gpu = torch.cuda._sleep
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 deterministic = torch._C._get_deterministic_algorithms
 

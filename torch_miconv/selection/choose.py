@@ -1,34 +1,28 @@
 """Picks the solver and config for a problem."""
 
-from typing import Any, NamedTuple
+import functools
+import warnings
 
+from torch_miconv.device import Device
 from torch_miconv.problem import Problem
-from torch_miconv.selection.options import Options
-from torch_miconv.solvers.base import Solver
-from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.selection.candidates import Choice, offers
+from torch_miconv.selection.options import Options, allowed_solvers
+
+_MEASURED_ARCHITECTURES = ("sm_90",)
 
 
-class NotApplicableError(RuntimeError):
-    """No solver that the options allow can take the problem."""
-
-
-class Choice(NamedTuple):
-    solver: Solver[Any]
-    config: Any
+@functools.cache
+def _warn_if_unmeasured(device: Device) -> None:
+    if device.type == "cuda" and device.architecture not in _MEASURED_ARCHITECTURES:
+        warnings.warn(
+            f"torch_miconv's kernels have not been measured on {device.architecture}, and may be slower than "
+            "PyTorch's. To time both and keep the faster, run under "
+            'torch_miconv.options(solvers=torch_miconv.solver_names(), find="measure").',
+            stacklevel=2,
+        )
 
 
 def choose(problem: Problem, options: Options) -> Choice:
-    solvers = solvers_for(problem.device)
-    refusals = {name: solvers[name].refusal(problem) for name in options.solvers or solvers}
-    choices = [
-        Choice(solvers[name], solvers[name].default_config(problem))
-        for name, why in refusals.items()
-        if not why
-    ]
-    if not choices:
-        reasons = "".join(f"\n  {name}: {why}" for name, why in refusals.items())
-        raise NotApplicableError(f"no solver takes {problem}{reasons}")
-    return min(
-        choices,
-        key=lambda choice: (choice.solver.name == "naive", choice.solver.cost(problem, choice.config)),
-    )
+    if "torch" not in allowed_solvers(options):
+        _warn_if_unmeasured(problem.device)
+    return offers(problem, options)[0]

@@ -3,9 +3,11 @@
 import contextlib
 import contextvars
 import operator
+import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from torch_miconv import torch_state
 from torch_miconv.solvers.registry import solver_names
 
 FIND_MODES = ("heuristic", "measure", "search")
@@ -28,6 +30,28 @@ def one_of(valid: tuple[str, ...], value: object, source: str) -> str:
     if name not in valid:
         raise ValueError(f"unknown value {value!r} for {source}: valid are {', '.join(valid)}")
     return name
+
+
+def allowed_solvers(options: Options) -> tuple[str, ...]:
+    """MICONV_SOLVERS names solvers, or with a minus switches them off. `torch` is off unless it is named."""
+    if options.solvers:
+        return options.solvers
+    names = solver_names()
+    named: list[str] = []
+    removed: list[str] = []
+    for item in os.environ.get("MICONV_SOLVERS", "").replace(",", " ").split():
+        (removed if item[0] == "-" else named).append(one_of(names, item.removeprefix("-"), "MICONV_SOLVERS"))
+    return tuple(
+        name for name in names if (name in named if named else name != "torch") and name not in removed
+    )
+
+
+def find_mode(options: Options) -> str:
+    if options.find:
+        return options.find
+    if value := os.environ.get("MICONV_FIND", "").strip():
+        return one_of(FIND_MODES, value, "MICONV_FIND")
+    return "measure" if torch_state.cudnn_benchmark() else "heuristic"
 
 
 @contextlib.contextmanager

@@ -13,11 +13,13 @@ from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.naive import Naive
+from torch_miconv.solvers.stock import Stock
 
 SOLVERS: tuple[Solver[Any], ...] = (
     Naive(),
     Pointwise(),
     Igemm(),
+    Stock(),
     HopperPointwise(),
     IgemmSm90(),
     Stem(),

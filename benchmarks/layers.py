@@ -1,0 +1,237 @@
+"""Times convolution layers against stock PyTorch. Each figure is stock's time over ours.
+
+Stock runs with cudnn.benchmark on, ours with the heuristic and no stored tuning. Outputs are compared first.
+On the CPU the batch is divided by 16, and only the first five models of layers.csv run by default.
+"""
+
+import argparse
+import csv
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from layer_list import CLASSES, Layer, class_of, describe, read_layers
+from stopwatch import Ceilings, Operands, ceilings, median_seconds
+
+import torch_miconv as mc
+from torch_miconv import extension
+from torch_miconv.accuracy import error_bound, relative_error
+from torch_miconv.autograd import Call, compute
+from torch_miconv.device import Device
+from torch_miconv.geometry import Geometry
+from torch_miconv.layout import dense_strides
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.selection.candidates import offers
+from torch_miconv.selection.options import current_options
+from torch_miconv.selection.search import search
+from torch_miconv.selection.timing import random_inputs
+from torch_miconv.solvers.stock import stock_sums
+
+DEFAULT_LAYERS = Path(__file__).with_name("layers.csv")
+DTYPES = ("float32", "tf32", "bfloat16", "float16", "float64")
+CPU_BATCH_DIVISOR, CPU_MODELS = 16, 5
+
+
+class Timing(NamedTuple):
+    """Seconds. A layer that was not timed has only the reason."""
+
+    floor: float = 0.0
+    stock: float = 0.0
+    ours: float = 0.0
+    tuned: float = 0.0
+    choice: str = ""
+    tuned_choice: str = ""
+    untimed: str = ""
+
+
+class Row(NamedTuple):
+    layer: Layer
+    direction: Direction
+    timing: Timing
+
+
+def problem_of(g: Geometry, direction: Direction, arguments: argparse.Namespace) -> Problem:
+    last = arguments.layout == "channels_last" and len(g.input) > 1  # PyTorch has no such format in 1-D
+    first, second, _ = (dense_strides(s, last) for s in direction.by_role(g.x_shape, g.w_shape, g.y_shape))
+    dtype = getattr(torch, arguments.dtype.replace("tf32", "float32"))
+    device = Device.of(arguments.device)
+    return Problem(direction, g, dtype, device, first, second, last, tf32=arguments.dtype == "tf32")
+
+
+def units_of(problem: Problem) -> list[extension.Unit]:
+    try:
+        return offers(problem, current_options())[0].units(problem)
+    except mc.NotApplicableError:
+        return []
+
+
+def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: bool) -> Timing:
+    options = current_options()
+    choice = offers(problem, options)[0]
+    if choice.solver.name == "naive" and options.solvers != ("naive",):
+        return Timing(untimed="falls to naive")
+    operands = random_inputs(problem, device)
+    call = Call(problem.direction, problem.geometry, problem.channels_last, options)
+    stock = stock_sums(problem, like=operands[0].new_empty_strided(problem.shapes[2], problem.result_strides))
+    sides: list[Callable[[Operands], torch.Tensor]] = [
+        lambda pair: stock(*pair),
+        lambda pair: compute(call, *pair),
+    ]
+    if tuned:
+        best = search(problem, options, device)[0].choice
+        launch = best.solver.prepare(problem, best.config)
+        sides.append(lambda pair: launch(pair)[0])
+    expected, *results = (side(operands) for side in sides)
+    bound = error_bound(problem.dtype, problem.tf32)
+    for result in results:
+        if not relative_error(result, expected) <= bound:  # either may be at fault: float64 decides
+            error = relative_error(result, stock_sums(problem)(*(t.double() for t in operands)))
+            if not error <= bound:
+                return Timing(choice=str(choice), untimed=f"WRONG: error {error:.2g} against float64")
+    moved_bytes = sum(tensor.nbytes for tensor in (*operands, expected))
+    floor = max(problem.geometry.flops / limits.flops_per_second, moved_bytes / limits.bytes_per_second)
+    timing = Timing(floor, *median_seconds(sides, operands), choice=str(choice))
+    return timing._replace(tuned_choice=str(best)) if tuned else timing
+
+
+def line(geometry: Geometry, direction: Direction, t: Timing) -> str:
+    head = f"{describe(geometry):<44} {direction:<16}"
+    if t.untimed:
+        return f"{head} {t.untimed} {t.choice}"
+    tuned = f"  tuned {t.stock / t.tuned:.2f}x {t.tuned_choice}" if t.tuned else ""
+    times = f"{t.floor * 1e6:8.1f} {t.stock * 1e6:9.1f} {t.ours * 1e6:9.1f}"
+    return f"{head} {times} {t.stock / t.ours:6.2f}x  {t.choice}{tuned}"
+
+
+def ratio(rows: Sequence[Row], above: str = "stock", below: str = "ours") -> str:
+    totals = [sum(row.layer.repeats * getattr(row.timing, side) for row in rows) for side in (above, below)]
+    return f"{totals[0] / totals[1]:.2f}x" if totals[1] else "-"
+
+
+def print_summary(rows: Sequence[Row]) -> None:
+    groups = {name: [row for row in rows if class_of(row.layer.geometry) == name] for name in CLASSES}
+    table = "{:<16}" + "{:>9}" * 5 + "{:>12}  {}"
+    print("\n" + table.format("class", "all", "forward", "data", "weights", "tuned", "ours/floor", "worst"))
+    for name, members in (groups | {"all": list(rows)}).items():
+        timed = [row for row in members if not row.timing.untimed]
+        notes = []
+        if timed:
+            worst = min(timed, key=lambda row: row.timing.stock / row.timing.ours)
+            notes.append(f"{ratio([worst])} {describe(worst.layer.geometry)} {worst.direction}")
+        if len(timed) < len(members):
+            notes.append(f"INCOMPLETE: {len(members) - len(timed)} of {len(members)} not timed")
+        if members:
+            each = (ratio([row for row in timed if row.direction is direction]) for direction in Direction)
+            figures = (ratio(timed), *each, ratio(timed, below="tuned"), ratio(timed, "ours", "floor"))
+            print(table.format(name, *figures, "; ".join(notes)))
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        times = (f"{name}_us" for name in Timing._fields[:4])
+        writer.writerow(("model", "count", "class", "layer", "direction", *times, *Timing._fields[4:]))
+        for (model, repeats, g), direction, timing in rows:
+            times = (f"{seconds * 1e6:.1f}" if seconds else "" for seconds in timing[:4])
+            writer.writerow((model, repeats, class_of(g), describe(g), direction, *times, *timing[4:]))
+
+
+def select(arguments: argparse.Namespace) -> list[tuple[Layer, Direction]]:
+    layers = read_layers(arguments.layers)
+    known = list(dict.fromkeys(layer.model for layer in layers))
+    if unknown := set(arguments.model or ()) - set(known):
+        raise ValueError(f"it has no model {', '.join(unknown)}, only {', '.join(known)}")
+    on_cpu = arguments.device.type == "cpu"
+    models = arguments.model or (
+        known[:CPU_MODELS] if on_cpu and arguments.layers is DEFAULT_LAYERS else known
+    )
+    divisor = CPU_BATCH_DIVISOR if on_cpu else 1
+    chosen = [
+        (Layer(model, repeats, g._replace(n=max(g.n // divisor, 1))), direction)
+        for model, repeats, g in layers
+        for direction in arguments.direction
+        if model in models and class_of(g) in arguments.classes and arguments.match in describe(g)
+        if (class_of(g), direction) != ("stem", Direction.BACKWARD_DATA)
+    ]
+    if not chosen:
+        raise ValueError("no layer passes the filters")
+    return chosen
+
+
+def parse() -> tuple[argparse.Namespace, list[tuple[Layer, Direction]]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("layers", nargs="?", type=Path, default=DEFAULT_LAYERS, help="a CSV with the columns of layers.csv")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
+    add("--layout", choices=("channels_last", "nchw"), default="channels_last")
+    add("--model", nargs="+")
+    add("--class", dest="classes", nargs="+", choices=CLASSES, default=CLASSES)
+    add("--direction", nargs="+", type=Direction, choices=list(Direction), default=list(Direction))
+    add("--match", default="", help='only layers whose description holds this text, such as "56x56 f3x3"')
+    add("--solvers", nargs="+", choices=[name for name in mc.solver_names() if name != "torch"])
+    add("--tuned", action="store_true", help="also time the winner of a full search")
+    add("--output", type=Path, help="write each layer's times, solver and config to this CSV")
+    add("--quiet", action="store_true", help="print the summary alone")
+    arguments = parser.parse_args()
+    arguments.dtype = arguments.dtype or ("float32" if arguments.device.type == "cpu" else "bfloat16")
+    if arguments.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    if (arguments.device.type, arguments.dtype) == ("cpu", "tf32"):
+        parser.error("tf32 needs a GPU")
+    if arguments.output and not arguments.output.parent.is_dir():
+        parser.error(f"there is no folder {arguments.output.parent}")
+    try:
+        return arguments, select(arguments)
+    except (OSError, ValueError) as error:
+        parser.error(f"{arguments.layers}: {error}")
+
+
+def run(arguments: argparse.Namespace, chosen: list[tuple[Layer, Direction]]) -> list[Row]:
+    device = arguments.device
+    problems = [problem_of(layer.geometry, direction, arguments) for layer, direction in chosen]
+    extension.build(unit for problem in problems for unit in units_of(problem))
+    facts = problems[0].device
+    name = (
+        torch.cuda.get_device_name(device) if facts.type == "cuda" else f"{facts.cores} threads, {facts.isa}"
+    )
+    limits = ceilings(device, problems[0].dtype)
+    print(f"{name}, torch {torch.__version__}, {arguments.dtype}, {arguments.layout}\n{limits}")
+    if not arguments.quiet:
+        print(f"{'layer':<44} {'direction':<16} {'floor µs':>8} {'stock µs':>9} {'ours µs':>9}")
+
+    @functools.cache
+    def timing(problem: Problem) -> Timing:
+        try:
+            result = measure(problem, device, limits, arguments.tuned)
+        except mc.NotApplicableError:
+            result = Timing(untimed="no solver takes it")
+        if not arguments.quiet or result.untimed.startswith("WRONG"):
+            print(line(problem.geometry, problem.direction, result), flush=True)
+        return result
+
+    rows = [Row(*pair, timing(problem)) for pair, problem in zip(chosen, problems, strict=True)]
+    print_summary(rows)
+    print(f"at the end, {ceilings(device, problems[0].dtype)}")
+    return rows
+
+
+def main() -> int:
+    arguments, chosen = parse()
+    if arguments.device.type == "cuda":
+        torch.cuda.set_device(arguments.device.index or 0)
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = arguments.dtype == "tf32"
+    solvers = arguments.solvers or [name for name in mc.solver_names() if name != "torch"]
+    with mc.options(solvers=solvers, find="heuristic"):
+        rows = run(arguments, chosen)
+    if arguments.output:
+        write_csv(arguments.output, rows)
+    return any(row.timing.untimed.startswith("WRONG") for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

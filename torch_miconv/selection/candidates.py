@@ -1,0 +1,73 @@
+"""What each solver makes of a problem, without timing anything."""
+
+from typing import Any, NamedTuple
+
+from torch_miconv import text
+from torch_miconv.extension import BINDING, Unit
+from torch_miconv.problem import Problem
+from torch_miconv.selection.options import Options, allowed_solvers
+from torch_miconv.solvers.base import NativeSolver, Solver
+from torch_miconv.solvers.registry import solvers_for
+
+
+class NotApplicableError(RuntimeError):
+    """No solver that the options allow can take the problem."""
+
+
+class Choice(NamedTuple):
+    solver: Solver[Any]
+    config: Any
+
+    def cost(self, problem: Problem) -> float:
+        return self.solver.cost(problem, self.config)
+
+    def workspace_bytes(self, problem: Problem) -> int:
+        return self.solver.workspace_bytes(problem, self.config)
+
+    def fits(self, problem: Problem, options: Options) -> bool:
+        return options.workspace_limit is None or self.workspace_bytes(problem) <= options.workspace_limit
+
+    def units(self, problem: Problem) -> list[Unit]:
+        """The libraries that preparing this choice would build."""
+        if not isinstance(self.solver, NativeSolver):
+            return []
+        return [BINDING, *(step[0] for step in self.solver.program(problem, self.config).steps)]
+
+    def __str__(self) -> str:
+        return f"{self.solver.name} {config_text(self.config)}".rstrip()
+
+
+def config_text(config: Any) -> str:
+    return " ".join(f"{name}={int(value)}" for name, value in config._asdict().items())
+
+
+def by_cost(solver: Solver[Any], problem: Problem, options: Options) -> list[Choice]:
+    """The configs that fit the workspace limit, cheapest first. Spare ones if no primary one does."""
+    for configs in (solver.primary_configs, solver.spare_configs):
+        choices = (Choice(solver, config) for config in configs(problem))
+        if fitting := [choice for choice in choices if choice.fits(problem, options)]:
+            return sorted(fitting, key=lambda choice: choice.cost(problem))
+    return []
+
+
+def offer(solver: Solver[Any], problem: Problem, options: Options) -> Choice | str:
+    """A solver's default choice within the workspace limit, or its reason for having none."""
+    if refusal := solver.refusal(problem):
+        return refusal
+    default = Choice(solver, solver.default_config(problem))
+    if default.fits(problem, options):
+        return default
+    if others := by_cost(solver, problem, options):
+        return others[0]
+    return f"needs {text.size(default.workspace_bytes(problem))} of workspace, which is over workspace_limit"
+
+
+def offers(problem: Problem, options: Options) -> list[Choice]:
+    """The default choice of each allowed solver that applies. The heuristic takes the first."""
+    solvers = solvers_for(problem.device)
+    answers = {name: offer(solvers[name], problem, options) for name in allowed_solvers(options)}
+    choices = [answer for answer in answers.values() if isinstance(answer, Choice)]
+    if not choices:
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in answers.items())
+        raise NotApplicableError(f"no solver takes {problem}{reasons}")
+    return sorted(choices, key=lambda choice: (choice.solver.name == "naive", choice.cost(problem)))

@@ -1,0 +1,83 @@
+"""PyTorch's own convolution as a solver. It takes part only when the user names it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_miconv import torch_state
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.layout import dense_strides
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Launch
+from torch_miconv.solvers.base import NoConfig, Solver
+
+_backward = torch.ops.aten.convolution_backward.default
+
+
+def stock_sums(problem: Problem, like: Tensor | None = None) -> Callable[[Tensor, Tensor], Tensor]:
+    """From a problem's operands to its bare sums, by the call that PyTorch's autograd would make.
+
+    A backward call reads the shape and format of its result from a tensor: `like`, or else an empty one.
+    """
+    g = problem.geometry
+    x_shape, padding, amounts = g.x_shape, g.pad_low, []
+    if not g.has_even_padding:  # pad x here instead
+        sides = list(zip(g.pad_low, g.pad_high, strict=True))
+        x_shape = (g.n, g.c, *(h + sum(pair) for h, pair in zip(g.input, sides, strict=True)))
+        padding, amounts = (0,) * len(sides), [amount for pair in reversed(sides) for amount in pair]
+    settings = (g.stride, padding, g.dilation, False, (0,) * len(padding), g.groups)
+    x_layout = (x_shape, dense_strides(x_shape, problem.channels_last))
+    w_layout = (g.w_shape, dense_strides(g.w_shape, problem.channels_last))
+
+    def forward(x: Tensor, w: Tensor) -> Tensor:
+        return torch.convolution(pad(x, amounts) if amounts else x, w, None, *settings)
+
+    def backward_data(y: Tensor, w: Tensor) -> Tensor:
+        x = y.new_empty_strided(*x_layout) if like is None or amounts else like
+        x = _backward(y, x, w, None, *settings, (True, False, False))[0]
+        return pad(x, [-amount for amount in amounts]) if amounts else x
+
+    def backward_weights(x: Tensor, y: Tensor) -> Tensor:
+        x = pad(x, amounts) if amounts else x
+        w = y.new_empty_strided(*w_layout) if like is None else like
+        return _backward(y, x, w, None, *settings, (False, True, False))[1]
+
+    return dict(zip(Direction, (forward, backward_data, backward_weights), strict=True))[problem.direction]
+
+
+class Stock(Solver[NoConfig]):
+    name = "torch"
+    device_types = ("cpu", "cuda")
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.epilogue._replace(bias=None, statistics=False) != Epilogue():
+            return "fuses nothing but a bias"
+        if any(0 in shape for shape in problem.shapes):
+            return "needs tensors that are not empty"
+        return None
+
+    def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
+        return (NoConfig(),)
+
+    def cost(self, problem: Problem, config: NoConfig) -> float:
+        """Unknown, so only timing can prefer it to a kernel of ours other than `naive`."""
+        return math.inf
+
+    def prepare(self, problem: Problem, config: NoConfig) -> Launch:
+        sums, shape, strides = stock_sums(problem), problem.shapes[2], problem.result_strides
+
+        def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = (1.0,)) -> list[Tensor]:
+            with torch_state.without_autocast():
+                result = sums(*inputs[:2])
+            if result.stride() != strides:
+                result = result.new_empty_strided(shape, strides).copy_(result)
+            if scalars[0] != 1:
+                result.mul_(scalars[0])
+            if problem.epilogue.bias:
+                result.add_(inputs[2].view(-1, *[1] * (len(shape) - 2)))
+            return [result]
+
+        return launch
