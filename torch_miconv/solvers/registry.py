@@ -8,8 +8,10 @@ from torch_miconv.fused import passes
 from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.cpu.igemm import Igemm
 from torch_miconv.solvers.cpu.pointwise import Pointwise
+from torch_miconv.solvers.gpu.depthwise import Depthwise
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
+from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.naive import Naive
@@ -24,6 +26,8 @@ SOLVERS: tuple[Solver[Any], ...] = (
     IgemmSm90(),
     Stem(),
     Grouped(),
+    Depthwise(),
+    IgemmTiled(),
 )  # fmt: skip
 
 

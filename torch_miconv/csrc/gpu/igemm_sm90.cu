@@ -22,7 +22,7 @@ Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm, T>), int share
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);
-    permit.obtain(call, kernel, grid);
+    permit.obtain(call, kernel, shared_bytes);
     const Destination<T> to{result.data<T>(call),
                             partials.data<float>(call),
                             moments.data<float>(call),

@@ -1,16 +1,12 @@
 // Copies that put an operand into the form which a matrix kernel reads. They move bits, of 16 or 32.
 #include "gpu/divisor.h"
+#include "gpu/pack.h"
 #include "gpu/runtime.h"
 
 namespace miconv {
 namespace {
 
 constexpr int kThreads = 256;
-
-template <class Bits, int kCount>
-struct alignas(sizeof(Bits) * kCount) Vector {
-  Bits at[kCount];
-};
 
 // `loose` has any strides. `packed` has adjacent channels, and pixels at an even pitch, a multiple of 16
 // bytes.
@@ -67,13 +63,13 @@ __global__ void __launch_bounds__(kThreads) repack_channels_last(const Transpose
   if (pixel >= job.pixels || channels <= 0) return;
   const int n = job.locate(pixel, at);
   const Bits* from = static_cast<const Bits*>(job.loose_data) + job.loose_offset(n, c, at);
-  Vector<Bits, kRun> runs[kChannels];
+  Pack<Bits, kRun> runs[kChannels];
 #pragma unroll
   for (int i = 0; i < kChannels; ++i)  // past the last channel it repeats that one, which nothing reads
-    runs[i] = *reinterpret_cast<const Vector<Bits, kRun>*>(from + min(i, channels - 1) * job.loose.stride[1]);
+    runs[i] = *reinterpret_cast<const Pack<Bits, kRun>*>(from + min(i, channels - 1) * job.loose.stride[1]);
 #pragma unroll
   for (int j = 0; j < kRun; ++j) {
-    Vector<Bits, kChannels> out;
+    Pack<Bits, kChannels> out;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) out.at[i] = runs[i].at[j];
     *reinterpret_cast<decltype(out)*>(static_cast<Bits*>(job.packed_data) +
@@ -128,9 +124,9 @@ __global__ void __launch_bounds__(kThreads) repack_fold(const Fold job) {
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) at[axis] = at[axis] * job.step[axis] - job.pad[axis];
     Bits* loose = static_cast<Bits*>(job.loose_data) + job.loose_offset(n, 0, at);
-    auto& packed = *reinterpret_cast<Vector<Bits, kCount>*>(static_cast<Bits*>(job.packed_data) +
-                                                            pixel * job.packed.stride[4] + first);
-    Vector<Bits, kCount> values = {};
+    auto& packed = *reinterpret_cast<Pack<Bits, kCount>*>(static_cast<Bits*>(job.packed_data) +
+                                                          pixel * job.packed.stride[4] + first);
+    Pack<Bits, kCount> values = {};
     if (kUndo) values = packed;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -68,11 +68,11 @@ inline Grid grid_for(int64_t count, int threads) {
 class SharedMemoryPermit {
  public:
   template <class Parameters>
-  void obtain(const Call& call, void (*kernel)(Parameters), const Grid& grid) const {
+  void obtain(const Call& call, void (*kernel)(Parameters), int shared_bytes) const {
     if (*device_ == call.device) return;
     const DeviceScope scope(call);
     check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel),
-                               cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)));
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     *device_ = call.device;
   }
 

@@ -36,7 +36,7 @@ class Grouped(HopperSolver):
         if g.groups == 1 or g.c == g.groups:
             return "needs several groups of at least 2 input channels"
         if _groups_to_merge(problem) is None:
-            return f"cannot merge groups of {g.c // g.groups} and {g.k // g.groups} channels into narrow, aligned ones"
+            return f"needs groups that merge into narrow, aligned ones, got {g.groups} of {g.c // g.groups}"
         return window_refusal(problem.direction, g)
 
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:

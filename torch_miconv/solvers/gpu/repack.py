@@ -8,6 +8,7 @@ from torch_miconv.extension import Unit
 from torch_miconv.layout import is_dense
 from torch_miconv.problem import ALIGNMENT_BYTES
 from torch_miconv.program import Argument, Program, View
+from torch_miconv.solvers.gpu.common import ceil_div
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def to_channels_last(program: Program, device: Device, view: View, aligned: bool
     """A copy with aligned pixels at an even pitch."""
     n, channels, *plane = view.sizes
     vector = vector_elements(view)
-    vectors = -(-channels // vector)
+    vectors = ceil_div(channels, vector)
     packed = program.scratch(view.dtype, (n, vectors * vector, *plane), channels_last=True)._replace(
         sizes=view.sizes
     )

@@ -1,6 +1,7 @@
 // Adds the partial sums of split tiles, always in the same order, and applies the epilogue.
 #pragma once
 
+#include "gpu/pack.h"
 #include "gpu/runtime.h"
 #include "gpu/sm90/store.h"
 
@@ -55,11 +56,8 @@ __global__ void __launch_bounds__(kJoinThreads)
   const int64_t offset = row_offset + columns.offset + in_line * job.gemm.column_stride;
   const bool plain = !Gemm::kHasEpilogue || epilogue.is_identity();
   if (plain && job.to.storing == Storing::row_vectors) {
-    struct alignas(4 * sizeof(T)) Quad {
-      T values[4];
-    };
-    *reinterpret_cast<Quad*>(job.to.result + offset) = {narrow<T>(sums[0]), narrow<T>(sums[1]),
-                                                        narrow<T>(sums[2]), narrow<T>(sums[3])};
+    Pack<T, 4>::of(job.to.result + offset) = {narrow<T>(sums[0]), narrow<T>(sums[1]), narrow<T>(sums[2]),
+                                              narrow<T>(sums[3])};
     return;
   }
 #pragma unroll 1

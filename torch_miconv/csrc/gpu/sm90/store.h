@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.h"
+#include "common/moments.h"
 #include "gpu/activate.h"
 #include "gpu/sm90/patch.h"
 
@@ -101,35 +102,24 @@ class TileStore {
   // When statistics are wanted, all of a thread block's tiles lie in the columns of `place`.
   MICONV_INLINE void store_moments(const Place& place, int row) const {
     constexpr int kPerWord = RunningMoments<T>::kColumns;
-    const auto entry = [&](int warp, int column) -> float3& {
-      return shared_at<float3>(shared_ + warp * kWarpBytes + 12 * column);
+    const auto entry = [&](int warp, int column) -> Moments<float>& {
+      return shared_at<Moments<float>>(shared_ + warp * kWarpBytes + column * sizeof(Moments<float>));
     };
 #pragma unroll
     for (int block = 0; block < kColumnBlocks; ++block)
 #pragma unroll
       for (int i = 0; i < kPerWord; ++i) {
         const RunningMoments<T>& m = moments_[block];
-        const float shift = m.count ? m.sum[i] / m.count : 0;
-        entry(warp_, block * Tile::kLine + lane_ * kPerWord + i) = {m.count, m.pivot[i] + shift,
-                                                                    m.squares[i] - shift * m.sum[i]};
+        entry(warp_, block * Tile::kLine + lane_ * kPerWord + i) =
+            Moments<float>::around(m.pivot[i], m.count, m.sum[i], m.squares[i]);
       }
     sync_threads(kFirstBarrierId + 2, kConsumerThreads);
     const int column = warp_ * 32 + lane_;
     const Columns at = gemm_.columns(place, place.n * Tile::kN + column);
     if (column >= Tile::kN || at.count <= 0) return;
-    float count = 0, mean = 0, squares = 0;
-    for (int warp = 0; warp < kWarps; ++warp) {
-      const float3 part = entry(warp, column);
-      if (part.x == 0) continue;
-      const float gap = part.y - mean, share = part.x / (count + part.x);
-      squares += part.z + gap * share * (gap * count);
-      mean += gap * share;
-      count += part.x;
-    }
-    float* out = to_.moments + int64_t(row) * 3 * to_.channels + at.channel;
-    out[0] = count;
-    out[to_.channels] = mean;
-    out[2 * to_.channels] = squares < 0 ? 0 : squares;
+    Moments<float> total = {};
+    for (int warp = 0; warp < kWarps; ++warp) total = total + entry(warp, column);
+    total.store(to_.moments, row, to_.channels, at.channel);
   }
 
  private:

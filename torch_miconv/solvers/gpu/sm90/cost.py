@@ -3,10 +3,9 @@
 import math
 
 from torch_miconv import extension
-from torch_miconv.solvers.gpu.sm90.gemm import HALO_LINES, Gemm, GemmConfig, ceil_div
+from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, ceil_div, overlapped
+from torch_miconv.solvers.gpu.sm90.gemm import HALO_LINES, Gemm, GemmConfig
 
-MEMORY_BYTES_PER_SECOND = 2.9e12
-LAUNCH_SECONDS = 3e-6
 _SECONDS_PER_SUM = 0.33e-6 / (128 * 128)  # one step of the tensor cores
 _SECONDS_PER_LINE = 1.45e-9  # from L2 into one multiprocessor
 _SECONDS_PER_STORED_SUM = 0.8e-6 / (128 * 128)
@@ -39,7 +38,7 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
             multiplying = (waves + last_waves / splits) * steps * step
             storing = (waves + last_waves) * store
             busy = multiplying + storing if teams == 1 else max(multiplying + 2 * store, storing)
-            seconds = LAUNCH_SECONDS + (busy**4 + memory**4) ** 0.25
+            seconds = LAUNCH_SECONDS + overlapped(busy, memory)
             if splits > 1:
                 seconds += _JOIN_SECONDS + left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
                 seconds += LAUNCH_SECONDS + result_seconds if statistics else 0

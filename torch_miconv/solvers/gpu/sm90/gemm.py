@@ -1,25 +1,26 @@
 """A convolution seen as the GEMM of csrc/gpu/sm90: its sizes, its tiles and the step that runs it."""
 
 import enum
-import functools
 import math
 from typing import NamedTuple
 
 import torch
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
+from torch_miconv.solvers.gpu.common import ceil_div, kernel_unit
 from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
 from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 
 HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
+SOURCE = "gpu/igemm_sm90.cu"
+# The approximate exponential and division err far less than a TF32 or 16-bit product.
+FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=2")
 
 
 class GemmConfig(NamedTuple):
@@ -35,23 +36,6 @@ class Storing(enum.IntEnum):
     ROW_ELEMENTS = 1
     COLUMN_VECTORS = 2
     COLUMN_ELEMENTS = 3
-
-
-@functools.cache
-def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool) -> Unit:
-    # The approximate exponential and division err far less than a TF32 or 16-bit product.
-    flags = (
-        f"-DMICONV_BACKWARD_WEIGHTS={backward_weights:d}",
-        "--use_fast_math",
-        "--ftz=false",
-        "--split-compile=2",
-    )
-    unit = Unit.of("gpu/igemm_sm90.cu", device, dtype, flags)
-    return unit._replace(name=f"{unit.name}_weights") if backward_weights else unit
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def windows_of(direction: Direction, g: Geometry) -> list[Window]:
@@ -87,7 +71,7 @@ class Gemm:
         self._rows = g.n * self.windows[0].positions * self.windows[1].positions
 
     def _halo(self) -> int:
-        """How many more positions each row needs so that its three taps can share pixels; 0 if they cannot."""
+        """The extra positions that let a filter row's three taps share pixels; 0 if they cannot."""
         g, window = self.g, self.windows[2]
         if (g.filter[2], g.stride[2]) != (HALO_TAPS, 1) or window.reach > HALO_LINES:
             return 0
@@ -135,7 +119,7 @@ class Gemm:
         if problem.epilogue.add and not problem.aligned and own["storing"] is Storing.ROW_VECTORS:
             own["storing"] = Storing.ROW_ELEMENTS  # the residual is read as the result is written
         program.step(
-            gemm_unit(device, self.result.dtype, self.backward_weights),
+            kernel_unit(SOURCE, device, self.result.dtype, self.backward_weights, *FLAGS),
             f"igemm_sm90_{tile_m}x{tile_n}_{teams}_{taps}",
             tile_m=tile_m,
             tile_n=tile_n,

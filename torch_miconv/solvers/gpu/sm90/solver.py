@@ -1,8 +1,6 @@
 """What the solvers that run on the Hopper GEMM have in common."""
 
 import abc
-import functools
-import math
 from collections.abc import Sequence
 
 import torch
@@ -12,13 +10,11 @@ from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Program, View
-from torch_miconv.solvers.base import NativeSolver, Operands
-from torch_miconv.solvers.gpu import repack
+from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu import common, repack
+from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.sm90 import cost, tensor_map
-from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_unit, windows_of
-
-# Pixels, channels and weights are numbered in 32 bits, with room for padding to whole tiles and lines.
-_MAX_COUNT = 2**30
+from torch_miconv.solvers.gpu.sm90.gemm import FLAGS, MAX_PHASES, SOURCE, Gemm, GemmConfig, windows_of
 
 
 def window_refusal(direction: Direction, g: Geometry) -> str | None:
@@ -48,13 +44,7 @@ def gemm_in_place(program: Program, operands: Operands, problem: Problem) -> Gem
     return Gemm(problem.direction, problem.geometry.in_3d(), first, second, operands.result)
 
 
-class HopperSolver(NativeSolver[GemmConfig]):
-    device_types = ("cuda",)
-
-    @abc.abstractmethod
-    def shape_refusal(self, problem: Problem) -> str | None:
-        """Why the solver cannot lower this geometry."""
-
+class HopperSolver(GpuSolver[GemmConfig]):
     @abc.abstractmethod
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
         """Append the steps that prepare the operands, and return the GEMM over them."""
@@ -68,42 +58,17 @@ class HopperSolver(NativeSolver[GemmConfig]):
             return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
         if problem.dtype.itemsize != 2 and not problem.tf32:
             return f"needs bfloat16, float16 or float32 with TF32 allowed, got strict {problem.dtype}"
-        g = problem.geometry
-        padded = (
-            h + 2 * (r * d + u) + p
-            for h, r, d, u, p in zip(g.input, g.filter, g.dilation, g.stride, g.pad_low, strict=True)
-        )
-        counts = (
-            g.n * math.prod(g.input),
-            g.n * math.prod(g.output),
-            g.k * g.c // g.groups * g.taps,
-            g.c,
-            *padded,
-        )
-        if max(counts) >= _MAX_COUNT:
-            return "needs fewer than 2^30 pixels and weights"
-        return self.shape_refusal(problem)
+        return super().limits(problem)
 
-    @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
-    def _estimates(self, problem: Problem) -> dict[GemmConfig, float]:
+    def estimate(self, problem: Problem) -> dict[GemmConfig, float]:
         program = Program()
         gemm = self.lower(program, Operands(program, problem), problem)
         repacking = (
-            len(program.steps) * cost.LAUNCH_SECONDS
-            + 2 * program.workspace_bytes / cost.MEMORY_BYTES_PER_SECOND
+            len(program.steps) * common.LAUNCH_SECONDS
+            + 2 * program.workspace_bytes / common.MEMORY_BYTES_PER_SECOND
         )
         found = cost.estimates(gemm, problem.device.cores, problem.epilogue.statistics)
         return {config: seconds + repacking for config, seconds in found.items()}
-
-    def primary_configs(self, problem: Problem) -> Sequence[GemmConfig]:
-        return list(self._estimates(problem))
-
-    def cost(self, problem: Problem, config: GemmConfig) -> float:
-        return self._estimates(problem)[config]
-
-    def default_config(self, problem: Problem) -> GemmConfig:
-        estimates = self._estimates(problem)
-        return min(estimates, key=estimates.__getitem__)
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
         gemm = self.lower(program, operands, problem)
@@ -115,5 +80,4 @@ class HopperSolver(NativeSolver[GemmConfig]):
         if device.architecture != "sm_90":
             return ()
         dtypes = (torch.bfloat16, torch.float16, torch.float32)
-        gemms = (gemm_unit(device, dtype, weights) for dtype in dtypes for weights in (False, True))
-        return (repack.repack_unit(device), *gemms)
+        return (repack.repack_unit(device), *common.kernel_units(SOURCE, device, dtypes, *FLAGS))

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from torch_miconv.geometry import Geometry
+from torch_miconv.solvers.gpu.common import ceil_div
 
 
 class Taps(NamedTuple):
-    """The taps that one phase meets: `count` of them from `first` on, the first `distance` pixels in."""
+    """The taps that one phase meets: `number` of them from `first` on, the first `distance` pixels in."""
 
     number: int
     first: int
@@ -60,4 +61,4 @@ def over_output(g: Geometry, axis: int) -> Window:
     distance_step = -dilation // common if g.filter[axis] > tap_step else 0
     lower = min(t.distance + (t.number - 1) * distance_step for t in found if t.number)
     phases = tuple(t._replace(distance=t.distance - lower) if t.number else Taps(0, 0, 0) for t in found)
-    return Window(-(-size // stride), lower, 1, phases, tap_step, distance_step)
+    return Window(ceil_div(size, stride), lower, 1, phases, tap_step, distance_step)

@@ -1,0 +1,132 @@
+// What the depthwise kernels share. A thread takes a patch of pixels in one or two channels. It loads each
+// source row under the patch once, and uses it for all the patch's rows and a chunk of a filter row's taps.
+#pragma once
+
+#include "gpu/axis_walk.h"
+#include "gpu/pack.h"
+#include "gpu/runtime.h"
+
+namespace miconv::depthwise {
+
+using T = MICONV_ELEMENT;
+using S = Accumulator<T>;
+constexpr int kThreads = 128, kWidth = 8;
+
+// Neighbouring pixels of a patch lie kStep taps apart in the source. With one tap to a chunk, any step goes.
+template <int kTapsPerChunk, int kSourceStep, int kRowsPerPart, int kChannelsPerThread>
+struct Shape {
+  static constexpr int kTaps = kTapsPerChunk, kStep = kSourceStep, kChannels = kChannelsPerThread;
+  static constexpr int kFilterRows = kRowsPerPart;  // that a thread of backward-weights sums
+  static constexpr int kHeight = kTaps == 1 ? 1 : 4, kSpan = (kWidth - 1) * kStep + kTaps;
+};
+
+// Under dilation, the pixels that share source pixels are `interleave` apart, and patches interleave.
+struct PatchAxis : AxisWalk {
+  Divisor interleave, patches;
+  int taps_apart;  // of a patch's neighbouring pixels
+
+  PatchAxis() = default;
+  PatchAxis(const Arguments& arguments, int axis)
+      : AxisWalk(arguments.geometry(), axis, arguments.integer("backward_data")),
+        interleave(arguments.list("interleave")[axis]),
+        patches(arguments.list("patches")[axis]),
+        taps_apart(interleave.value * position_step / source_step) {}
+
+  // Takes this axis's digit off a patch's number, and returns the patch's first position.
+  MICONV_INLINE int peel_patch(int& number, int extent) const {
+    int patch = patches.peel(number);
+    const int strand = interleave.peel(patch);
+    return patch * extent * interleave.value + strand;
+  }
+};
+
+struct Tensor {
+  T* data = nullptr;
+  int64_t stride[5];
+
+  explicit Tensor(const View& view) { std::copy_n(view.stride, 5, stride); }
+};
+
+// A thread's channels and patches. The digits of a block's number are its channels, its part of the filter
+// or phase, and its worker, which takes every `workers`-th round of patches.
+struct Layout {
+  PatchAxis axes[3];
+  Divisor lanes, channel_blocks, parts;  // `lanes` neighbouring threads take neighbouring channels
+  int channels, patches, workers;
+
+  explicit Layout(const Arguments& arguments)
+      : axes{{arguments, 0}, {arguments, 1}, {arguments, 2}},
+        lanes(arguments.integer("lanes")),
+        channel_blocks(arguments.integer("channel_blocks")),
+        parts(arguments.integer("parts")),
+        channels(int(arguments.integer("channels"))),
+        patches(int(arguments.geometry().n) * axes[0].patches.value * axes[1].patches.value *
+                axes[2].patches.value),
+        workers(int(arguments.integer("workers"))) {}
+
+  Grid grid(size_t shared_bytes = 0) const {
+    return {dim3(channel_blocks.value * parts.value * workers), dim3(kThreads), shared_bytes};
+  }
+};
+
+struct Thread {
+  int lane, first_lane, part, worker, first_patch, patch_step;
+
+  explicit MICONV_INLINE Thread(const Layout& layout) : worker(blockIdx.x), first_patch(threadIdx.x) {
+    const int round = layout.lanes.quotient(kThreads);
+    lane = layout.lanes.peel(first_patch);
+    first_lane = layout.channel_blocks.peel(worker) * layout.lanes.value;
+    part = layout.parts.peel(worker);
+    first_patch += worker * round;
+    patch_step = layout.workers * round;
+  }
+};
+
+// A bit for each of kCount places, `step` apart from `first` on, that lies in [0, size).
+template <int kCount>
+MICONV_INLINE uint32_t inside_mask(int first, int step, int size) {
+  uint32_t mask = 0;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) mask |= uint32_t(unsigned(first + i * step) < unsigned(size)) << i;
+  return mask;
+}
+
+template <int kCount, int kChannels>
+MICONV_INLINE void load_row(const T* first, int stride, uint32_t mask, S (&row)[kCount][kChannels]) {
+  // As integers, so that two 16-bit channels stay in one register until they are widened.
+  using Word = std::conditional_t<sizeof(T) * kChannels == 4, uint32_t, Pack<T, kChannels>>;
+  Word words[kCount] = {};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    if (mask >> i & 1) words[i] = *reinterpret_cast<const Word*>(first + int64_t(i) * stride);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      if constexpr (std::is_same_v<T, BFloat16> && kChannels == 2) {
+        row[i][c] = bit_cast<float>(c ? words[i] & 0xffff0000 : words[i] << 16);
+      } else {
+        row[i][c] = widen(bit_cast<Pack<T, kChannels>>(words[i]).at[c]);
+      }
+    }
+}
+
+// Folds one value from each thread of a lane, in a fixed order. The first `lanes` threads get the totals.
+template <class Value>
+MICONV_INLINE Value over_patches(const Layout& layout, Value value, Value (&shares)[kThreads]) {
+  for (int mask = 16; mask >= layout.lanes.value; mask /= 2) {
+    struct Words {
+      S at[sizeof(Value) / sizeof(S)];
+    } other = bit_cast<Words>(value);
+#pragma unroll
+    for (S& word : other.at) word = shuffle_xor(word, mask);
+    value = value + bit_cast<Value>(other);
+  }
+  __syncthreads();
+  shares[threadIdx.x] = value;
+  __syncthreads();
+  for (int from = threadIdx.x + 32; from < kThreads; from += 32) value = value + shares[from];
+  return value;
+}
+
+}  // namespace miconv::depthwise

@@ -1,0 +1,127 @@
+// Depthwise backward-weights. A thread block takes one part of the filter, a few rows of one chunk, and each
+// thread sums that part over its patches of y. A second kernel adds the workers' partial sums.
+#pragma once
+
+#include "gpu/depthwise/patch.h"
+#include "gpu/partials.h"
+
+namespace miconv::depthwise {
+
+struct GradientJob {
+  Layout layout;
+  Tensor x, y, w;  // `w` gives the strides of each worker's partial sums
+  Divisor multiplier, chunks, row_blocks;
+  int64_t elements;
+  S* partials;
+};
+
+template <int kCount>
+struct Sums {
+  S at[kCount];
+
+  MICONV_INLINE Sums operator+(Sums other) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) other.at[i] += at[i];
+    return other;
+  }
+};
+
+template <class Shape>
+__global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJob job) {
+  constexpr int kChannels = Shape::kChannels, kHeight = Shape::kHeight, kTaps = Shape::kTaps,
+                kRows = Shape::kFilterRows;
+  __shared__ Sums<kTaps * kChannels> shares[kThreads];
+  const Layout& layout = job.layout;
+  const PatchAxis &depth = layout.axes[0], &height = layout.axes[1], &width = layout.axes[2];
+  const Thread thread(layout);
+  const int channel = (thread.first_lane + thread.lane) * kChannels;
+  const bool active = channel < layout.channels;
+  int t = thread.part;
+  const int first_tap = job.chunks.peel(t) * kTaps, first_row = job.row_blocks.peel(t) * kRows;
+  const int filter_rows = height.filter - first_row,
+            x_step = kTaps == 1 ? width.position_step : width.source_step;
+  await_previous_kernel();
+
+  Sums<kTaps * kChannels> sums[kRows] = {};
+  for (int patch = thread.first_patch; active && patch < layout.patches; patch += thread.patch_step) {
+    int n = patch;
+    const int q = width.peel_patch(n, kWidth), p = height.peel_patch(n, kHeight), o = depth.peel_patch(n, 1);
+    const int d = o * depth.position_step + t * depth.dilation - depth.pad;
+    const int h = p * height.position_step + first_row * height.dilation - height.pad;
+    const int w = q * width.position_step + first_tap * width.dilation - width.pad;
+    const uint32_t x_mask = inside_mask<Shape::kSpan>(w, x_step, width.source_size);
+    const uint32_t y_mask = inside_mask<kWidth>(q, width.interleave.value, width.result_size);
+    const int rows = __popc(inside_mask<kHeight>(p, height.interleave.value, height.result_size));
+    constexpr int kSourceRows = (kHeight - 1) * Shape::kStep + kRows;
+    const uint32_t row_mask = inside_mask<kSourceRows>(h, height.dilation, height.source_size) &
+                              (1u << max((rows - 1) * Shape::kStep + min(filter_rows, kRows), 0)) - 1;
+    if (!depth.reads(d) || !x_mask || !row_mask) continue;
+
+    const int64_t *xs = job.x.stride, *ys = job.y.stride;
+    const T* x =
+        job.x.data + n * xs[0] + job.multiplier.quotient(channel) * xs[1] + d * xs[2] + h * xs[3] + w * xs[4];
+    const T* y = job.y.data + n * ys[0] + channel * ys[1] + o * ys[2] + p * ys[3] + q * ys[4];
+    S gradients[kHeight][kWidth][kChannels];
+#pragma unroll
+    for (int i = 0; i < kHeight; ++i)
+      load_row(y + i * height.interleave.value * ys[3], width.interleave.value * int(ys[4]),
+               i < rows ? y_mask : 0, gradients[i]);
+#pragma unroll
+    for (int row = 0; row < kSourceRows; ++row) {
+      // A small filter loads a missing row as zeros: with no branch between them, the rows' loads overlap.
+      const bool exists = row_mask >> row & 1;
+      if (kTaps > 3 && !exists) continue;
+      S pixels[Shape::kSpan][kChannels];
+      load_row(x + row * height.dilation * xs[3], x_step * int(xs[4]), exists ? x_mask : 0, pixels);
+#pragma unroll
+      for (int i = 0; i < kHeight; ++i) {
+        const int r = row - i * Shape::kStep;
+        if (r < 0 || r >= kRows || (kTaps > 3 && (r >= filter_rows || i >= rows))) continue;
+#pragma unroll
+        for (int j = 0; j < kWidth; ++j)
+#pragma unroll
+          for (int e = 0; e < kTaps * kChannels; ++e)
+            sums[r].at[e] +=
+                gradients[i][j][e % kChannels] * pixels[j * Shape::kStep + e / kChannels][e % kChannels];
+      }
+    }
+  }
+
+  const int64_t* ws = job.w.stride;
+  S* partial = job.partials + thread.worker * job.elements + channel * ws[0] + t * ws[2] + first_row * ws[3] +
+               first_tap * ws[4];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const auto total = over_patches(layout, sums[r], shares);
+    if (!active || threadIdx.x >= layout.lanes.value || r >= filter_rows) continue;
+#pragma unroll
+    for (int e = 0; e < kTaps * kChannels; ++e)
+      if (first_tap + e / kChannels < width.filter)
+        partial[e % kChannels * ws[0] + r * ws[3] + e / kChannels * ws[4]] = total.at[e];
+  }
+}
+
+template <class Shape>
+Step prepare(const Arguments& arguments) {
+  const View x = arguments.view("first"), y = arguments.view("second"), w = arguments.view("result"),
+             partials = arguments.view("partials");
+  const EpilogueArguments epilogue(arguments);
+  const GradientJob prepared{Layout(arguments),
+                             Tensor(x),
+                             Tensor(y),
+                             Tensor(w),
+                             Divisor(arguments.integer("multiplier")),
+                             Divisor(ceil_div(w.size[4], Shape::kTaps)),
+                             Divisor(ceil_div(w.size[3], Shape::kFilterRows)),
+                             w.numel()};
+  return [=](const Call& call) {
+    GradientJob job = prepared;
+    job.x.data = x.data<T>(call);
+    job.y.data = y.data<T>(call);
+    job.partials = partials.data<S>(call);
+    launch(call, depthwise_weights<Shape>, job.layout.grid(), job);
+    launch_add_partials<T>(call, partials, w, epilogue);
+  };
+}
+
+}  // namespace miconv::depthwise

@@ -1,0 +1,301 @@
+// The portable implicit GEMM's two views of a convolution: what its rows, columns and depth are, and how a
+// step of each operand reaches shared memory. Both read runs of four channels, from tensors of any strides.
+#pragma once
+
+#include "gpu/axis_walk.h"
+#include "gpu/pack.h"
+#include "gpu/runtime.h"
+
+namespace miconv::tiled {
+
+constexpr int kThreads = 256, kDepth = 16, kRun = 4;
+
+// One step of an operand in shared memory. The padding spreads a run's rows over the banks.
+template <class S, int kWidth>
+using Panel = S[kDepth][kWidth + kRun];
+
+struct Place {
+  int row, column, group, phase;
+};
+
+template <class T>
+struct Operand {
+  const T* data;
+  int64_t stride[5], run_stride;
+  bool whole_runs;  // whether every run is complete, adjacent and aligned
+
+  Operand(const Arguments& arguments, const std::string& name, int run_axis)
+      : data(nullptr),
+        run_stride(arguments.view(name).stride[run_axis]),
+        whole_runs(arguments.integer(name + "_whole_runs")) {
+    std::copy_n(arguments.view(name).stride, 5, stride);
+  }
+
+  // The first `count` elements of a run; the rest are zero.
+  MICONV_INLINE Pack<T, kRun> run(int64_t offset, int count) const {
+    Pack<T, kRun> values = {};
+    if (whole_runs) {
+      if (count > 0) values = Pack<T, kRun>::of(data + offset);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        if (i < count) values.at[i] = data[offset + i * run_stride];
+    }
+    return values;
+  }
+};
+
+// Where the result's column lies, and how many columns from it on belong to the same pixel or tap.
+struct Column {
+  int64_t offset;
+  int count, channel;
+};
+
+// Forward and backward-data. Rows are the result's pixels and columns its channels; the depth is the taps
+// times the source's channels, padded to whole runs.
+template <class T>
+struct Gather {
+  static constexpr bool kHasEpilogue = true;
+  Operand<T> first, second;  // the pixels and the weights
+  AxisWalk axes[3];
+  Divisor runs_per_tap;
+  int batch, summed, made;  // channels of a group in the source and in the result
+  int64_t result_stride[5], column_stride, weight_column_stride, weight_group_stride;
+
+  explicit Gather(const Arguments& arguments)
+      : first(arguments, "first", 1),
+        second(arguments, "second", arguments.integer("backward_data") ? 0 : 1) {
+    const Geometry g = arguments.geometry();
+    const bool backward = arguments.integer("backward_data");
+    for (int axis = 0; axis < 3; ++axis) axes[axis] = AxisWalk(g, axis, backward);
+    batch = int(g.n);
+    summed = int((backward ? g.k : g.c) / g.groups);
+    made = int((backward ? g.c : g.k) / g.groups);
+    runs_per_tap = Divisor(ceil_div(summed, kRun));
+    std::copy_n(arguments.view("result").stride, 5, result_stride);
+    column_stride = result_stride[1];
+    weight_column_stride = second.stride[backward ? 1 : 0];
+    weight_group_stride = g.k / g.groups * second.stride[0];
+  }
+
+  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+    int64_t offset = 0;
+    bool inside = true;
+    int phase = place.phase;
+#pragma unroll
+    for (int i = 2; i >= 0; --i) {
+      const int at = axes[i].positions.peel(row) * axes[i].phases.value + axes[i].phases.peel(phase);
+      inside &= at < axes[i].result_size;
+      offset += at * result_stride[2 + i];
+    }
+    return inside && row < batch ? offset + row * result_stride[0] : -1;
+  }
+
+  MICONV_INLINE Column column(const Place& place, int index) const {
+    const int channel = place.group * made + index;
+    return {channel * column_stride, made - index, channel};
+  }
+
+  // A thread loads one run of the depth, for every 64th row and column.
+  template <int kM, int kN>
+  class Loader {
+    static constexpr int kRows = kM / 64, kColumns = (kN + 63) / 64;
+
+   public:
+    MICONV_INLINE Loader(const Gather& gemm, const Place& place)
+        : g_(gemm), run_(threadIdx.x % 4), line_(threadIdx.x / 4) {
+      int number = place.phase, origin[3];
+      weights_ = place.group * g_.weight_group_stride + (place.column + line_) * g_.weight_column_stride;
+      columns_left_ = line_ < kN ? g_.made - place.column - line_ : 0;
+#pragma unroll
+      for (int i = 2; i >= 0; --i) {
+        const Phase phase = g_.axes[i].peel_phase(number);
+        taps_[i] = phase.taps, origin[i] = phase.origin;
+        weights_ += phase.first_tap * g_.second.stride[2 + i];
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        int row = place.row + line_ + 64 * r;
+        pixels_[r] = int64_t(place.group) * g_.summed * g_.first.run_stride;
+#pragma unroll
+        for (int i = 2; i >= 0; --i) {
+          corner_[r][i] = origin[i] + g_.axes[i].positions.peel(row) * g_.axes[i].position_step;
+          pixels_[r] += corner_[r][i] * g_.first.stride[2 + i];
+        }
+        pixels_[r] += row * g_.first.stride[0];
+        if (row >= g_.batch) corner_[r][0] = g_.axes[0].source_size;
+      }
+    }
+
+    MICONV_INLINE int steps() const {
+      return (taps_[0] * taps_[1] * taps_[2] * g_.runs_per_tap.value + 3) / 4;
+    }
+
+    MICONV_INLINE void fetch(int step) {
+      int tap = 4 * step + run_;
+      const int channel = kRun * g_.runs_per_tap.peel(tap);
+      if (tap != tap_) enter_tap(tap);
+      const int count = g_.summed - channel;
+      const int64_t pixel = pixel_shift_ + channel * g_.first.run_stride,
+                    weight = weight_shift_ + channel * g_.second.run_stride;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) a_[r] = g_.first.run(pixels_[r] + pixel, inside_ >> r & 1 ? count : 0);
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c)
+        b_[c] = g_.second.run(weight + 64 * c * g_.weight_column_stride,
+                              inside_ >> kRows && 64 * c < columns_left_ ? count : 0);
+    }
+
+    template <class S>
+    MICONV_INLINE void put(Panel<S, kM>& a, Panel<S, kN>& b) const {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) a[kRun * run_ + i][line_ + 64 * r] = widen(a_[r].at[i]);
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c)
+          if (kN >= 64 || line_ < kN) b[kRun * run_ + i][line_ + 64 * c] = widen(b_[c].at[i]);
+      }
+    }
+
+   private:
+    MICONV_INLINE void enter_tap(int tap) {
+      tap_ = tap;
+      const int j[3] = {tap / taps_[2] / taps_[1], tap / taps_[2] % taps_[1], tap % taps_[2]};
+      pixel_shift_ = 0, weight_shift_ = weights_;
+      inside_ = j[0] < taps_[0] ? (2 << kRows) - 1 : 0;
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        const int distance = j[i] * g_.axes[i].source_step;
+        pixel_shift_ += distance * g_.first.stride[2 + i];
+        weight_shift_ += j[i] * g_.axes[i].tap_step * g_.second.stride[2 + i];
+#pragma unroll
+        for (int r = 0; r < kRows; ++r)
+          if (!g_.axes[i].reads(corner_[r][i] + distance)) inside_ &= ~(1 << r);
+      }
+    }
+
+    const Gather& g_;
+    const int run_, line_;
+    int taps_[3], corner_[kRows][3], columns_left_, tap_ = -1;
+    int inside_;  // a bit for each row whose pixel exists under this tap, then one for the tap itself
+    int64_t pixels_[kRows], weights_, pixel_shift_, weight_shift_;
+    Pack<T, kRun> a_[kRows], b_[kColumns];
+  };
+};
+
+// Backward-weights. Rows are y's channels; columns are the taps times x's channels, padded to whole runs; the
+// depth is y's pixels.
+template <class T>
+struct WeightGradient {
+  static constexpr bool kHasEpilogue = false;
+  Operand<T> first, second;  // x and y
+  AxisWalk axes[3];
+  Divisor runs_per_tap, filter[3];
+  int batch, k, c, pixels;  // channels are per group
+  int64_t result_stride[5], column_stride;
+
+  explicit WeightGradient(const Arguments& arguments)
+      : first(arguments, "first", 1), second(arguments, "second", 1) {
+    const Geometry g = arguments.geometry();
+    for (int axis = 0; axis < 3; ++axis)
+      axes[axis] = AxisWalk(g, axis, false), filter[axis] = Divisor(g.filter[axis]);
+    batch = int(g.n), k = int(g.k / g.groups), c = int(g.c / g.groups);
+    pixels = int(g.n * g.output[0] * g.output[1] * g.output[2]);
+    runs_per_tap = Divisor(ceil_div(c, kRun));
+    std::copy_n(arguments.view("result").stride, 5, result_stride);
+    column_stride = result_stride[1];
+  }
+
+  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+    return row < k ? (place.group * k + row) * result_stride[0] : -1;
+  }
+
+  MICONV_INLINE Column column(const Place&, int index) const {
+    int tap[3];
+    Column at = locate(index, tap);
+    at.offset = at.channel * column_stride;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) at.offset += tap[i] * result_stride[2 + i];
+    return at;
+  }
+
+  MICONV_INLINE Column locate(int index, int (&tap)[3]) const {
+    int run = index / kRun;
+    const int channel = kRun * runs_per_tap.peel(run);
+#pragma unroll
+    for (int i = 2; i >= 0; --i) tap[i] = filter[i].peel(run);
+    return {0, run ? 0 : c - channel, channel};
+  }
+
+  // A thread loads one pixel of the depth, for every 16th run of rows and of columns.
+  template <int kM, int kN>
+  class Loader {
+    static constexpr int kRows = kM / 64, kColumns = (kN + 63) / 64;
+
+   public:
+    MICONV_INLINE Loader(const WeightGradient& gemm, const Place& place)
+        : g_(gemm), pixel_(threadIdx.x / 2 % kDepth), line_(kRun * (threadIdx.x / 32 * 2 + threadIdx.x % 2)) {
+      rows_left_ = g_.k - place.row - line_;
+      y_ = (place.group * g_.k + place.row + line_) * g_.second.run_stride;
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        const Column at = g_.locate(place.column + line_ + 64 * j, distance_[j]);
+        count_[j] = line_ < kN ? at.count : 0;
+        x_[j] = (place.group * g_.c + at.channel) * g_.first.run_stride;
+#pragma unroll
+        for (int i = 0; i < 3; ++i) {
+          distance_[j][i] = distance_[j][i] * g_.axes[i].dilation - g_.axes[i].pad;
+          x_[j] += distance_[j][i] * g_.first.stride[2 + i];
+        }
+      }
+    }
+
+    MICONV_INLINE int steps() const { return (g_.pixels + kDepth - 1) / kDepth; }
+
+    MICONV_INLINE void fetch(int step) {
+      int n = kDepth * step + pixel_, corner[3];
+      int64_t x = 0, y = y_;
+#pragma unroll
+      for (int i = 2; i >= 0; --i) {
+        const int at = g_.axes[i].positions.peel(n);
+        corner[i] = at * g_.axes[i].position_step;
+        x += corner[i] * g_.first.stride[2 + i];
+        y += at * g_.second.stride[2 + i];
+      }
+      x += n * g_.first.stride[0];
+      y += n * g_.second.stride[0];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        a_[r] = g_.second.run(y + 64 * r * g_.second.run_stride, n < g_.batch ? rows_left_ - 64 * r : 0);
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j) {
+        bool inside = n < g_.batch;
+#pragma unroll
+        for (int i = 0; i < 3; ++i) inside &= g_.axes[i].reads(corner[i] + distance_[j][i]);
+        b_[j] = g_.first.run(x + x_[j], inside ? count_[j] : 0);
+      }
+    }
+
+    template <class S>
+    MICONV_INLINE void put(Panel<S, kM>& a, Panel<S, kN>& b) const {
+      const auto put_run = [](S* to, const Pack<T, kRun>& run) {
+        Pack<S, kRun>::of(to) = {widen(run.at[0]), widen(run.at[1]), widen(run.at[2]), widen(run.at[3])};
+      };
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) put_run(&a[pixel_][line_ + 64 * r], a_[r]);
+#pragma unroll
+      for (int j = 0; j < kColumns; ++j)
+        if (kN >= 64 || line_ < kN) put_run(&b[pixel_][line_ + 64 * j], b_[j]);
+    }
+
+   private:
+    const WeightGradient& g_;
+    const int pixel_, line_;
+    int rows_left_, count_[kColumns], distance_[kColumns][3];
+    int64_t y_, x_[kColumns];
+    Pack<T, kRun> a_[kRows], b_[kColumns];
+  };
+};
+
+}  // namespace miconv::tiled

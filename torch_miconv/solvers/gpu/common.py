@@ -1,0 +1,98 @@
+"""What the GPU solvers share: the rates behind their estimates, and the limits of their indices."""
+
+import abc
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from torch_miconv.device import Device
+from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.extension import Unit
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Program, View
+from torch_miconv.solvers.base import Config, NativeSolver
+
+# Of an H100 SXM. Estimates only rank one problem's candidates, so other cards need no figures of their own.
+MEMORY_BYTES_PER_SECOND = 2.9e12
+FMAS_PER_CORE_SECOND = 2.2e11
+LAUNCH_SECONDS = 3e-6
+
+PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
+
+# Pixels, channels and weights are numbered in 32 bits, with room for padding to whole tiles.
+_MAX_COUNT = 2**30
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def memory_seconds(problem: Problem) -> float:
+    return sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize / MEMORY_BYTES_PER_SECOND
+
+
+def overlapped(*seconds: float) -> float:
+    """The time of activities that run side by side, and hinder each other most when they are equal."""
+    return sum(time**4 for time in seconds) ** 0.25
+
+
+@functools.cache
+def kernel_unit(source: str, device: Device, dtype: torch.dtype, backward_weights: bool, *flags: str) -> Unit:
+    """The weight gradient is built apart from the other directions, so that inference never waits for it."""
+    unit = Unit.of(source, device, dtype, (f"-DMICONV_BACKWARD_WEIGHTS={backward_weights:d}", *flags))
+    return unit._replace(name=f"{unit.name}_weights") if backward_weights else unit
+
+
+def kernel_units(source: str, device: Device, dtypes: Sequence[torch.dtype], *flags: str) -> list[Unit]:
+    return [
+        kernel_unit(source, device, dtype, weights, *flags) for dtype in dtypes for weights in (False, True)
+    ]
+
+
+def partial_sums(program: Program, count: int, result: View) -> View:
+    """Workspace for `count` partial sums of the result, each laid out as the result."""
+    return program.scratch(accumulator_dtype(result.dtype), (count, result.numel))
+
+
+class GpuSolver(NativeSolver[Config]):
+    """A solver that estimates all its configs in one go."""
+
+    device_types = ("cuda",)
+
+    @abc.abstractmethod
+    def shape_refusal(self, problem: Problem) -> str | None:
+        """Why the solver cannot take a problem that 32-bit indices can."""
+
+    @abc.abstractmethod
+    def estimate(self, problem: Problem) -> dict[Config, float]:
+        """The seconds of each valid config."""
+
+    def limits(self, problem: Problem) -> str | None:
+        g = problem.geometry
+        axes = zip(g.input, g.filter, g.dilation, g.stride, g.pad_low, strict=True)
+        reaches = [h + p + 16 * (r * d + u) for h, r, d, u, p in axes]
+        phased = problem.direction is Direction.BACKWARD_DATA
+        pixels = (
+            math.prod(ceil_div(h, u) * u for h, u in zip(g.input, g.stride, strict=True))
+            if phased
+            else math.prod(g.input)
+        )
+        if max(g.n * pixels, g.n * math.prod(g.output), math.prod(g.w_shape), g.c, *reaches) >= _MAX_COUNT:
+            return "needs fewer than 2^30 pixels and weights"
+        return self.shape_refusal(problem)
+
+    @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
+    def _estimates(self, problem: Problem) -> dict[Config, float]:
+        return self.estimate(problem)
+
+    def primary_configs(self, problem: Problem) -> Sequence[Config]:
+        return list(self._estimates(problem))
+
+    def cost(self, problem: Problem, config: Config) -> float:
+        return self._estimates(problem)[config]
+
+    def default_config(self, problem: Problem) -> Config:
+        estimates = self._estimates(problem)
+        return min(estimates, key=estimates.__getitem__)
