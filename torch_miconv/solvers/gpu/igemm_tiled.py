@@ -23,7 +23,7 @@ _RUN = 4  # channels that are loaded together
 _BLOCKS_PER_CORE = 2
 _LEAST_STEPS_PER_SPLIT = 4
 _MOST_STEPS_PER_SPLIT = 2048  # longer sums lose too much in float32
-# Besides its multiply-adds, a step costs this many for each row and column it loads, and a tile this many steps.
+# Besides its own multiply-adds, a step costs this many for each row and column that it loads.
 _FMAS_PER_LINE = 330
 _STEPS_PER_TILE = 1.5
 
