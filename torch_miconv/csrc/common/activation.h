@@ -125,6 +125,10 @@ struct Activate {
  private:
   template <class V>
   static MICONV_INLINE V sigmoid(V x) {
+#if defined(__CUDA_ARCH__)
+    // Within 1e-6 of the exact value, and cheap enough to leave a pass bound by memory.
+    if constexpr (std::is_same_v<V, float>) return __fdividef(1, 1 + __expf(-x));
+#endif
     return S(1) / (S(1) + Math<V>::exp(-x));
   }
 

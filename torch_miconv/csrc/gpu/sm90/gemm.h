@@ -157,7 +157,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     igemm_sm90(const __grid_constant__ Job<Gemm, typename Tile::T> job) {
   using Plan = SharedPlan<Gemm, Tile>;
   constexpr bool kTf32 = sizeof(typename Tile::T) == 4;
-  constexpr int kFeederRegisters = kTf32 ? 56 : 40;  // of the 168 that each thread starts with
+  constexpr int kFeederRegisters =
+      kTf32 || !Gemm::kHasEpilogue ? 72 : 40;  // of the 168 that each thread starts with
   extern __shared__ __align__(1024) char shared_memory[];
   const uint32_t shared = __cvta_generic_to_shared(shared_memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
