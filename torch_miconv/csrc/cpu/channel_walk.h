@@ -16,10 +16,14 @@ struct CpuAccess {
   static constexpr bool kMasks = false;
   struct Spot {
     int64_t offset;
-    int lanes;  // that lie inside the tensor
+    int lanes;      // that lie inside the tensor
+    int64_t ahead;  // from here to an element that will be read soon
   };
 
-  static MICONV_INLINE Raw fetch(const T* from, Spot spot) { return load(from + spot.offset, spot.lanes); }
+  static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
+    __builtin_prefetch(from + spot.offset + spot.ahead);
+    return load(from + spot.offset, spot.lanes);
+  }
   static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
   static MICONV_INLINE Vector widen(Raw raw) { return raw; }
   static MICONV_INLINE Vector splat(S value) { return broadcast(value); }
@@ -80,7 +84,7 @@ class CpuWalk {
   // Less work than a grain is not worth waking a thread for.
   static constexpr int64_t kGrainElements = 32768, kGrainPartials = 8192, kPartialsPerWrite = 12;
   static constexpr int kPieceVectors = 64;  // as _CPU_PIECE_VECTORS in fused/tiling.py
-  static constexpr int64_t kStripRows = 4;
+  static constexpr int64_t kStripRows = 4, kAheadElements = 1024;
 
   // The tensor is [rows, width], and `inner` neighbours share a channel. Rows are cut into chunks, and either
   // each row or each plane into pieces.
@@ -119,7 +123,8 @@ class CpuWalk {
            ++row) {
         const int64_t plane = row * width_ + channel * inner_;
         for (int64_t at = first; at < last; at += lanes) {
-          const typename Access::Spot spot{plane + at, int(std::min<int64_t>(lanes, last - at))};
+          const typename Access::Spot spot{plane + at, int(std::min<int64_t>(lanes, last - at)),
+                                           kAheadElements};
           pass.visit(spot, pass.load(spot), constants, tally);
         }
       }
@@ -137,6 +142,7 @@ class CpuWalk {
     constexpr int lanes = Access::kLanes;
     Constants<typename Access::Vector, Pass::kConstants> table[kPieceVectors];
     typename Pass::Tally tallies[kPieceVectors];
+    const int64_t ahead = std::max(kStripRows, kAheadElements / width_) * width_;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t piece = task / chunks_, chunk = task % chunks_, all_vectors = ceil_div(width_, lanes);
       const int64_t first = share(all_vectors, piece, pieces_) * lanes;
@@ -157,7 +163,7 @@ class CpuWalk {
           const auto constants = table[vector];
           auto tally = tallies[vector];
           typename Access::Spot spot{top * width + first + vector * lanes,
-                                     std::min(lanes, columns - vector * lanes)};
+                                     std::min(lanes, columns - vector * lanes), ahead};
           for (int64_t left = std::min(kStripRows, stop - top); left > 0; --left, spot.offset += width)
             pass.visit(spot, pass.load(spot), constants, tally);
           tallies[vector] = tally;
