@@ -6,8 +6,11 @@ from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
 from torch_miconv.fused import passes
 from torch_miconv.solvers.base import Solver
+from torch_miconv.solvers.cpu.depthwise import Depthwise as CpuDepthwise
+from torch_miconv.solvers.cpu.depthwise import Grouped as CpuGrouped
 from torch_miconv.solvers.cpu.igemm import Igemm
 from torch_miconv.solvers.cpu.pointwise import Pointwise
+from torch_miconv.solvers.cpu.winograd import Winograd
 from torch_miconv.solvers.gpu.depthwise import Depthwise
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
@@ -22,6 +25,9 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Pointwise(),
     Igemm(),
     Stock(),
+    Winograd(),
+    CpuDepthwise(),
+    CpuGrouped(),
     HopperPointwise(),
     IgemmSm90(),
     Stem(),

@@ -38,6 +38,8 @@ void multiply_tile(Product& p) {
 #pragma GCC unroll 16
   for (int i = 0; i < rows; ++i) {
     a[i] = static_cast<const char*>(p.a) + p.rows[i];
+    asm("" : "+r"(a[i]));  // or the compiler takes the sum apart again, and runs out of registers
+
 #pragma GCC unroll 4
     for (int j = 0; j < vectors; ++j) sums[i][j] = Floats{};
   }

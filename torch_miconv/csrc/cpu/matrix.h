@@ -27,6 +27,13 @@ MICONV_INLINE void store_term(float* to, Floats v, int64_t index) {
   store(to, v);
 }
 
+// Keeps the compiler from loading a value again at each of its uses.
+MICONV_INLINE void in_register([[maybe_unused]] Floats& v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#endif
+}
+
 // Room for `vectors` vectors, in floats. An odd count spreads planes of this size over the cache's sets.
 constexpr int64_t plane_floats(int64_t vectors) { return (vectors | 1) * kLanes; }
 

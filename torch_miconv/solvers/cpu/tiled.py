@@ -20,8 +20,6 @@ from torch_miconv.program import Argument, Program
 from torch_miconv.solvers.base import NativeSolver, Operands
 from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, layer_of
 
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
 # What a worker may count on keeping in its second-level cache: half of a recent server core's.
 CACHE_BYTES = 512 * 1024
 
@@ -95,6 +93,7 @@ def share(
 
 class TiledSolver(NativeSolver[Tiling]):
     device_types = ("cpu",)
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
     kernel: str  # of csrc/cpu/{kernel}.cpp; the weight gradient's is {kernel}_weights
 
     @abc.abstractmethod
@@ -113,7 +112,7 @@ class TiledSolver(NativeSolver[Tiling]):
         return ("-O2",)
 
     def limits(self, problem: Problem) -> str | None:
-        if problem.dtype not in DTYPES:
+        if problem.dtype not in self.dtypes:
             return f"has no kernel for {problem.dtype}"
         if reason := self.shape_limits(problem):
             return reason
@@ -167,7 +166,7 @@ class TiledSolver(NativeSolver[Tiling]):
 
     def units(self, device: Device) -> Sequence[Unit]:
         kernels = (self.kernel, f"{self.kernel}_weights")
-        return [self._unit(kernel, device, dtype) for kernel in kernels for dtype in DTYPES]
+        return [self._unit(kernel, device, dtype) for kernel in kernels for dtype in self.dtypes]
 
 
 @functools.cache

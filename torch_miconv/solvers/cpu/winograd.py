@@ -1,0 +1,142 @@
+"""Winograd's F(2×2, 3×3) and F(4×4, 3×3), which need 2.25 and 4 times fewer multiplications."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from torch_miconv.layout import Sizes
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
+from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part
+from torch_miconv.solvers.cpu.tiled import (
+    CACHE_BYTES,
+    Boxes,
+    Plan,
+    TiledSolver,
+    Tiling,
+    copy_cycles,
+    share,
+    shared_evenly,
+)
+
+_TILES = (4, 2)
+_WIDEST_PIXELS = 64  # of a box: a squarer one stages fewer pixels twice
+_STAGED_VECTORS = 4  # as in csrc/cpu/winograd.h
+_TRANSFORM_CYCLES = 4  # per position
+_KEPT_BYTES = 3 << 20  # of transformed weights per worker, which then stream from the last-level cache
+
+
+class Winograd(TiledSolver):
+    name = "winograd"
+    kernel = "winograd"
+    dtypes = (torch.float32,)
+
+    def shape_limits(self, problem: Problem) -> str | None:
+        g = problem.geometry
+        if g.filter[-2:] != (3, 3):
+            return f"needs a filter that ends in 3×3, got {'×'.join(map(str, g.filter))}"
+        if max(*g.stride, *g.dilation) > 1:
+            return "needs a stride and a dilation of 1"
+        narrowest = min(g.c, g.k) // g.groups
+        return None if narrowest >= 8 else f"needs at least 8 channels per group, got {narrowest}"
+
+    def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
+        tilings = _gradient_tilings if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_tilings
+        return (tiling._replace(tile=tile) for tile in _TILES for tiling in tilings(layer, tile))
+
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
+        return (_gradient_plan if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_plan)(
+            layer, tiling
+        )
+
+
+def _tiles(layer: Layer, tile: int) -> Sizes:
+    n, d, h, w = layer.cells
+    return n, d, ceil_div(h, tile), ceil_div(w, tile)
+
+
+def _boxes(layer: Layer, tiling: Tiling) -> tuple[Boxes, int]:
+    """The boxes of tiles, and the pixels of one's slab."""
+    boxes = Boxes.of(_tiles(layer, tiling.tile), tiling.box, _WIDEST_PIXELS // tiling.tile)
+    n, d, h, w = boxes.box
+    return boxes, n * (d + layer.geometry.filter[0] - 1) * (h * tiling.tile + 2) * (w * tiling.tile + 2)
+
+
+def _gather_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
+    g, lanes, positions = layer.geometry, layer.lanes, (tile + 2) ** 2
+    vectors, tiles = ceil_div(layer.columns, lanes), math.prod(_tiles(layer, tile))
+    panel = panel_for(vectors, lanes)
+    kept = positions * g.filter[0] * layer.channels * vectors * 4 * lanes <= _KEPT_BYTES
+    chunk = even_part(layer.channels, (128 if kept else 32) // g.filter[0], lanes)
+    for block in (vectors, even_part(vectors, ceil_div(vectors * g.groups, layer.cores), panel)):
+        box = shared_evenly(layer, tiles, 32 if kept else 64, g.groups * ceil_div(vectors, block))
+        yield Tiling(panel, block, chunk, box)
+
+
+def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
+    g, lanes = layer.geometry, layer.lanes
+    panel, block, chunk, _, _, tile = tiling
+    positions, depth_taps = (tile + 2) ** 2, g.filter[0]
+    boxes, slab = _boxes(layer, tiling)
+    vectors, chunks = ceil_div(layer.columns, lanes), ceil_div(layer.channels, chunk)
+    blocks = ceil_div(vectors, block)
+    items, width, depth = g.groups * blocks * boxes.count, vectors / blocks, depth_taps * layer.channels
+    boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
+    weights = positions * (panel * (depth_taps * chunk | 1) | 1)
+    kept = weights * chunks * ceil_div(block, panel)
+    keep = boxes_per_worker > 1 and kept * 4 * lanes <= _KEPT_BYTES * 9 // 8
+
+    transform = positions * _TRANSFORM_CYCLES
+    cycles = positions * chunks * product_cycles(boxes.mean_size, width, depth / chunks, panel, lanes)
+    cycles += ceil_div(layer.channels, lanes) * (
+        slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform
+    )
+    cycles += boxes.mean_size * width * (transform + tile * tile * copy_cycles(layer.other_last))
+    cycles += width * depth * (9 * 8 + transform) / (boxes_per_worker if keep else 1)
+
+    scratch = _STAGED_VECTORS * (slab | 1) + (g.taps * chunk | 1) + (kept if keep else weights)
+    scratch += positions * (
+        chunks * (depth_taps * ceil_div(chunk, lanes) * boxes.size | 1) + (boxes.size * panel | 1)
+    )
+    scratch += tile * tile * boxes.box[3] * panel
+    arguments = {
+        "columns": (g.groups, layer.columns, lanes),
+        "cells": boxes.cells,
+        "box": boxes.box,
+        "keep": keep,
+    }
+    return Plan(*share(layer, items, cycles, scratch * lanes), arguments)
+
+
+def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
+    lanes = layer.lanes
+    panel = panel_for(ceil_div(layer.columns, lanes), lanes)
+    return gradient_tilings(
+        layer, panel, (256 // lanes,), 5 * CACHE_BYTES // (4 * lanes), math.prod(_tiles(layer, tile)), 64
+    )
+
+
+def _gradient_plan(layer: Layer, tiling: Tiling) -> Plan:
+    g, lanes = layer.geometry, layer.lanes
+    panel, block, chunk, _, _, tile = tiling
+    positions, depth_taps = (tile + 2) ** 2, g.filter[0]
+    boxes, slab = _boxes(layer, tiling)
+    vectors, x_vectors = ceil_div(layer.columns, lanes), ceil_div(chunk, lanes)
+    width, channels = vectors / ceil_div(vectors, block), layer.channels / ceil_div(layer.channels, chunk)
+
+    transform = positions * _TRANSFORM_CYCLES
+    cycles = (
+        positions
+        * depth_taps
+        * x_vectors
+        * product_cycles(channels / x_vectors, width, boxes.mean_size, panel, lanes)
+    )
+    cycles += x_vectors * (slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform)
+    cycles += width * boxes.mean_size * (tile * tile * copy_cycles(layer.other_last) + transform)
+    cycles += width * channels * depth_taps * transform
+
+    plane = boxes.size | 1
+    scratch = _STAGED_VECTORS * (slab | 1) + panel * (tile * tile * boxes.size | 1)
+    scratch += positions * (x_vectors * depth_taps * plane + (panel * plane | 1) + (lanes * panel | 1))
+    return gradient_plan(layer, tiling, boxes, cycles, scratch, (g.groups, layer.columns, lanes))
