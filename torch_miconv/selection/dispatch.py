@@ -1,6 +1,7 @@
 """From tensors to a prepared launch. After a shape's first call this is one cache lookup."""
 
 import functools
+from collections.abc import Hashable
 
 import torch
 
@@ -13,6 +14,7 @@ from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.program import Launch
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.options import Options
+from torch_miconv.solvers.base import Packing
 
 CACHED_LAUNCHES = 4096
 
@@ -24,15 +26,17 @@ def launch_for(
     channels_last: bool,
     epilogue: Epilogue,
     options: Options,
+    packed: dict[Hashable, torch.Tensor] | None = None,
 ) -> Launch:
     """The launch that takes `inputs`: the two operands, then the epilogue's tensors.
 
-    The caller has checked their shapes, dtypes and devices; kernels trust them.
+    The caller has checked their shapes, dtypes and devices; kernels trust them. A caller whose weight
+    never changes may keep a dictionary for it, empty at first, and pass it as `packed` at every call.
     """
     first, second = inputs[:2]
     addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if epilogue.add else 0)
     dtype, on_gpu = first.dtype, first.is_cuda
-    return _prepare(
+    prepared = _prepare(
         direction,
         geometry,
         dtype,
@@ -45,7 +49,12 @@ def launch_for(
         epilogue,
         options,
         0 if on_gpu else torch.get_num_threads(),
+        packed is not None,
     )
+    if isinstance(prepared, Packing):
+        assert packed is not None
+        return prepared.bind(second, packed)
+    return prepared
 
 
 @functools.lru_cache(CACHED_LAUNCHES)
@@ -62,7 +71,8 @@ def _prepare(
     epilogue: Epilogue,
     options: Options,
     threads: int,  # part of the key alone; Device.of reads it again
-) -> Launch:
+    frozen: bool,
+) -> Launch | Packing:
     problem = Problem(
         direction,
         geometry,
@@ -76,4 +86,4 @@ def _prepare(
         epilogue,
     )
     solver, config = choose(problem, options)
-    return solver.prepare(problem, config)
+    return (frozen and solver.packing(problem, config)) or solver.prepare(problem, config)

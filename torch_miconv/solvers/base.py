@@ -2,8 +2,10 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
 
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
@@ -17,6 +19,21 @@ Config = TypeVar("Config", bound=tuple)
 
 class NoConfig(NamedTuple):
     """The config of a solver that has nothing to tune."""
+
+
+class Packing(NamedTuple):
+    """A launch in two parts, of which the first need run only once for a weight that does not change."""
+
+    key: Hashable  # packings of one weight that have the same key give the same tensor
+    pack: Launch  # from (weight,) to [packed weight]
+    launch: Launch  # takes the packed weight as its second operand
+
+    def bind(self, weight: torch.Tensor, packed: dict[Hashable, torch.Tensor]) -> Launch:
+        """A launch that takes the usual inputs. `packed` holds this weight's packed forms."""
+        if self.key not in packed:
+            packed[self.key] = self.pack((weight,))[0]
+        launch, second = self.launch, packed[self.key]
+        return lambda inputs, *scalars: launch((inputs[0], second, *inputs[2:]), *scalars)  # type: ignore[return-value]
 
 
 class Solver(abc.ABC, Generic[Config]):
@@ -52,6 +69,10 @@ class Solver(abc.ABC, Generic[Config]):
     @abc.abstractmethod
     def prepare(self, problem: Problem, config: Config) -> Launch:
         """A launch from (first operand, second operand, *epilogue inputs) to [result, *epilogue outputs]."""
+
+    def packing(self, problem: Problem, config: Config) -> Packing | None:
+        """What `prepare` gives, with the weight's packing set apart. None if the solver packs nothing."""
+        return None
 
     def units(self, device: Device) -> Sequence[Unit]:
         """Every library that the solver may load on this device."""

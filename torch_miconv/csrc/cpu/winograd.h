@@ -153,7 +153,7 @@ struct Patches {
   Patches(const View& source, const Axes& axes, const Box& full, Scratch& scratch)
       : slab(source, patch_axes(axes, m), full),
         plane(plane_floats(slab.pixels)),
-        row_stride(slab.addressing.taps[n] * kLanes),
+        row_stride((slab.addressing.taps[n] - slab.addressing.taps[0]) * kLanes),
         slab_at(scratch.reserve(kStagedVectors * plane)),
         channel_stride_(source.stride[1]) {}
 

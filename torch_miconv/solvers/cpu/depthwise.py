@@ -9,6 +9,7 @@ from torch_miconv.solvers.cpu.layer import LANES, Layer, ceil_div, even_part
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
+    Columns,
     Plan,
     TiledSolver,
     Tiling,
@@ -54,7 +55,7 @@ class Grouped(TiledSolver):
         boxes = Boxes.of(layer.cells, tiling.box, _WIDEST if layer.cells[2] > 1 else 0)
         slab, vectors = layer.slab_pixels(boxes.box), _vectors(layer)
         blocks, phases = ceil_div(vectors, block), math.prod(layer.phases)
-        columns = (1, g.groups * layer.columns, _groups_per_vector(layer) * layer.columns)
+        columns = Columns(1, g.groups * layer.columns, _groups_per_vector(layer) * layer.columns)
         cycles = boxes.mean_size * (g.taps * layer.channels * 0.65 + phases * copy_cycles(layer.other_last))
         cycles = (cycles + slab * copy_cycles(layer.first_last)) * vectors / blocks
         if layer.direction is Direction.BACKWARD_WEIGHTS:
@@ -65,8 +66,12 @@ class Grouped(TiledSolver):
         strip_rows = even_part(boxes.box[2], _STRIP_VECTORS // row)
         overshoot = tile * min(layer.strides[2], g.filter[2])
         scratch = block * ((slab + overshoot | 1) + (g.taps * layer.channels | 1)) + strip_rows * row
-        arguments = {"columns": columns, "cells": boxes.cells, "box": boxes.box, "strip_rows": strip_rows}
-        return Plan(*share(layer, blocks * boxes.count, cycles, scratch * layer.lanes), arguments)
+        return Plan(
+            *share(layer, blocks * boxes.count, cycles, scratch * layer.lanes),
+            columns,
+            boxes,
+            {"strip_rows": strip_rows},
+        )
 
 
 class Depthwise(Grouped):

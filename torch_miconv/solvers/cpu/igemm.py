@@ -13,6 +13,7 @@ from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, uses_dot_
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
+    Columns,
     Plan,
     TiledSolver,
     Tiling,
@@ -53,17 +54,20 @@ class Igemm(TiledSolver):
     name = "igemm"
     kernel = "igemm"
 
+    def terms(self, problem: Problem) -> int:
+        return 1 + uses_dot_product(problem)
+
     def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
         dot_product = ("-mavx512bf16",) if dtype == torch.bfloat16 and device.bf16_dot else ()
         return (*super().flags(device, dtype), *dot_product)
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
-        return (_gradient_tilings if gradient else _gather_tilings)(layer, 1 + uses_dot_product(problem))
+        return (_gradient_tilings if gradient else _gather_tilings)(layer, self.terms(problem))
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
-        return (_gradient_plan if gradient else _gather_plan)(layer, 1 + uses_dot_product(problem), tiling)
+        return (_gradient_plan if gradient else _gather_plan)(layer, self.terms(problem), tiling)
 
 
 def _in_place(layer: Layer, terms: int) -> bool:
@@ -114,14 +118,8 @@ def _gather_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
         chunks * block if keep else panel
     )
     scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
-    arguments = {
-        "columns": (g.groups, layer.columns, lanes),
-        "cells": boxes.cells,
-        "box": boxes.box,
-        "in_place": in_place,
-        "keep": keep,
-    }
-    return Plan(*share(layer, items, cycles, scratch * lanes), arguments)
+    arguments = {"in_place": in_place, "keep": keep}
+    return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, arguments)
 
 
 def gradient_tilings(
@@ -162,16 +160,20 @@ def gradient_plan(
     boxes: Boxes,
     box_cycles: float,
     scratch_vectors: int,
-    columns: tuple[int, int, int],
+    columns: Columns,
 ) -> Plan:
     """The plan of csrc/cpu/gradient.h, given what one box of a task takes besides its sums."""
     panel, block, chunk, _, splits, _ = tiling
-    tasks = columns[0] * ceil_div(columns[1], block * columns[2]) * ceil_div(layer.channels, chunk)
+    tasks = (
+        columns.groups * ceil_div(columns.per_group, block * columns.lanes) * ceil_div(layer.channels, chunk)
+    )
     sums = ceil_div(block, panel) * panel * chunk * layer.geometry.taps
     cycles = ceil_div(boxes.count, splits) * box_cycles + sums * (12 + 3 * (splits - 1))
-    arguments = {"columns": columns, "cells": boxes.cells, "box": boxes.box}
     return Plan(
-        *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits), arguments
+        *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits),
+        columns,
+        boxes,
+        {},
     )
 
 
@@ -184,4 +186,4 @@ def _gradient_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
     x_slab, y_slab = ceil_div(chunk, lanes) * (layer.slab_pixels(boxes.box) | 1), block * (boxes.size | 1)
     cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, lanes)
     cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
-    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, (g.groups, layer.columns, lanes))
+    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, Columns.of(layer))

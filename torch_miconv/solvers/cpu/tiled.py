@@ -17,7 +17,7 @@ from torch_miconv.extension import Unit
 from torch_miconv.layout import Sizes
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program
-from torch_miconv.solvers.base import NativeSolver, Operands
+from torch_miconv.solvers.base import NativeSolver, Operands, Packing
 from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, layer_of
 
 # What a worker may count on keeping in its second-level cache: half of a recent server core's.
@@ -39,11 +39,15 @@ class Tiling(NamedTuple):
     tile: int = 0  # results along a side of a Winograd tile, or along a depthwise one
 
 
-class Plan(NamedTuple):
-    cycles: float  # of the busiest worker
-    workers: int
-    scratch_floats: int  # per worker
-    arguments: dict[str, Argument]
+class Columns(NamedTuple):
+    groups: int
+    per_group: int
+    lanes: int  # columns per vector
+
+    @staticmethod
+    def of(layer: Layer) -> "Columns":
+        """Each group in vectors of its own."""
+        return Columns(layer.geometry.groups, layer.columns, layer.lanes)
 
 
 class Boxes(NamedTuple):
@@ -64,6 +68,15 @@ class Boxes(NamedTuple):
             box.insert(0, even_part(extent, target))
         count = math.prod(map(ceil_div, cells, box))
         return Boxes(cells, tuple(box), count, math.prod(box), math.prod(cells) / count)
+
+
+class Plan(NamedTuple):
+    cycles: float  # of the busiest worker
+    workers: int
+    scratch_floats: int  # per worker
+    columns: Columns
+    boxes: Boxes
+    arguments: dict[str, Argument]  # that only one solver's kernel reads
 
 
 def shared_evenly(layer: Layer, cells: int, target: int, blocks: int) -> int:
@@ -107,6 +120,10 @@ class TiledSolver(NativeSolver[Tiling]):
         """Why the solver cannot take this geometry, if it cannot."""
         return None
 
+    def terms(self, problem: Problem) -> int:
+        """How many terms of a sum share a lane."""
+        return 1
+
     def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
         # The kernels unroll and vectorise by hand, so -O3 would only compile for longer.
         return ("-O2",)
@@ -138,10 +155,13 @@ class TiledSolver(NativeSolver[Tiling]):
     ) -> None:
         layer, plan = layer_of(problem), self._plan_for(problem, config)
         arguments = {
+            **config._asdict(),
             "geometry": layer.geometry,
             "w": operands.w,
             "scratch": program.scratch(torch.float32, (plan.workers, plan.scratch_floats)),
-            **config._asdict(),
+            "columns": plan.columns,
+            "cells": plan.boxes.cells,
+            "box": plan.boxes.box,
             **plan.arguments,
         }
         if problem.direction is Direction.BACKWARD_WEIGHTS:
@@ -160,6 +180,24 @@ class TiledSolver(NativeSolver[Tiling]):
             if epilogue.statistics and not epilogue.add and epilogue.activation == "identity":
                 arguments["moments"] = operands.moments(plan.workers)
         program.step(self._unit(kernel, problem.device, problem.dtype), kernel, **arguments)
+
+    def packing(self, problem: Problem, config: Tiling) -> Packing | None:
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return None
+        program = Program()
+        self.emit(program, Operands(program, problem), problem, config, packed=True)
+        [(unit, _, arguments)] = program.steps
+        layer, columns = layer_of(problem), self._plan_for(problem, config).columns
+        g, chunk = layer.geometry, config.chunk
+        planes = ceil_div(layer.channels, chunk) * columns.groups * ceil_div(columns.per_group, columns.lanes)
+        floats = planes * (g.taps * ceil_div(chunk, self.terms(problem)) | 1) * layer.lanes
+        pack = Program()
+        w = pack.input(problem.dtype, problem.geometry.w_shape, problem.second_strides)
+        pack.step(
+            unit, "pack_filter", **{**arguments, "w": w, "result": pack.output(torch.float32, (floats,))}
+        )
+        key = (unit, problem.direction, chunk, columns, g.stride, g.dilation, g.pad_low)
+        return Packing(key, pack.load(f"{self.name}.pack"), program.load(f"{self.name}.{problem.direction}"))
 
     def _unit(self, kernel: str, device: Device, dtype: torch.dtype) -> Unit:
         return _unit(kernel, device, dtype, self.flags(device, dtype))

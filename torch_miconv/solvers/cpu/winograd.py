@@ -12,6 +12,7 @@ from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
+    Columns,
     Plan,
     TiledSolver,
     Tiling,
@@ -100,13 +101,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
         chunks * (depth_taps * ceil_div(chunk, lanes) * boxes.size | 1) + (boxes.size * panel | 1)
     )
     scratch += tile * tile * boxes.box[3] * panel
-    arguments = {
-        "columns": (g.groups, layer.columns, lanes),
-        "cells": boxes.cells,
-        "box": boxes.box,
-        "keep": keep,
-    }
-    return Plan(*share(layer, items, cycles, scratch * lanes), arguments)
+    return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, {"keep": keep})
 
 
 def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
@@ -139,4 +134,4 @@ def _gradient_plan(layer: Layer, tiling: Tiling) -> Plan:
     plane = boxes.size | 1
     scratch = _STAGED_VECTORS * (slab | 1) + panel * (tile * tile * boxes.size | 1)
     scratch += positions * (x_vectors * depth_taps * plane + (panel * plane | 1) + (lanes * panel | 1))
-    return gradient_plan(layer, tiling, boxes, cycles, scratch, (g.groups, layer.columns, lanes))
+    return gradient_plan(layer, tiling, boxes, cycles, scratch, Columns.of(layer))
