@@ -62,10 +62,9 @@ BINDING = Unit("miconv_binding", "binding.cpp", (*toolchain.HOST_FLAGS, "-O1"), 
 
 
 def cache_dir() -> Path:
-    import platformdirs
-
     chosen = os.environ.get("MICONV_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("torch_miconv")
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_miconv")
+    return Path(chosen or usual).expanduser().absolute()
 
 
 @functools.cache
