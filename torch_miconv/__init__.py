@@ -5,6 +5,7 @@ from torch_miconv.fusion import FusedConv
 from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
 from torch_miconv.rewrite.conversion import convert, revert
+from torch_miconv.rewrite.fusing import fuse
 from torch_miconv.rewrite.reporting import report
 from torch_miconv.selection.candidates import NotApplicableError
 from torch_miconv.selection.options import options
@@ -22,6 +23,7 @@ __all__ = [
     "Problem",
     "convert",
     "functional",
+    "fuse",
     "fusion",
     "options",
     "report",

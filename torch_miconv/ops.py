@@ -8,7 +8,7 @@ programs hold these schemas: they may gain arguments with defaults, and must not
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ def define_kernel(
     schema: str,
     real: Callable[..., Any],
     fake: Callable[..., Any],
-    flops: Callable[..., int] | None,
+    flops: Callable[..., int] | None = None,
 ) -> Any:
     library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
     for key in ("CPU", "CUDA"):
@@ -108,7 +108,7 @@ def register_flop_formulas() -> None:
     counter = sys.modules.get("torch.utils.flop_counter")
     while counter and _flop_formulas:
         operator, formula = _flop_formulas.popitem()
-        counter.register_flop_formula(operator)(formula)
+        counter.register_flop_formula(operator, get_raw=True)(formula)
         for registry in torch_state.running_flop_registries():
             registry[operator] = counter.flop_registry[operator]
 
@@ -160,9 +160,9 @@ def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: 
     return output if call.channels_last else as_channels_first(output)
 
 
-# Inductor moves stock convolutions to channels-last, but not other operators. So while compiling, ours convert
-# on the way in and back on the way out. Inductor folds those copies into neighbouring pointwise kernels; between
-# two of our operators they cancel here, and the unused one is dropped as dead code.
+# Inductor moves stock convolutions to channels-last, but not other operators. So while compiling, ours
+# convert on the way in and back on the way out. Inductor folds those copies into neighbouring pointwise
+# kernels. Between two of our operators they cancel here, and the unused one is dropped as dead code.
 
 
 def prefers_channels_last(input: Tensor) -> bool:
@@ -195,11 +195,11 @@ def in_format_of(call_is_channels_last: bool, gradient: Tensor) -> Tensor:
 # The three directions
 
 
-def call_of(direction: Direction, first: Sequence[int], second: Sequence[int], *arguments: Any) -> Call:
-    """The inverse of `resolved`, given the operands' shapes."""
+def call_of(direction: Direction, first: Tensor, second: Tensor, *arguments: Any) -> Call:
+    """The inverse of `resolved`."""
     size, stride, padding, dilation, groups, channels_last = arguments
-    x, w, y = (tuple(shape) for shape in direction.by_name(first, second, (0, 0, *size)))
-    n = first[0]
+    x, w, y = (tuple(shape) for shape in direction.by_name(first.shape, second.shape, (0, 0, *size)))
+    n = first.shape[0]
     c = w[1] * groups if direction is Direction.BACKWARD_DATA else x[1]
     k = w[0] if direction is Direction.FORWARD else y[1]
     geometry = Geometry(n, c, k, groups, x[2:], w[2:], y[2:], tuple(stride), tuple(dilation), tuple(padding))
@@ -211,16 +211,14 @@ def result_shape(call: Call) -> Sizes:
     return call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[2]
 
 
-def checked_call(direction: Direction, first: Tensor, second: Tensor, *arguments: Any) -> Call:
+def check_operands(call: Call, first: Tensor, second: Tensor) -> None:
     """Anyone can call an operator, and kernels trust their arguments."""
-    call = call_of(direction, first.shape, second.shape, *arguments)
     alike = first.dtype == second.dtype and first.device == second.device and has_kernels(first)
     if not (alike and _is_consistent(call, first.shape, second.shape)):
         raise RuntimeError(
-            f"miconv::conv_{direction}: {list(first.shape)} of {first.dtype} on {first.device} and "
+            f"miconv::conv_{call.direction}: {list(first.shape)} of {first.dtype} on {first.device} and "
             f"{list(second.shape)} of {second.dtype} on {second.device} are not operands of {call.geometry}"
         )
-    return call
 
 
 @functools.lru_cache(CACHED_CALLS)
@@ -244,7 +242,8 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
 
 def _define_direction(direction: Direction, operands: str) -> Any:
     def real(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
-        call, bias = checked_call(direction, first, second, *arguments[:6]), (*arguments, None)[6]
+        call, bias = call_of(direction, first, second, *arguments[:6]), (*arguments, None)[6]
+        check_operands(call, first, second)
         wanted = (result_shape(call)[1:2], first.dtype, first.device)
         if bias is not None and (bias.shape, bias.dtype, bias.device) != wanted:
             raise RuntimeError(
@@ -253,17 +252,17 @@ def _define_direction(direction: Direction, operands: str) -> Any:
         return compute(call, first, second, bias)
 
     def fake(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
-        call = call_of(direction, first.shape, second.shape, *arguments[:6])
+        call = call_of(direction, first, second, *arguments[:6])
         return first.new_empty_strided(
             result_shape(call), dense_strides(result_shape(call), call.channels_last)
         )
 
-    def flops(first: Sizes, second: Sizes, *arguments: Any, out_shape: Any = None) -> int:
+    def flops(first: Tensor, second: Tensor, *arguments: Any, out_val: Any = None) -> int:
         return call_of(direction, first, second, *arguments[:6]).geometry.flops
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         first, second = inputs[:2]
-        ctx.call = call_of(direction, first.shape, second.shape, *inputs[2:8])
+        ctx.call = call_of(direction, first, second, *inputs[2:8])
         ctx.save_for_backward(first, second)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -39,7 +39,7 @@ def constant_under_dynamo(function: Function) -> Function:
 
 def running_flop_registries() -> list[dict[Any, Any]]:
     """Each flop counter copies the table of formulas when it is made."""
-    counters = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+    counters: Any = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import functional
+from torch_miconv import functional, ops
 from torch_miconv.autograd import Call
 from torch_miconv.checks import check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
+from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
@@ -23,6 +24,8 @@ def run_chain(
 ) -> Result:
     x, weight = tensors[:2]
     if not (runs_eagerly(x, x if conv is None else weight) and _PLAIN_TYPES.issuperset(map(type, tensors))):
+        if ops.takes(*tensors) and (conv is None or x.dim() == weight.dim()):
+            return fused_ops.run(conv, chain, tensors, running)
         return _run_unfused(conv, chain, tensors, running)
     call = None
     if conv is not None:

@@ -21,11 +21,11 @@ def set_class(module: nn.Module, cls: type) -> None:
     module.__class__ = cls
 
 
-def derived_class(original: type, bases: tuple[type, ...], derive: Derive, **members: Any) -> type:
+def derived_class(original: Any, bases: tuple[type, ...], derive: Derive, **members: Any) -> type:
     """A subclass under the original's name. A pickle of it holds `derive` and the original."""
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg]
+        make, arguments, *state = original.__reduce_ex__(self, max(protocol, 2))
         if make is copyreg.__newobj__ and arguments[0] is cls:  # type: ignore[attr-defined]
             return (blank, (derive, original), *state)
         return (make, arguments, *state)

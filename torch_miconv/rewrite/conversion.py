@@ -5,9 +5,13 @@ import functools
 from collections.abc import Iterable
 from typing import TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_miconv import modules
+from torch_miconv.epilogue import Scalars
+from torch_miconv.fused.chain import Chain
+from torch_miconv.fused.composite import add_and_activate
+from torch_miconv.fusion import FusedConv
 from torch_miconv.rewrite.classes import class_of, derived_class, original_class, set_class
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -36,10 +40,12 @@ def convert(model: Model, *, exclude: Iterable[str] = ()) -> Model:
     excluded = _modules_under(model, [exclude] if isinstance(exclude, str) else exclude)
     for module in model.modules():
         if id(module) in excluded:
-            _restore(module)
+            revert_one(module)
             vars(module)[EXCLUDED] = True
             continue
         vars(module).pop(EXCLUDED, None)
+        if isinstance(module, FusedConv):
+            set_class(module, original_class(class_of(module)))
         if not is_convolution(module) or is_converted(module) or obstacle(module):
             continue
         if becomes := getattr(module, "cls_to_become", None):  # a lazy module changes class at its first call
@@ -52,7 +58,7 @@ def revert(model: Model) -> Model:
     """Undo `convert` and `fuse`, in place, and return `model`."""
     require_module(model)
     for module in model.modules():
-        _restore(module)
+        revert_one(module)
     return model
 
 
@@ -86,15 +92,35 @@ def converted_class(cls: type) -> type:
     return OURS.get(cls) or derived_class(cls, (cls, OURS[_stock_base(cls)]), converted_class)
 
 
+@functools.cache
+def stock_block_class(cls: type) -> type:
+    """A FusedConv that calls its modules in turn. Pickles refer to this function by name."""
+
+    def forward(self: FusedConv, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self.conv(x) if self.norm is None else self.norm(self.conv(x))
+        if residual is not None and not self.add_after_activation:
+            y = y + residual
+        if isinstance(self.activation, nn.Module):
+            y = self.activation(y)
+        elif nonlinearity := self._nonlinearity():
+            mode, *parameters = nonlinearity
+            y = add_and_activate(Chain(None, None, mode, Scalars(1.0, 1.0, 0.0, *parameters)), y, None)
+        return y + residual if residual is not None and self.add_after_activation else y
+
+    return derived_class(cls, (cls,), stock_block_class, forward=forward)
+
+
 def _stock_base(cls: type) -> type:
     return next(stock for stock in OURS if issubclass(cls, stock))
 
 
-def _restore(module: nn.Module) -> None:
+def revert_one(module: nn.Module) -> None:
     for name in (EXCLUDED, PLANS, "cls_to_become"):
         vars(module).pop(name, None)
     cls = class_of(module)
     stock = _STOCK.get(original_class(cls), original_class(cls))
+    if stock.forward is FusedConv.forward:  # type: ignore[attr-defined]
+        stock = stock_block_class(stock)
     if stock is not cls:
         set_class(module, stock)
 

@@ -1,16 +1,110 @@
 """What in a model runs on this package's kernels, what does not, and why."""
 
-from torch import nn
+from torch import fx, nn
 
-from torch_miconv.rewrite.conversion import EXCLUDED, is_converted, is_convolution, obstacle, require_module
+from torch_miconv.fused.block import reads_conv, reads_norm
+from torch_miconv.fusion import FusedConv
+from torch_miconv.rewrite.conversion import (
+    EXCLUDED,
+    PLANS,
+    is_converted,
+    is_convolution,
+    obstacle,
+    require_module,
+)
+from torch_miconv.rewrite.matcher import Match, find_chains
+from torch_miconv.rewrite.survey import is_norm, trace_with_tensors
+from torch_miconv.rewrite.values import NeedsArguments
 
 
 def report(model: nn.Module) -> str:
-    """Describe the present state of `model`, one line for each convolution."""
+    """Describe what a call of `model` would run now: a line for each chain, and for each layer in none."""
     require_module(model)
-    convs = {name: module for name, module in model.named_modules() if is_convolution(module)}
-    lines = [f"{sum(map(is_converted, convs.values()))} of {len(convs)} convolutions converted"]
-    for name, conv in convs.items():
-        why = "excluded" if EXCLUDED in vars(conv) else obstacle(conv) or "convert has not seen it"
-        lines.append(f"{name}: " + ("converted" if is_converted(conv) else f"stock: {why}"))
-    return "\n".join(lines)
+    names = {module: name or type(module).__name__ for name, module in model.named_modules()}
+    matches: list[Match] = []
+    unfused: dict[nn.Module, str] = {}
+    _survey(model, "", names, matches, unfused, set())
+
+    rows = [(match.nodes[0].meta["module"], _describe(match)) for match in matches]
+    in_chains = {node.meta["module"] for match in matches for node in match.nodes}
+    for block in (module for module in names if type(module).forward is FusedConv.forward):
+        parts = [block.conv] * reads_conv(block.conv) + [block.norm] * (
+            block.norm is not None and reads_norm(block.norm)
+        )
+        rows += [(part, "fused: FusedConv") for part in parts]
+        in_chains.update(parts)
+    for module, why in unfused.items():
+        if module not in in_chains and (is_convolution(module) or is_norm(module)):
+            rows.append((module, _describe_layer(module, why)))
+    order = {module: index for index, module in enumerate(names)}
+    rows = sorted((row for row in rows if row[0] in order), key=lambda row: order[row[0]])
+    width = max((len(names[module]) for module, _ in rows), default=0)
+
+    convs, norms = [list(filter(kind, names)) for kind in (is_convolution, is_norm)]
+    summary = (
+        f"{sum(is_converted(conv) or conv in in_chains for conv in convs)} of {len(convs)} convolutions "
+        f"converted; fused: {len(in_chains.intersection(norms))} of {len(norms)} batch norms, "
+        f"{sum(m.add is not None for m in matches)} adds, "
+        f"{sum(m.activation is not None for m in matches)} activations"
+    )
+    return "\n".join([summary, *(f"{names[module]:{width}}  {text}" for module, text in rows)])
+
+
+def _survey(
+    module: nn.Module,
+    why: str,
+    names: dict[nn.Module, str],
+    matches: list[Match],
+    unfused: dict[nn.Module, str],
+    inlined: set[nn.Module],
+) -> None:
+    """Collect the chains of the outermost plans, and for every module the reason that it may be in none."""
+    if module not in inlined and PLANS in vars(module):
+        result = trace_with_tensors(module)
+        if result.graph is not None:
+            # A forward may call the children of a Sequential itself, which then never runs its own plan.
+            matches += [m for m in find_chains(result.graph) if m.nodes[0].meta["module"] not in inlined]
+            inlined.update(result.inlined)
+            unfused.update({child: f"it {reason}" for child, reason in result.called.items()})
+            why = f"{names[module]} does not call it in this mode"
+        elif isinstance(result.refusal, NeedsArguments):
+            why = f"{names[module]} takes a list, and is traced when it is called"
+        else:
+            why = f"{names[module]} {result.refusal}"
+    elif module not in inlined and any(is_convolution(c) or is_norm(c) for c in _direct_layers(module)):
+        refusal = None if isinstance(module, fx.GraphModule) else trace_with_tensors(module).refusal
+        why = f"{names[module]} {refusal}; torch.compile(backend='miconv') may fuse it" if refusal else ""
+    unfused.setdefault(module, why)
+    for child in module.children():
+        _survey(child, why, names, matches, unfused, inlined)
+
+
+def _direct_layers(module: nn.Module) -> list[nn.Module]:
+    """The children that its forward calls itself, those in a ModuleList or the like included."""
+    if type(module).forward is nn.Module.forward:
+        return []
+    layers = list(module.children())
+    for layer in layers:
+        if type(layer).forward is nn.Module.forward:
+            layers += layer.children()
+    return layers
+
+
+def _describe(match: Match) -> str:
+    activation = match.activation.nonlinearity.mode if match.activation else None
+    tail = (activation, match.add and "add") if match.add_after else (match.add and "add", activation)
+    steps = list(filter(None, (match.conv and "conv", match.norm and "batch norm", *tail)))
+    text = "converted" if steps == ["conv"] else "fused: " + " + ".join(map(str, steps))
+    return f"{text}; no further, as {match.obstacle}" if match.obstacle else text
+
+
+def _describe_layer(module: nn.Module, why: str) -> str:
+    if EXCLUDED in vars(module):
+        return "stock: excluded"
+    if is_converted(module):
+        return f"converted; not fused: {why}" if why else "converted"
+    if is_convolution(module):
+        return f"stock: {obstacle(module) or 'convert has not seen it'}"
+    if isinstance(module, nn.SyncBatchNorm):
+        return "stock: its statistics are shared between processes"
+    return f"stock: {why or 'fuse has not seen it'}"

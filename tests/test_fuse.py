@@ -1,0 +1,289 @@
+"""What a fused model keeps of its stock self, and how it follows later edits."""
+
+import copy
+import inspect
+import io
+import pickle
+
+import pytest
+import torch
+from networks import FAMILIES, assert_same_state, is_fused, lively, operators, train_step
+from reference import assert_close
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+
+import torch_miconv as mc
+from torch_miconv.rewrite import fusing
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU6())
+        self.conv, self.norm, self.act = nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.LeakyReLU(0.1)
+
+    def forward(self, x, gain=1, *, shortcut=None):
+        return self.act(self.norm(self.conv(self.stem(x))) + (x if shortcut is None else shortcut)) * gain
+
+
+@pytest.fixture
+def pair(device):
+    stock = lively(Block()).to(device, torch.float64)
+    return mc.fuse(copy.deepcopy(stock)), stock, torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64)
+
+
+def assert_alike(model, stock, x):
+    for training in (True, False):
+        assert_close(train_step(model.train(training), x), train_step(stock.train(training), x), 1e-10)
+        assert_same_state(model, stock, 1e-10)
+
+
+def test_the_model_keeps_its_identity():
+    model = Block()
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    assert mc.fuse(mc.fuse(model)) is model
+    assert isinstance(model, Block) and type(model).__mro__[1] is Block
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == keys
+    assert inspect.signature(model.forward) == inspect.signature(Block().forward)
+    assert repr(model) == repr(Block())
+
+
+def test_revert_leaves_no_trace():
+    model = mc.revert(mc.fuse(Block(), exclude=["stem"]))
+    for module, stock in zip(model.modules(), Block().modules(), strict=True):
+        assert type(module) is type(stock) and vars(module).keys() == vars(stock).keys()
+
+
+def test_revert_makes_a_hand_written_block_stock():
+    block = lively(mc.FusedConv(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), "silu", add_after_activation=True))
+    x = torch.randn(2, 4, 3, 3)
+    expected = block(x, x)
+    assert "fused: FusedConv" in mc.report(block)
+    assert_close(mc.revert(block)(x, x), expected)
+    assert not any(name.startswith("miconv") for name in operators(block, x, x))
+    assert type(mc.convert(pickle.loads(pickle.dumps(block)))) is mc.FusedConv
+
+
+def test_arguments_reach_the_plan(pair):
+    model, stock, x = pair
+    for args, kwargs in (((), {}), ((2,), {}), ((x,), {}), ((), {"shortcut": x * 2}), ((), {"gain": 0.5})):
+        assert_close(model(x, *args, **kwargs), stock(x, *args, **kwargs))
+        assert is_fused(model, x, *args, **kwargs)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'loss'"):
+        model(x, loss=1)
+
+
+def test_an_argument_that_always_changes_is_not_traced_each_time(pair, monkeypatch):
+    model, stock, x = pair
+    traces = []
+    monkeypatch.setattr(fusing, "trace", lambda *a, trace=fusing.trace: traces.append(a[0]) or trace(*a))
+    for gain in range(30):
+        assert_close(model(x, gain), stock(x, gain))
+    assert traces.count(model) == fusing.KEPT_PLANS
+
+
+def test_checkpoints_move_both_ways(pair):
+    model, stock, x = pair
+    for source, target in ((model, stock), (stock, model)):
+        train_step(source.train(), x, torch.optim.SGD(source.parameters(), 0.1))
+        torch.save(source.state_dict(), file := io.BytesIO())
+        file.seek(0)
+        target.load_state_dict(torch.load(file), strict=True)
+        assert_close(model.eval()(x), stock.eval()(x))
+
+
+def fused_adamw_step(model):
+    for parameter in model.parameters():
+        parameter.grad = parameter.detach().cos()
+    torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+
+
+def replace_conv(model):
+    torch.manual_seed(3)
+    model.conv = nn.Conv2d(4, 4, 3, padding=1).to(model.conv.weight)
+
+
+def add_spectral_norm(model):
+    torch.manual_seed(3)
+    parametrizations.spectral_norm(model.conv)
+
+
+EDITS = {
+    "fused_adamw": fused_adamw_step,
+    "data": lambda m: (m.conv.weight.data.mul_(2), m.norm.running_mean.data.add_(1)),
+    "new_parameter": lambda m: setattr(m.conv, "bias", nn.Parameter(m.conv.weight.new_ones(4))),
+    "slope": lambda m: setattr(m.act, "negative_slope", 0.5),
+    "eps": lambda m: setattr(m.norm, "eps", 0.5),
+    "no_momentum": lambda m: setattr(m.norm, "momentum", None),
+    "no_tracking": lambda m: setattr(m.norm, "track_running_stats", False),
+    "padding_mode": lambda m: setattr(m.stem[0], "padding_mode", "reflect"),
+    "activation": lambda m: setattr(m, "act", nn.Softsign()),
+    "conv": replace_conv,
+    "appended": lambda m: m.stem.append(nn.Tanh()),
+    "instance_forward": lambda m: setattr(m.stem, "forward", torch.sin),
+    "forward_hook": lambda m: m.norm.register_forward_hook(lambda module, args, y: y * 2),
+    "pre_hook": lambda m: m.stem[2].register_forward_pre_hook(lambda module, args: args[0] - 1),
+    "backward_hook": lambda m: m.conv.register_full_backward_hook(lambda module, dx, dy: (dx[0] * 2,)),
+    "pruning": lambda m: prune.l1_unstructured(m.conv, "weight", 0.5),
+    "weight_norm": lambda m: parametrizations.weight_norm(m.conv),
+    "spectral_norm": add_spectral_norm,
+    "part_reverted": lambda m: mc.revert(m.stem),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_results_follow_an_edit(pair, edit):
+    assert_alike(*pair)
+    for each in pair[:2]:
+        EDITS[edit](each)
+    assert_alike(*pair)
+
+
+def test_hooks_for_all_modules_fire_and_fusion_resumes(pair):
+    model, _, x = pair
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: seen.append(module)):
+        model(x)
+    assert set(seen) == set(model.modules())
+    with model.norm.register_forward_hook(lambda *args: None):
+        assert "has a hook" in mc.report(model) and not is_fused(model, x)
+    assert "has a hook" not in mc.report(model) and is_fused(model, x)
+
+
+def test_a_patched_class_counts(pair, monkeypatch):
+    assert_alike(*pair)
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda self, x: x * 3)
+    assert_alike(*pair)
+
+
+def test_a_norm_in_eval_mode_inside_a_training_model(pair):
+    model, stock, x = pair
+    model.norm.eval(), stock.norm.eval()
+    assert_close(train_step(model, x), train_step(stock, x))
+    assert_same_state(model, stock, 1e-10)
+    assert is_fused(model, x)
+
+
+def test_a_wrong_rank_raises_as_in_stock_and_moves_no_statistic(pair):
+    model, stock, x = pair
+    for each in (model, stock):
+        with pytest.raises(ValueError, match=r"expected 4D input \(got 3D input\)"):
+            each(x[0])
+    assert_same_state(model, stock, 0)
+
+
+def test_excluded_modules_and_sync_batch_norm_stay_stock():
+    model = Block()
+    model.norm = nn.SyncBatchNorm(4)
+    stock, x = copy.deepcopy(lively(model).eval()), torch.randn(2, 4, 5, 5)
+    names = operators(mc.fuse(mc.fuse(model), exclude=["stem"]), x)
+    assert (names.count("aten::conv2d"), names.count("aten::batch_norm")) == (1, 2)
+    assert_close(model(x), stock(x))
+    assert mc.report(model).splitlines()[1:] == [
+        "stem.0  stock: excluded",
+        "stem.1  stock: excluded",
+        "conv    converted",
+        "norm    stock: its statistics are shared between processes",
+    ]
+
+
+def replicated(model):
+    """As DataParallel copies a model."""
+    replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+    for module, replica in replicas.items():
+        replica._modules.update({name: replicas[child] for name, child in module._modules.items()})
+        for name, parameter in module._parameters.items():
+            setattr(replica, name, None if parameter is None else parameter * 2)
+    return replicas[model]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_fused_and_uses_its_own_modules(pair, duplicate):
+    assert_alike(*pair)
+    model, stock = duplicate(pair[0]), duplicate(pair[1])
+    model.act.negative_slope = stock.act.negative_slope = 0.7
+    assert_alike(model, stock, pair[2])
+    assert isinstance(model, Block) and is_fused(model, pair[2])
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_replica_uses_its_own_weights(pair, freeze):
+    model, stock, x = mc.fuse(pair[0].eval(), freeze), pair[1].eval(), pair[2]
+    with torch.no_grad():
+        model(x)
+        assert_close(replicated(model)(x), replicated(stock)(x), 1e-10)
+
+
+def test_a_pickle_holds_no_plan(pair):
+    model, _, x = pair
+    before = len(pickle.dumps(model))
+    model(x)
+    assert len(pickle.dumps(model)) == before
+
+
+def test_a_slice_of_a_fused_sequential_works(pair):
+    model, stock, x = pair
+    assert_close(model.stem[:2](x), stock.stem[:2](x))
+
+
+def test_functions_fuse_as_modules_do(device):
+    class Functional(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.scale = nn.Parameter(torch.randn(4, 2, 3)), nn.Parameter(torch.randn(4))
+            self.register_buffer("mean", torch.zeros(4))
+            self.register_buffer("variance", torch.ones(4))
+
+        def forward(self, x):
+            y = F.conv_transpose1d(x, self.weight, padding=[1], groups=x.shape[1] // 2)
+            y = F.batch_norm(y, self.mean, self.variance, self.scale, training=self.training)
+            return torch.add(x, F.gelu(y, approximate="tanh"))
+
+    stock = Functional().to(device, torch.float64)
+    model, x = mc.fuse(copy.deepcopy(stock)), torch.randn(2, 4, 6, device=device, dtype=torch.float64)
+    assert_alike(model, stock, x)
+    assert "fused: conv + batch norm + gelu_tanh + add" in mc.report(model)
+
+
+@torch.no_grad()
+def test_freezing_snapshots_the_weights(pair):
+    model, stock, x = mc.fuse(pair[0], freeze=True).eval(), pair[1].eval(), pair[2]
+    assert_close(model(x), before := stock(x), 1e-10)
+    for each in (model, stock):
+        each.conv.weight.data.mul_(2)
+    assert_close(model(x), before, 1e-10)
+    assert_close(mc.fuse(model, freeze=True)(x), stock(x), 1e-10)
+
+
+@pytest.mark.parametrize(
+    "thaw",
+    [
+        lambda m: m.train().eval(),
+        lambda m: m.stem.train().eval(),
+        lambda m: m.load_state_dict(m.state_dict()),
+        lambda m: m.conv.load_state_dict(m.conv.state_dict()),
+        lambda m: m.to(torch.float64),
+    ],
+)
+@torch.no_grad()
+def test_the_snapshot_is_dropped(pair, thaw):
+    model, stock, x = mc.fuse(pair[0].eval(), freeze=True), pair[1].eval(), pair[2]
+    model(x)
+    for each in (model, stock):
+        each.conv.weight.data.mul_(2)
+        thaw(each)
+    assert_close(model(x), stock(x), 1e-10)
+
+
+def test_a_frozen_model_still_gives_gradients_and_follows_autocast(device):
+    stock = lively(FAMILIES["unet"]()).to(device).eval()
+    model, x = mc.fuse(copy.deepcopy(stock), freeze=True), torch.randn(1, 3, 8, 8, device=device)
+    for enabled in (True, False, True):
+        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled):
+            y, expected = model(x), stock(x)
+        assert y.dtype == expected.dtype
+        assert_close(y, expected, 1e-2 if enabled else 1e-5)
+    train_step(model, x), train_step(stock, x)
+    assert_same_state(model, stock, 1e-4)

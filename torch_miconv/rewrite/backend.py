@@ -1,0 +1,44 @@
+"""`torch.compile(model, backend="miconv")`: our operators for the chains, and Inductor for the rest."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_miconv.rewrite.lowering import lower
+from torch_miconv.rewrite.matcher import find_chains
+from torch_miconv.rewrite.steps import takes_constants
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The backend. `mode` and `options` are Inductor's, and hold for this graph alone."""
+    from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+
+    patches = {**list_mode_options(mode or "default"), **(options or {})}
+    return compile_fx(lower_graph(module), example_inputs, config_patches=patches)  # type: ignore[return-value]
+
+
+def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """Fuse the chains of a graph from Dynamo, where a training batch norm is still one node."""
+    for part in module.modules():  # a checkpointed region or a branch is a graph of its own
+        if isinstance(part, fx.GraphModule):
+            for node in filter(takes_constants, part.graph.nodes):
+                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _specialized)
+            for match in find_chains(part.graph):
+                lower(match)
+            part.recompile()
+    return module
+
+
+def _specialized(node: fx.Node) -> Any:
+    """With dynamic shapes Dynamo makes a module's floats symbolic too. Reading one guards on its value."""
+    example = node.meta.get("example_value")
+    return float(example) if isinstance(example, torch.SymFloat) else node

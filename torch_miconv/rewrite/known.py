@@ -1,0 +1,103 @@
+"""The functions that a trace knows: those it records, those it runs, and those it replaces.
+
+Other packages' functions are known by name, so that none of those packages is imported.
+"""
+
+import itertools
+import math
+import operator
+from collections import OrderedDict
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Functions of plain values: recorded when an argument is symbolic, and otherwise run.
+ARITHMETIC = frozenset(
+    (abs, bool, float, int, len, max, min, round, operator.index, math.ceil, math.floor, math.log, math.sqrt)
+)
+# Functions that only rearrange their arguments, and so run on stand-ins as on the real objects.
+STRUCTURAL = frozenset(
+    (all, any, dict, enumerate, iter, list, map, next, range, reversed, slice, sorted, str, sum, tuple, zip,
+     OrderedDict, itertools.chain, itertools.islice, itertools.repeat)
+)  # fmt: skip
+# Queries of PyTorch's ambient state, whose answers are checked again at each call.
+AMBIENT = frozenset(
+    (torch.is_grad_enabled, torch.is_autocast_enabled, torch.jit.is_scripting, torch.jit.is_tracing)
+)
+
+_OPERATION_MODULES = (
+    "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._C._fft", "torch._C._linalg",
+    "torch._C._special", "torch_miconv.functional",
+)  # fmt: skip
+_OTHER_OPERATIONS = ("torch._assert", "timm.layers.padding.pad_same", f"{__name__}.batch_norm_layer")
+
+
+def qualified_name(function: FunctionType) -> str:
+    """Where a Python function was written. Unlike `__qualname__`, a wrapper does not inherit it."""
+    return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+
+
+def is_operation(function: Any) -> bool:
+    """Whether this is a function of tensors that depends on its arguments alone, or draws random numbers."""
+    if isinstance(function, FunctionType) and qualified_name(function) in _OTHER_OPERATIONS:
+        return True
+    if not isinstance(function, BuiltinFunctionType | FunctionType) or function.__name__.startswith("_"):
+        return False
+    native = getattr(torch._C._VariableFunctions, function.__name__, None)
+    return function is native or function.__module__ in _OPERATION_MODULES
+
+
+def batch_norm_layer(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    count: Tensor | None,
+    ranks: tuple[int, ...] | None,
+) -> Tensor:
+    """In a graph, all that a batch-norm module does: F.batch_norm, the counter and the check of the rank."""
+    raise NotImplementedError("every such node is lowered to a fused block")
+
+
+def _batch_norm(self: Any, input: Tensor) -> Tensor:
+    ranks = self._check_input_dim(input)
+    tracking = self.training and self.track_running_stats
+    mean, variance = (self.running_mean, self.running_var) if tracking or not self.training else (None, None)
+    training = self.training or (self.running_mean is None and self.running_var is None)
+    count, momentum = (self.num_batches_tracked, self.momentum) if tracking else (None, 0.0)
+    if count is None and momentum is None:
+        momentum = 0.0
+    return batch_norm_layer(
+        input, mean, variance, self.weight, self.bias, training, momentum, self.eps, count, ranks
+    )
+
+
+def _frozen_batch_norm(self: Any, x: Tensor) -> Tensor:
+    y = batch_norm_layer(
+        x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps, None, (4,)
+    )
+    if torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return y.type_as(self.weight)  # as the original's arithmetic promotes it
+    return y
+
+
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "torch.nn.modules.batchnorm._BatchNorm.forward": _batch_norm,
+    "torch.nn.modules.batchnorm.BatchNorm1d._check_input_dim": lambda self, x: (2, 3),
+    "torch.nn.modules.batchnorm.BatchNorm2d._check_input_dim": lambda self, x: (4,),
+    "torch.nn.modules.batchnorm.BatchNorm3d._check_input_dim": lambda self, x: (5,),
+    "torch.nn.modules.container.ModuleList.__getitem__": lambda self, at: list(self._modules.values())[at],
+    "timm.layers.norm_act.BatchNormAct2d.forward": lambda self, x: self.act(self.drop(_batch_norm(self, x))),
+    "timm.layers.norm_act.FrozenBatchNormAct2d.forward": (
+        lambda self, x: self.act(self.drop(_frozen_batch_norm(self, x)))
+    ),
+    "torchvision.ops.misc.FrozenBatchNorm2d.forward": _frozen_batch_norm,
+    "torchvision.utils._log_api_usage_once": lambda function: None,
+}
