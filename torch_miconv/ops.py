@@ -266,9 +266,9 @@ def _define_direction(direction: Direction, operands: str) -> Any:
         ctx.save_for_backward(first, second)
 
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
+        (first, second), wanted = ctx.saved_tensors, ctx.needs_input_grad
         gradient = in_format_of(ctx.call.channels_last, gradient)
-        gradients = operand_gradients(ctx.call, *ctx.saved_tensors, gradient, wanted[:2], convolve)
+        gradients = operand_gradients(ctx.call, first, second, gradient, wanted[:2], convolve)
         bias = [gradient.sum((0, *range(2, gradient.dim()))) if want else None for want in wanted[8:]]
         return *gradients, *[None] * 6, *bias
 
