@@ -10,7 +10,8 @@ from reference import DTYPES, assert_close, in_float64
 from torch import nn
 
 import torch_miconv as mc
-from torch_miconv.fused.chain import nonlinearity_of
+from torch_miconv.fused.chain import Chain, ConvSettings, Tensors, nonlinearity_of
+from torch_miconv.fused.function import run_forking_chain
 from torch_miconv.fusion import Activation
 
 NORMS = ("none", "inference", "training")
@@ -116,6 +117,23 @@ def test_second_derivatives(device, mode, norm):
             *(penalty_gradients(block, x, add) for block in (fused, unfused)), strict=True
         ):
             torch.testing.assert_close(ours, exact, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_forked_input_gets_both_gradients_from_one_kernel(device, transposed):
+    x, weight = (
+        randn(shape, device, torch.float64).requires_grad_() for shape in ((2, 3, 4, 4), (3, 3, 3, 3))
+    )
+    conv = ConvSettings(padding=1, output_padding=0 if transposed else None)
+
+    def block(x, weight):
+        y, branch = run_forking_chain(conv, Chain(activation="tanh"), Tensors(x, weight))
+        return y * branch
+
+    assert torch.autograd.gradcheck(block, (x, weight), fast_mode=True)
+    assert torch.autograd.gradgradcheck(block, (x, weight), fast_mode=True)
+    y = block(x, weight).sum()
+    assert not profiled(y.backward)[1] & {"add", "add_"}
 
 
 def test_second_derivatives_rerun_no_convolution(device):

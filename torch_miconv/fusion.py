@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -91,9 +92,10 @@ class _ActivationOp(_Op):
     gamma: float | None = None
 
     def _nonlinearity(self) -> Nonlinearity:
-        given = {name: getattr(self, name) for name in Nonlinearity._fields[1:]}
-        function = nonlinearity_named(self.mode)._replace(
-            **{k: float(v) for k, v in given.items() if v is not None}
+        mode, *defaults = nonlinearity_named(self.mode)
+        pairs = zip((self.alpha, self.beta, self.gamma), defaults, strict=True)
+        function = Nonlinearity(
+            mode, *(float(default if given is None else given) for given, default in pairs)
         )
         check_bounds(type(self).__name__, function)
         return function
@@ -212,9 +214,9 @@ class FusedConv(nn.Module):
             raise TypeError(f"FusedConv: conv must be a convolution module, not {conv!r}")
         if not isinstance(norm, nn.Module | None):
             raise TypeError(f"FusedConv: norm must be a module or None, not {norm!r}")
-        self.conv = conv
+        self.conv: Any = conv
         self.norm = norm
-        self.activation = activation
+        self.activation: Any = activation
         self.add_after_activation = add_after_activation
         if not isinstance(activation, nn.Module):
             self._nonlinearity()

@@ -53,7 +53,7 @@ class Running(NamedTuple):
 
     mean: Tensor
     variance: Tensor
-    count: Tensor | None  # of batches
+    count: Tensor | None  # type: ignore[assignment]  # of batches
     momentum: float | None  # None gives every batch the same weight, and needs `count`
 
 

@@ -22,6 +22,7 @@ Wanted = Sequence[bool]  # for each of Tensors, whether its gradient is needed
 
 _SCALE = Tensors._fields.index("scale")
 WITH_MOMENTS = Epilogue(statistics=True)
+_WITH_RESIDUAL = Epilogue(add="before")
 _NOTHING = Evidence()
 
 
@@ -82,7 +83,8 @@ def _epilogue_inputs(
     chain: Chain, tensors: Tensors, shape: Sizes, like: Tensor, channels_last: bool, keep_sums: bool = False
 ) -> tuple[Epilogue, list[Tensor]]:
     """The epilogue that does the chain, and its checked inputs."""
-    inputs, dtypes = [], []
+    inputs: list[Tensor] = []
+    dtypes: list[torch.dtype | None] = []
     channels, device = shape[1], like.device
     for name, vector in zip(CHANNEL_VECTORS, tensors[2:7], strict=False):
         if vector is None:
@@ -263,16 +265,36 @@ def tail_backward(
     return Tensors(dx, None, dbias, dscale, dshift, None, None, t)
 
 
+def joined_input_gradient(call: Call, gradient: Tensor, weight: Tensor, joining: Tensor) -> Tensor:
+    """The gradient of a convolution's input, plus another of the same shape and dtype."""
+    direction = Direction.BACKWARD_DATA if call.direction is Direction.FORWARD else Direction.FORWARD
+    inputs = (gradient, weight, dense(joining, call.channels_last))
+    return launch_for(direction, call.geometry, inputs, call.channels_last, _WITH_RESIDUAL, call.options)(
+        inputs
+    )[0]
+
+
 def backward(
-    call: Call | None, chain: Chain, tensors: Tensors, result: Forward, gradient: Tensor, wanted: Wanted
+    call: Call | None,
+    chain: Chain,
+    tensors: Tensors,
+    result: Forward,
+    gradient: Tensor,
+    wanted: Wanted,
+    joining: Tensor | None = None,
 ) -> Tensors:
-    """The wanted gradients, given what `kept` left."""
+    """The wanted gradients, given what `kept` left. With a convolution, `joining` is added to that of x."""
     channels_last = None if call is None else call.channels_last
     dx, dweight, *vectors, dresidual = tail_backward(chain, tensors, result, gradient, wanted, channels_last)
     if dx is None:
         dx = gradient
     if call is not None:
-        dx, dweight = operand_gradients(call, tensors.x, tensors.weight, dx, (wanted[0], wanted[1]))
+        dz = dx
+        dx, dweight = operand_gradients(
+            call, tensors.x, tensors.weight, dz, (wanted[0] and joining is None, wanted[1])
+        )
+        if joining is not None:
+            dx = joined_input_gradient(call, dz, tensors.weight, joining)
     if dresidual is None and wanted[-1]:
         dresidual = gradient
-    return Tensors(dx if wanted[0] else None, dweight, *vectors, dresidual)
+    return Tensors._make((dx if wanted[0] else None, dweight, *vectors, dresidual))

@@ -19,8 +19,23 @@ _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 Result = tuple[Tensor, Tensor | None]  # y, and the batch's statistics as in Forward
 
 
-def run_chain(
+def run_forking_chain(
     conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None = None
+) -> tuple[Tensor, Tensor]:
+    """y, and a stand-in for x to give to its later readers, which must not write to it.
+
+    Their gradient joins the chain's own in the convolution's epilogue, which spares autograd an addition.
+    """
+    branch = [tensors.x]
+    return run_chain(conv, chain, tensors, running, branch)[0], branch[0]
+
+
+def run_chain(
+    conv: ConvSettings | None,
+    chain: Chain,
+    tensors: Tensors,
+    running: Running | None = None,
+    branch: list[Tensor] | None = None,
 ) -> Result:
     x, weight = tensors[:2]
     if not (runs_eagerly(x, x if conv is None else weight) and _PLAIN_TYPES.issuperset(map(type, tensors))):
@@ -50,7 +65,11 @@ def run_chain(
             return _run_unfused(conv, chain, tensors, running)
         if True in wanted:
             result = compute.forward(call, chain, tensors, wanted, running)
-            return _Fused.apply((call, chain, wanted, result), *tensors), result.statistics
+            run = (call, chain, wanted, result)
+            if branch and branch[0] is x and call is not None and wanted[0]:
+                y, branch[0] = _Forked.apply(run, *tensors)
+                return y, result.statistics
+            return _Fused.apply(run, *tensors), result.statistics
     result = compute.forward(call, chain, tensors, None, running)
     return result.y, result.statistics
 
@@ -94,7 +113,26 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        tensors, result = Tensors._make(saved[:8]), Forward._make(saved[8:])
         backward = recorded_backward if torch.is_grad_enabled() else compute.backward
-        return None, *backward(ctx.call, ctx.chain, tensors, result, gradient, ctx.needs_input_grad[1:])
+        return None, *backward(ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
+
+
+class _Forked(torch.autograd.Function):
+    """The same, and x passes through it as a second result."""
+
+    @staticmethod
+    def forward(ctx: Any, run: tuple[Call, Chain, Wanted, Forward], *tensors: Any) -> tuple[Tensor, Tensor]:
+        return _Fused.forward(ctx, run, *tensors), tensors[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, joining: Tensor) -> tuple[Tensor | None, ...]:
+        arguments = (ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
+        if not torch.is_grad_enabled():
+            return None, *compute.backward(*arguments, joining)
+        dx, *others = recorded_backward(*arguments)
+        return None, dx + joining, *others
+
+
+def _saved(ctx: Any) -> tuple[Tensors, Forward]:
+    saved = ctx.saved_tensors
+    return Tensors._make(saved[: len(Tensors._fields)]), Forward._make(saved[len(Tensors._fields) :])

@@ -38,7 +38,7 @@ class CompiledPlan:
                 x = vars(stage).pop("example")
                 self._stages.append(stage)
         further = [name for stage in self._stages for name in stage.results]
-        self._results = collections.namedtuple("Results", ["output", *further]) if further else None  # type: ignore[misc]
+        self._results = collections.namedtuple("Results", ["output", *further]) if further else None
 
     @contextlib.contextmanager
     def _as_compiled(self, x: Tensor) -> Iterator[None]:

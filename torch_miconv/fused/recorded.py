@@ -46,7 +46,7 @@ def recorded_backward(
         z = _Convolved.apply(call, z, leaves.weight, zeros if result.sums is None else result.sums)
     normalized, _ = composite.normalize(chain, leaves._replace(x=z))
     y = composite.add_and_activate(chain, normalized, leaves.residual, _closed(result, gradient))
-    sources = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
+    sources: list[Any] = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
     gradients = iter(torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=True))
     return Tensors._make(next(gradients) if want else None for want in wanted)
 

@@ -109,7 +109,7 @@ class Stage(abc.ABC):
         """Refuse arguments that are wrong together."""
 
     @abc.abstractmethod
-    def run(self, x: Tensor, values: Values) -> tuple[Tensor | None, ...]:
+    def run(self, x: Tensor, values: Values) -> tuple[Any, ...]:
         """The result, and then those that `results` names."""
 
 
@@ -144,7 +144,7 @@ class ForwardStage(Stage):
             batch = Batch(moment_rows, (wide, wide) if "momentum" in taken else None) if training else None
             self.launches.append(passes.forward_launch(self.frame, epilogue, batch, False))
 
-    def run(self, x: Tensor, values: Values) -> tuple[Tensor | None, ...]:
+    def run(self, x: Tensor, values: Values) -> tuple[Any, ...]:
         vectors = [self._flat(values.get(name), 0) for name in CHANNEL_VECTORS]
         tensors = Tensors._make(
             (self._flat(x), values.get("weight"), *vectors, self._flat(values.get("residual")))
@@ -192,7 +192,7 @@ class BackwardStage(Stage):
             raise ValueError(f"{step.label}: this {mode} has no derivative from its output. Give its input.")
 
     @torch.no_grad()
-    def run(self, x: Tensor, values: Values) -> tuple[Tensor | None, ...]:
+    def run(self, x: Tensor, values: Values) -> tuple[Any, ...]:
         scale, shift, input = values.get("scale"), values.get("shift"), values.get("input")
         output = values.get("output") if input is None else None
         wanted = Gradients(
@@ -212,15 +212,17 @@ class BackwardStage(Stage):
         return (dx, dscale, dshift, t)[: 1 + len(self.results)]
 
     def _launch(
-        self, dy: Tensor, values: Values, input: Tensor | None, output: Tensor | None, wanted: Gradients
+        self, gradient: Tensor, values: Values, input: Tensor | None, output: Tensor | None, wanted: Gradients
     ) -> list[Tensor]:
         frame, scalars = self.frame._replace(threads=torch.get_num_threads()), _scalars(values)
         if output is not None and self.activation in ("clipped_relu", "clamp"):
-            alpha, beta = torch.tensor((scalars.alpha, scalars.beta), dtype=dy.dtype, device="cpu").tolist()
+            alpha, beta = torch.tensor(
+                (scalars.alpha, scalars.beta), dtype=frame.dtype, device="cpu"
+            ).tolist()
             scalars = scalars._replace(alpha=alpha, beta=beta)  # the bounds as the output holds them
         dy, x, output, input = [
             None if tensor is None else dense(self._flat(tensor), frame.channels_last)
-            for tensor in (dy, values.get("x"), output, input)
+            for tensor in (gradient, values.get("x"), output, input)
         ]
         statistics = None
         if x is not None and values["saved_mean"] is None:
