@@ -5,6 +5,10 @@ from collections.abc import Sequence
 Sizes = tuple[int, ...]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def _fastest_first(rank: int, channels_last: bool) -> Sequence[int]:
     return (1, *range(rank - 1, 1, -1), 0) if channels_last else range(rank - 1, -1, -1)
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.selection.dispatch import launch_for
 
 Wanted = Sequence[bool]  # for each of Tensors, whether its gradient is needed
+Packed = dict[Hashable, Tensor]
 
 _SCALE = Tensors._fields.index("scale")
 WITH_MOMENTS = Epilogue(statistics=True)
@@ -115,6 +116,7 @@ def forward(
     tensors: Tensors,
     wanted: Wanted | None = None,
     running: Running | None = None,
+    packed: Packed | None = None,
 ) -> Forward:
     """Run a chain whose result is not empty. Nothing is changed but `running`, and that only on success."""
     x, weight = tensors[:2]
@@ -128,7 +130,9 @@ def forward(
     epilogue, given = _epilogue_inputs(chain, tensors, shape, x, channels_last, in_epilogue and evidence.x)
     if call is not None and in_epilogue:
         inputs = (x, weight, *given)
-        launch = launch_for(call.direction, call.geometry, inputs, channels_last, epilogue, call.options)
+        launch = launch_for(
+            call.direction, call.geometry, inputs, channels_last, epilogue, call.options, packed
+        )
         return Forward(*launch(inputs, chain.scalars))
 
     buffers = _buffers(running, shape[1], x.device) if running else ()

@@ -11,7 +11,7 @@ from torch_miconv.checks import check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
-from torch_miconv.fused.compute import Forward, Wanted
+from torch_miconv.fused.compute import Forward, Packed, Wanted
 from torch_miconv.fused.recorded import recorded_backward
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -27,7 +27,7 @@ def run_forking_chain(
     Their gradient joins the chain's own in the convolution's epilogue, which spares autograd an addition.
     """
     branch = [tensors.x]
-    return run_chain(conv, chain, tensors, running, branch)[0], branch[0]
+    return run_chain(conv, chain, tensors, running, branch=branch)[0], branch[0]
 
 
 def run_chain(
@@ -35,8 +35,10 @@ def run_chain(
     chain: Chain,
     tensors: Tensors,
     running: Running | None = None,
+    packed: Packed | None = None,
     branch: list[Tensor] | None = None,
 ) -> Result:
+    """`packed` is as in `launch_for`, for a frozen weight. `branch` belongs to `run_forking_chain`."""
     x, weight = tensors[:2]
     if not (runs_eagerly(x, x if conv is None else weight) and _PLAIN_TYPES.issuperset(map(type, tensors))):
         if ops.takes(*tensors) and (conv is None or x.dim() == weight.dim()):
@@ -50,6 +52,7 @@ def run_chain(
         call, cast_x, cast_weight, _ = check_call(x.dim() - 2, x, weight, None, *conv)
         if cast_x is not x or cast_weight is not weight:
             tensors = Tensors(cast_x, cast_weight, *tensors[2:])
+            packed = packed if cast_weight is weight else None
     x, residual = tensors.x, tensors.residual
     shape = compute.result_shape(call, x)
     if 0 in shape or not 2 <= len(shape) <= 5:
@@ -57,7 +60,7 @@ def run_chain(
     if residual is not None and (residual.shape != shape or residual.dtype != x.dtype):
         _check_broadcast(residual, shape, x.device)
         head = chain._replace(add=None, activation="identity")
-        y, statistics = run_chain(conv, head, tensors._replace(residual=None), running)
+        y, statistics = run_chain(conv, head, tensors._replace(residual=None), running, packed)
         return composite.add_and_activate(chain, y, residual), statistics
     if torch.is_grad_enabled():
         wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
@@ -70,7 +73,7 @@ def run_chain(
                 y, branch[0] = _Forked.apply(run, *tensors)
                 return y, result.statistics
             return _Fused.apply(run, *tensors), result.statistics
-    result = compute.forward(call, chain, tensors, None, running)
+    result = compute.forward(call, chain, tensors, None, running, packed)
     return result.y, result.statistics
 
 

@@ -12,6 +12,7 @@ import torch
 
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.layout import ceil_div
 
 GPU_ACCESS_BYTES = 16
 _GPU_THREADS = 256
@@ -45,10 +46,6 @@ def plan_walk(
     return _gpu_walk(device, dtype, outer, channels, inner, backwards)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int]:
     """Rows and width. Channels-last rows are joined where that makes a whole number of vectors."""
     fold = lanes // math.gcd(channels, lanes)
@@ -62,12 +59,12 @@ def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inn
     rows, width = _matrix(outer, channels, inner, lanes)
     planes = inner >= lanes
     if planes:
-        vectors = _ceil_div(inner, lanes)
-        pieces = _ceil_div(vectors, _MOST_ROWS)
-        chunks = _ceil_div(rows, min(_CPU_PLANES_PER_TASK, _MOST_ROWS // _ceil_div(vectors, pieces)))
+        vectors = ceil_div(inner, lanes)
+        pieces = ceil_div(vectors, _MOST_ROWS)
+        chunks = ceil_div(rows, min(_CPU_PLANES_PER_TASK, _MOST_ROWS // ceil_div(vectors, pieces)))
     else:
-        pieces = _ceil_div(width, _CPU_PIECE_VECTORS * lanes)
-        chunks = min(rows, device.cores * _ceil_div(rows, _MOST_ROWS * device.cores))
+        pieces = ceil_div(width, _CPU_PIECE_VECTORS * lanes)
+        chunks = min(rows, device.cores * ceil_div(rows, _MOST_ROWS * device.cores))
     arguments = {
         "planes": planes,
         "rows": rows,
@@ -92,13 +89,13 @@ def _gpu_walk(
         lanes = 1 if width % lanes else lanes
         columns, run, adjacent = width // lanes, 1, inner
         widest = _GPU_TILE_BYTES // (lanes * dtype.itemsize)
-        tile_columns = _ceil_div(columns, _ceil_div(columns, widest))
+        tile_columns = ceil_div(columns, ceil_div(columns, widest))
     else:
         lanes = 1 if odd_planes else lanes
         columns, run, adjacent = channels, inner // lanes, lanes
         tile_columns = 1
-    tiles, tile_rows = _ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
-    chunks = _gpu_chunks(device, tiles, _ceil_div(runs * run, tile_rows))
+    tiles, tile_rows = ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
+    chunks = _gpu_chunks(device, tiles, ceil_div(runs * run, tile_rows))
     run_stride = width // lanes
     arguments = {
         "lanes": lanes,
@@ -121,8 +118,8 @@ def _gpu_walk(
 def _gpu_chunks(device: Device, tiles: int, steps: int) -> int:
     """How many blocks share a tile's `steps`: the fewest that nearly fill their last wave."""
     wave = device.cores * _GPU_BLOCKS_PER_CORE
-    fewest = max(_ceil_div(steps, _MOST_ROWS), min(wave // tiles, _ceil_div(steps, _GPU_LEAST_ROWS)))
+    fewest = max(ceil_div(steps, _MOST_ROWS), min(wave // tiles, ceil_div(steps, _GPU_LEAST_ROWS)))
     candidates = range(fewest, max(fewest, min(steps // _GPU_ROWS_WORTH_A_WAVE, fewest + wave)) + 1)
     return max(
-        candidates, key=lambda chunks: min(0.9, tiles * chunks / _ceil_div(tiles * chunks, wave) / wave)
+        candidates, key=lambda chunks: min(0.9, tiles * chunks / ceil_div(tiles * chunks, wave) / wave)
     )

@@ -2,21 +2,9 @@
 #pragma once
 
 #include "common/channel_pass.h"
+#include "common/moments.h"
 
 namespace miconv {
-
-// A count of values, their mean, and their summed squared deviation from it.
-template <class S>
-struct Moments {
-  static constexpr int kFields = 3;
-  S values[3];
-
-  MICONV_INLINE Moments operator+(const Moments& other) const {
-    const S count = values[0] + other.values[0], gap = other.values[1] - values[1];
-    const S step = other.values[0] > 0 ? gap * (other.values[0] / count) : 0;
-    return {{count, values[1] + step, values[2] + other.values[2] + step * values[0] * gap}};
-  }
-};
 
 // A pass over one tensor, with no constants.
 template <class Access>
@@ -63,8 +51,7 @@ struct MomentsPass : PlainPass<Access> {
     Vector count, first, sum, squares;
 
     MICONV_INLINE Partial lane(int i) const {
-      const S mean = count[i] > 0 ? sum[i] / count[i] : 0;
-      return {{count[i], first[i] + mean, squares[i] - sum[i] * mean}};
+      return Partial::around(first[i], count[i], sum[i], squares[i]);
     }
   };
 
