@@ -24,8 +24,9 @@ from torch_miconv.device import Device
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import dense_strides
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.selection import database
 from torch_miconv.selection.candidates import offers
-from torch_miconv.selection.options import current_options
+from torch_miconv.selection.options import current_options, default_solvers
 from torch_miconv.selection.search import search
 from torch_miconv.selection.timing import random_inputs
 from torch_miconv.solvers.stock import stock_sums
@@ -75,7 +76,9 @@ def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: boo
         return Timing(untimed="falls to naive")
     operands = random_inputs(problem, device)
     call = Call(problem.direction, problem.geometry, problem.channels_last, options)
-    stock = stock_sums(problem, like=operands[0].new_empty_strided(problem.shapes[2], problem.result_strides))
+    stock = stock_sums(
+        *call[:3], like=operands[0].new_empty_strided(problem.shapes[2], problem.result_strides)
+    )
     sides: list[Callable[[Operands], torch.Tensor]] = [
         lambda pair: stock(*pair),
         lambda pair: compute(call, *pair),
@@ -88,7 +91,7 @@ def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: boo
     bound = error_bound(problem.dtype, problem.tf32)
     for result in results:
         if not relative_error(result, expected) <= bound:  # either may be at fault: float64 decides
-            error = relative_error(result, stock_sums(problem)(*(t.double() for t in operands)))
+            error = relative_error(result, stock_sums(*call[:3])(*(t.double() for t in operands)))
             if not error <= bound:
                 return Timing(choice=str(choice), untimed=f"WRONG: error {error:.2g} against float64")
     moved_bytes = sum(tensor.nbytes for tensor in (*operands, expected))
@@ -172,7 +175,7 @@ def parse() -> tuple[argparse.Namespace, list[tuple[Layer, Direction]]]:
     add("--class", dest="classes", nargs="+", choices=CLASSES, default=CLASSES)
     add("--direction", nargs="+", type=Direction, choices=list(Direction), default=list(Direction))
     add("--match", default="", help='only layers whose description holds this text, such as "56x56 f3x3"')
-    add("--solvers", nargs="+", choices=[name for name in mc.solver_names() if name != "torch"])
+    add("--solvers", nargs="+", choices=default_solvers())
     add("--tuned", action="store_true", help="also time the winner of a full search")
     add("--output", type=Path, help="write each layer's times, solver and config to this CSV")
     add("--quiet", action="store_true", help="print the summary alone")
@@ -225,8 +228,8 @@ def main() -> int:
         torch.cuda.set_device(arguments.device.index or 0)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = arguments.dtype == "tf32"
-    solvers = arguments.solvers or [name for name in mc.solver_names() if name != "torch"]
-    with mc.options(solvers=solvers, find="heuristic"):
+    solvers = arguments.solvers or default_solvers()
+    with mc.options(solvers=solvers, find="heuristic"), database.ignored():
         rows = run(arguments, chosen)
     if arguments.output:
         write_csv(arguments.output, rows)

@@ -9,6 +9,7 @@ from torch_miconv.rewrite.fusing import fuse
 from torch_miconv.rewrite.reporting import report
 from torch_miconv.selection.candidates import NotApplicableError
 from torch_miconv.selection.options import options
+from torch_miconv.selection.queries import explain, find
 from torch_miconv.solvers.registry import solver_names
 
 __all__ = [
@@ -22,6 +23,8 @@ __all__ = [
     "NotApplicableError",
     "Problem",
     "convert",
+    "explain",
+    "find",
     "functional",
     "fuse",
     "fusion",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_miconv import torch_state
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.fused.passes import channel_sum
 from torch_miconv.geometry import Geometry
@@ -13,6 +14,7 @@ from torch_miconv.layout import suggests_channels_last
 from torch_miconv.problem import Direction
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options
+from torch_miconv.solvers.stock import stock_sums
 
 _PLAIN = Epilogue()
 
@@ -81,12 +83,42 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         first, second = ctx.saved_tensors
-        gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3])
-        bias_gradient = _bias_gradient(gradient) if ctx.needs_input_grad[3] else None
+        check_saved(ctx.call, first, second, gradient)
+        plain = readable(gradient)
+        route = _stock_convolve if plain is None else convolve
+        gradient = gradient if plain is None else plain
+        gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3], route)
+        bias_gradient = _bias_gradient(gradient, plain is not None) if ctx.needs_input_grad[3] else None
         return None, *gradients, bias_gradient
 
 
-def _bias_gradient(gradient: Tensor) -> Tensor:
-    if torch.is_grad_enabled() and gradient.requires_grad:
+def check_saved(call: Call, first: Tensor, second: Tensor, gradient: Tensor) -> None:
+    """Assigning to `.data`, as `Module.to` does, can change an operand behind autograd's back."""
+    g = call.geometry
+    if (
+        (first.shape, second.shape) != call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[:2]
+        or not first.dtype == second.dtype == gradient.dtype
+        or not first.device == second.device == gradient.device
+    ):
+        raise RuntimeError(
+            "a convolution's input or weight changed its shape, dtype or device before backward"
+        )
+
+
+def readable(gradient: Tensor) -> Tensor | None:
+    """An incoming gradient as the kernels can read it, or None if they cannot, as under vmap."""
+    if torch_state.under_transform() or not torch_state.has_memory(gradient):
+        return None
+    if type(gradient) is not Tensor:
+        gradient = gradient.as_subclass(Tensor)
+    return gradient.clone() if torch_state.is_lazy(gradient) else gradient
+
+
+def _stock_convolve(call: Call, first: Tensor, second: Tensor) -> Tensor:
+    return stock_sums(call.direction, call.geometry, call.channels_last)(first, second)
+
+
+def _bias_gradient(gradient: Tensor, is_readable: bool) -> Tensor:
+    if not is_readable or (torch.is_grad_enabled() and gradient.requires_grad):
         return gradient.sum((0, *range(2, gradient.dim())))
     return channel_sum(gradient)

@@ -1,7 +1,6 @@
 """Checks a call as PyTorch would. Kernels trust their arguments, so each route to one passes here."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,11 @@ from torch import Tensor
 
 from torch_miconv import torch_state
 from torch_miconv.autograd import Call
-from torch_miconv.geometry import resolve
-from torch_miconv.layout import Sizes, suggests_channels_last
-from torch_miconv.problem import FLOAT_DTYPES, Direction
+from torch_miconv.geometry import integer, integers, resolve
+from torch_miconv.layout import Sizes
+from torch_miconv.problem import FLOAT_DTYPES, Direction, result_is_channels_last
 from torch_miconv.selection.options import Options, current_options
+from torch_miconv.torch_state import is_lazy
 
 PerAxis = int | Sequence[int]
 
@@ -28,7 +28,8 @@ def runs_eagerly(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> b
         not torch.compiler.is_compiling()
         and type(input) in _PLAIN_TYPES
         and type(weight) in _PLAIN_TYPES
-        and (bias is None or type(bias) in _PLAIN_TYPES)
+        and (bias is None or (type(bias) in _PLAIN_TYPES and not is_lazy(bias)))
+        and not (is_lazy(input) or is_lazy(weight))
         and has_kernels(input)
         and not torch_state.under_transform()
         and not torch_state.recording()
@@ -41,14 +42,15 @@ def has_kernels(input: Tensor) -> bool:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which autocast would hand the tensor to a convolution."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type
     if tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return tensor.dtype
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    return tensor.to(autocast_dtype(tensor))
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def check_call(
@@ -94,19 +96,6 @@ def batched(axes: int, input: Tensor, transposed: bool) -> Tensor:
     return input.unsqueeze(0)
 
 
-def _integer(name: str, value: Any) -> Any:
-    if isinstance(value, torch.SymInt):
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"argument '{name}' must be made of ints, but found {type(value).__name__}")
-    return operator.index(value)
-
-
-def integers(name: str, value: Any) -> Sizes:
-    """One int or several, perhaps NumPy's, as a tuple of Python's."""
-    return tuple(_integer(name, item) for item in (value if isinstance(value, tuple | list) else (value,)))
-
-
 def describe_call(
     input: tuple[Sizes, Sizes, torch.dtype, torch.device],
     weight: tuple[Sizes, Sizes, torch.dtype, torch.device],
@@ -125,7 +114,7 @@ def describe_call(
         integers("stride", stride),
         padding if isinstance(padding, str) and not transposed else integers("padding", padding),
         integers("dilation", dilation),
-        _integer("groups", groups),
+        integer("groups", groups),
         integers("output_padding", output_padding) if transposed else None,
     )
     for name, other in (("weight", weight), ("bias", bias)):
@@ -140,7 +129,7 @@ def describe_call(
             f"Given weight of size {list(weight[0])}, expected bias to be 1-dimensional with {channels} "
             f"elements, but got bias of size {list(bias[0])} instead"
         )
-    channels_last = suggests_channels_last(*input[:2]) or suggests_channels_last(*weight[:2])
+    channels_last = result_is_channels_last(*input, *weight[:2])
     return Call(
         Direction.BACKWARD_DATA if transposed else Direction.FORWARD, geometry, channels_last, options
     )

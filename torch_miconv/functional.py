@@ -1,12 +1,15 @@
 """The convolutions of torch.nn.functional, with the same arguments."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from torch_miconv import ops
+from torch_miconv import ops, torch_state
 from torch_miconv.autograd import convolve
 from torch_miconv.checks import PerAxis, check_call, runs_eagerly
+from torch_miconv.notices import warn_once
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -61,7 +64,7 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose1d`."""
-    return _convolution(1, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    return _convolution(1, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
 def conv_transpose2d(
@@ -75,7 +78,7 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose2d`."""
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    return _convolution(2, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
 def conv_transpose3d(
@@ -89,7 +92,7 @@ def conv_transpose3d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose3d`."""
-    return _convolution(3, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    return _convolution(3, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
 def _convolution(
@@ -109,7 +112,15 @@ def _convolution(
         axes, input, weight, bias, stride, padding, dilation, groups, output_padding
     )
     output = convolve(call, batch, weight, bias)
+    if not call.geometry.c:  # PyTorch gives no output channels for no input channels
+        output = output[:, :0]
     return output if input.dim() > axes + 1 else output.squeeze(0)
+
+
+def _given(output_padding: PerAxis) -> PerAxis:
+    if output_padding is None:
+        raise TypeError("argument 'output_padding' must be made of ints, but found NoneType")
+    return output_padding
 
 
 def _indirect(
@@ -123,13 +134,29 @@ def _indirect(
     groups: int,
     output_padding: PerAxis | None,
 ) -> Tensor:
-    """A call that is being traced or transformed, or whose tensors the kernels cannot read."""
-    if ops.takes(input, weight, bias):
-        return ops.convolution(axes, input, weight, bias, stride, padding, dilation, groups, output_padding)
+    """A call that is being traced or transformed, or whose tensors the kernels cannot read as they are."""
+    tensors = (input, weight, bias)
+    if input is not None and weight is not None and ops.takes(*tensors):
+        return ops.convolution(axes, *tensors, stride, padding, dilation, groups, output_padding)
     if output_padding is None:
         name, settings = f"conv{axes}d", (stride, padding, dilation, groups)
     else:
         name, settings = f"conv_transpose{axes}d", (stride, padding, output_padding, groups, dilation)
-    if has_torch_function_variadic(input, weight, bias):
-        return handle_torch_function(globals()[name], (input, weight, bias), input, weight, bias, *settings)
-    return getattr(torch, name)(input, weight, bias, *settings)
+    ours, stock = globals()[name], getattr(torch, name)
+    if torch.compiler.is_compiling() or torch_state.under_transform():
+        return stock(*tensors, *settings)
+    opaque = [type(tensor).__name__ for tensor in tensors if torch_state.dispatches_itself(tensor)]
+    if not opaque:
+        if has_torch_function_variadic(*tensors):
+            return handle_torch_function(ours, tensors, *tensors, *settings)
+        if any(map(_is_subclass, tensors)):
+            return ours(*(t.as_subclass(Tensor) if _is_subclass(t) else t for t in tensors), *settings)
+    output = stock(*tensors, *settings)  # which also words the error for what is no tensor
+    if not output.is_meta:
+        kind = opaque[0] if opaque else f"{input.dtype} on {input.device.type}"
+        warn_once(f"torch_miconv has no kernels for {kind}, and uses PyTorch's convolution there.")
+    return output
+
+
+def _is_subclass(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and type(value) not in (Tensor, torch.nn.Parameter)

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torch_miconv.checks import PerAxis, integers
+from torch_miconv.checks import PerAxis
 from torch_miconv.fused import block
 from torch_miconv.fused.chain import ConvSettings, Nonlinearity, nonlinearity_named, nonlinearity_of
 from torch_miconv.fused.plan import CompiledPlan
 from torch_miconv.fused.steps import REQUIRED, Step, check_bounds, is_per_activation
+from torch_miconv.geometry import integers
 
 __all__ = [
     "Activation",

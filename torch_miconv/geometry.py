@@ -6,7 +6,10 @@ convolution has the same geometry, read from y to x.
 """
 
 import math
-from typing import NamedTuple
+import operator
+from typing import Any, NamedTuple
+
+import torch
 
 from torch_miconv.layout import Sizes, three_axes
 
@@ -65,6 +68,19 @@ class Geometry(NamedTuple):
         """The same convolution with axes of size 1 put in front."""
         sizes = (three_axes(values, 1) for values in self[4:9])
         return Geometry._make((*self[:4], *sizes, three_axes(self.pad_low, 0)))
+
+
+def integer(name: str, value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"argument '{name}' must be made of ints, but found {type(value).__name__}")
+    return operator.index(value)
+
+
+def integers(name: str, value: Any) -> Sizes:
+    """One int or several, perhaps NumPy's, as a tuple of Python's."""
+    return tuple(integer(name, item) for item in (value if isinstance(value, tuple | list) else (value,)))
 
 
 def _per_axis(name: str, value: int | Sizes, axes: int) -> Sizes:
@@ -128,6 +144,14 @@ def resolve(
         raise RuntimeError(
             f"Given groups={groups}, weight of size {list(weight_shape)}, expected input{list(input_shape)} "
             f"to have {expected} channels, but got {channels} channels instead"
+        )
+    if any(r == 0 for r in filter_):
+        raise RuntimeError(
+            f"kernel size should be greater than zero, but got a weight of size {list(weight_shape)}"
+        )
+    if any(h == 0 for h in given) and n != 0 and channels != 0:
+        raise RuntimeError(
+            f"Only zero batch or zero channel inputs are supported, but got input shape: {list(input_shape)}"
         )
     if output_padding is None:
         padded = [h + p for h, p in zip(given, total, strict=True)]

@@ -10,7 +10,7 @@ import torch
 from torch_miconv import torch_state
 from torch_miconv.device import Device
 from torch_miconv.epilogue import Epilogue
-from torch_miconv.geometry import Geometry, resolve
+from torch_miconv.geometry import Geometry, integer, integers, resolve
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -81,6 +81,8 @@ class Problem:
         direction: str = "forward",
     ) -> "Problem":
         """One direction of the convolution of `x` by `weight`."""
+        if not 3 <= weight.dim() <= 5:
+            raise RuntimeError(f"weight should have 3 to 5 dimensions, but has size {list(weight.shape)}")
         if x.dim() == weight.dim() - 1:
             x = x.unsqueeze(0)
         if (x.dtype, x.device) != (weight.dtype, weight.device):
@@ -89,9 +91,18 @@ class Problem:
                 "should be the same"
             )
         way = Direction(direction)
-        pad = padding if isinstance(padding, str) else hashable(padding)
-        geometry = resolve(x.shape, weight.shape, hashable(stride), pad, hashable(dilation), groups)
-        channels_last = result_is_channels_last(x, weight)
+        pad = padding if isinstance(padding, str) else integers("padding", padding)
+        geometry = resolve(
+            x.shape,
+            weight.shape,
+            integers("stride", stride),
+            pad,
+            integers("dilation", dilation),
+            integer("groups", groups),
+        )
+        channels_last = result_is_channels_last(
+            x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride()
+        )
         first, second, _ = way.by_role(
             x.stride(), weight.stride(), dense_strides(geometry.y_shape, channels_last)
         )
@@ -121,12 +132,17 @@ class Problem:
         )
 
 
-def hashable(value: int | Sequence[int]) -> int | Sizes:
-    return tuple(value) if isinstance(value, Sequence) else value
-
-
-def result_is_channels_last(input: torch.Tensor, weight: torch.Tensor) -> bool:
-    """PyTorch's rule: the output is channels-last when the input or the weight is."""
-    return suggests_channels_last(input.shape, input.stride()) or suggests_channels_last(
-        weight.shape, weight.stride()
+def result_is_channels_last(
+    input_shape: Sizes,
+    input_strides: Sizes,
+    dtype: torch.dtype,
+    device: torch.device,
+    weight_shape: Sizes,
+    weight_strides: Sizes,
+) -> bool:
+    """PyTorch's rule: when the input or the weight is, except for some float64 convolutions."""
+    if dtype == torch.float64 and (device.type == "cuda" or len(input_shape) == 5):
+        return False
+    return suggests_channels_last(input_shape, input_strides) or suggests_channels_last(
+        weight_shape, weight_strides
     )

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
@@ -60,3 +61,17 @@ def current_stream(index: int) -> int:
 def recording() -> bool:
     """Whether torch.jit.trace or a dispatch mode is watching. They see registered operators alone."""
     return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory is not its values: it is marked as negated or as all zero. A clone is not."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a sparse or batched tensor, and for a subclass that computes by rules of its own."""
+    return torch._C._has_storage(tensor) and not dispatches_itself(tensor)
+
+
+def dispatches_itself(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not _NO_DISPATCH

@@ -34,6 +34,12 @@ void* address_of(py::handle tensor) {
   return PyLong_AsVoidPtr(address.ptr());
 }
 
+// A view of a storage that was freed points at its own offset, so only a low address needs a closer look.
+bool is_allocated(py::handle tensor, void* address) {
+  return reinterpret_cast<uintptr_t>(address) >> 40 ||
+         (address && tensor.attr("untyped_storage")().attr("nbytes")().cast<int64_t>() > 0);
+}
+
 class Program {
  public:
   using Description = std::tuple<std::string, std::string, Arguments::Values>;  // library, kernel, arguments
@@ -56,7 +62,7 @@ class Program {
     Call call{{}, {}, device, reinterpret_cast<void*>(stream), run_parallel};
     for (size_t i = 0; i < inputs.size(); ++i) {
       call.buffers[i] = address_of(inputs[i]);
-      if (!call.buffers[i] && input_has_elements_[i])
+      if (input_has_elements_[i] && !is_allocated(inputs[i], call.buffers[i]))
         throw std::runtime_error(
             "The tensor has a non-zero number of elements, but its data is not allocated");
     }

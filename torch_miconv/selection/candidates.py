@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from torch_miconv import text
+from torch_miconv import text, torch_state
 from torch_miconv.extension import BINDING, Unit
 from torch_miconv.problem import Problem
 from torch_miconv.selection.options import Options, allowed_solvers
@@ -54,6 +54,8 @@ def offer(solver: Solver[Any], problem: Problem, options: Options) -> Choice | s
     """A solver's default choice within the workspace limit, or its reason for having none."""
     if refusal := solver.refusal(problem):
         return refusal
+    if torch_state.deterministic() and not solver.repeatable:
+        return "does not repeat its results bit for bit"
     default = Choice(solver, solver.default_config(problem))
     if default.fits(problem, options):
         return default

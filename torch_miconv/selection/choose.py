@@ -1,28 +1,38 @@
-"""Picks the solver and config for a problem."""
+"""Picks the solver and config for a problem: the stored one, else a timed one, else the cheapest estimate."""
 
-import functools
-import warnings
+import torch
 
-from torch_miconv.device import Device
+from torch_miconv import torch_state
+from torch_miconv.notices import warn_once
 from torch_miconv.problem import Problem
+from torch_miconv.selection import database
 from torch_miconv.selection.candidates import Choice, offers
-from torch_miconv.selection.options import Options, allowed_solvers
+from torch_miconv.selection.options import Options, allowed_solvers, find_mode
+from torch_miconv.selection.search import EFFORTS, search
+from torch_miconv.selection.timing import capturing
 
 _MEASURED_ARCHITECTURES = ("sm_90",)
 
 
-@functools.cache
-def _warn_if_unmeasured(device: Device) -> None:
-    if device.type == "cuda" and device.architecture not in _MEASURED_ARCHITECTURES:
-        warnings.warn(
-            f"torch_miconv's kernels have not been measured on {device.architecture}, and may be slower than "
+def stored_choice(problem: Problem, options: Options) -> Choice | None:
+    return None if torch_state.deterministic() else database.lookup(problem, options)
+
+
+def choose(problem: Problem, options: Options, device: torch.device) -> Choice:
+    facts, mode = problem.device, find_mode(options)
+    unmeasured = facts.type == "cuda" and facts.architecture not in _MEASURED_ARCHITECTURES
+    if unmeasured and "torch" not in allowed_solvers(options):
+        warn_once(
+            f"torch_miconv's kernels have not been measured on {facts.architecture}, and may be slower than "
             "PyTorch's. To time both and keep the faster, run under "
-            'torch_miconv.options(solvers=torch_miconv.solver_names(), find="measure").',
-            stacklevel=2,
+            'torch_miconv.options(solvers=torch_miconv.solver_names(), find="measure").'
         )
-
-
-def choose(problem: Problem, options: Options) -> Choice:
-    if "torch" not in allowed_solvers(options):
-        _warn_if_unmeasured(problem.device)
-    return offers(problem, options)[0]
+    if stored := stored_choice(problem, options):
+        return stored
+    estimated = offers(problem, options)[0]
+    if mode == "heuristic" or torch_state.deterministic() or capturing(device) or not problem.geometry.flops:
+        return estimated
+    if not (trials := search(problem, options, device, EFFORTS[mode])):
+        return estimated
+    database.store(problem, options, *trials[0], mode)
+    return trials[0].choice

@@ -1,7 +1,9 @@
 """From tensors to a prepared launch. After a shape's first call this is one cache lookup."""
 
+import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -12,11 +14,22 @@ from torch_miconv.geometry import Geometry
 from torch_miconv.layout import Sizes
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.program import Launch
+from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.base import Packing
 
 CACHED_LAUNCHES = 4096
+
+
+class Selection(NamedTuple):
+    problem: Problem
+    options: Options
+    device: torch.device
+    choice: Choice
+
+
+_watchers: dict[object, list[Selection]] = {}
 
 
 def launch_for(
@@ -48,7 +61,11 @@ def launch_for(
         on_gpu and dtype is torch.float32 and torch_state.tf32_allowed(),
         epilogue,
         options,
-        0 if on_gpu else torch.get_num_threads(),
+        (
+            0 if on_gpu else torch.get_num_threads(),
+            torch_state.cudnn_benchmark(),
+            torch_state.deterministic(),
+        ),
         packed is not None,
     )
     if isinstance(prepared, Packing):
@@ -70,7 +87,7 @@ def _prepare(
     tf32: bool,
     epilogue: Epilogue,
     options: Options,
-    threads: int,  # part of the key alone; Device.of reads it again
+    ambient: object,  # part of the key alone; whoever needs these settings reads them again
     frozen: bool,
 ) -> Launch | Packing:
     problem = Problem(
@@ -85,5 +102,23 @@ def _prepare(
         tf32,
         epilogue,
     )
-    solver, config = choose(problem, options)
+    choice = choose(problem, options, device)
+    for selections in list(_watchers.values()):
+        selections.append(Selection(problem, options, device, choice))
+    solver, config = choice
     return (frozen and solver.packing(problem, config)) or solver.prepare(problem, config)
+
+
+forget_launches = _prepare.cache_clear
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[list[Selection]]:
+    """Collects the distinct problems that run in a block, on any thread."""
+    token = object()
+    _watchers[token] = []
+    forget_launches()
+    try:
+        yield _watchers[token]
+    finally:
+        del _watchers[token]

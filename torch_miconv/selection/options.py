@@ -32,6 +32,10 @@ def one_of(valid: tuple[str, ...], value: object, source: str) -> str:
     return name
 
 
+def default_solvers() -> tuple[str, ...]:
+    return tuple(name for name in solver_names() if name != "torch")
+
+
 def allowed_solvers(options: Options) -> tuple[str, ...]:
     """MICONV_SOLVERS names solvers, or with a minus switches them off. `torch` is off unless it is named."""
     if options.solvers:
@@ -41,9 +45,7 @@ def allowed_solvers(options: Options) -> tuple[str, ...]:
     removed: list[str] = []
     for item in os.environ.get("MICONV_SOLVERS", "").replace(",", " ").split():
         (removed if item[0] == "-" else named).append(one_of(names, item.removeprefix("-"), "MICONV_SOLVERS"))
-    return tuple(
-        name for name in names if (name in named if named else name != "torch") and name not in removed
-    )
+    return tuple(name for name in named or default_solvers() if name not in removed)
 
 
 def find_mode(options: Options) -> str:

@@ -38,6 +38,11 @@ def random_inputs(problem: Problem, device: torch.device) -> tuple[Tensor, ...]:
     return tuple(inputs)
 
 
+def capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured, which forbids timing."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def _sample(call: Callable[[], object], device: torch.device, calls: int) -> float:
     if device.type == "cpu":
         began = time.perf_counter()

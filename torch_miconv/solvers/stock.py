@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from torch_miconv import torch_state
 from torch_miconv.epilogue import Epilogue
+from torch_miconv.geometry import Geometry
 from torch_miconv.layout import dense_strides
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Launch
@@ -17,20 +18,21 @@ from torch_miconv.solvers.base import NoConfig, Solver
 _backward = torch.ops.aten.convolution_backward.default
 
 
-def stock_sums(problem: Problem, like: Tensor | None = None) -> Callable[[Tensor, Tensor], Tensor]:
-    """From a problem's operands to its bare sums, by the call that PyTorch's autograd would make.
+def stock_sums(
+    direction: Direction, g: Geometry, channels_last: bool, like: Tensor | None = None
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """From a direction's operands to its bare sums, by the call that PyTorch's autograd would make.
 
     A backward call reads the shape and format of its result from a tensor: `like`, or else an empty one.
     """
-    g = problem.geometry
     x_shape, padding, amounts = g.x_shape, g.pad_low, []
     if not g.has_even_padding:  # pad x here instead
         sides = list(zip(g.pad_low, g.pad_high, strict=True))
         x_shape = (g.n, g.c, *(h + sum(pair) for h, pair in zip(g.input, sides, strict=True)))
         padding, amounts = (0,) * len(sides), [amount for pair in reversed(sides) for amount in pair]
     settings = (g.stride, padding, g.dilation, False, (0,) * len(padding), g.groups)
-    x_layout = (x_shape, dense_strides(x_shape, problem.channels_last))
-    w_layout = (g.w_shape, dense_strides(g.w_shape, problem.channels_last))
+    x_layout = (x_shape, dense_strides(x_shape, channels_last))
+    w_layout = (g.w_shape, dense_strides(g.w_shape, channels_last))
 
     def forward(x: Tensor, w: Tensor) -> Tensor:
         return torch.convolution(pad(x, amounts) if amounts else x, w, None, *settings)
@@ -45,7 +47,7 @@ def stock_sums(problem: Problem, like: Tensor | None = None) -> Callable[[Tensor
         w = y.new_empty_strided(*w_layout) if like is None else like
         return _backward(y, x, w, None, *settings, (False, True, False))[1]
 
-    return dict(zip(Direction, (forward, backward_data, backward_weights), strict=True))[problem.direction]
+    return dict(zip(Direction, (forward, backward_data, backward_weights), strict=True))[direction]
 
 
 class Stock(Solver[NoConfig]):
@@ -67,7 +69,8 @@ class Stock(Solver[NoConfig]):
         return math.inf
 
     def prepare(self, problem: Problem, config: NoConfig) -> Launch:
-        sums, shape, strides = stock_sums(problem), problem.shapes[2], problem.result_strides
+        sums = stock_sums(problem.direction, problem.geometry, problem.channels_last)
+        shape, strides = problem.shapes[2], problem.result_strides
 
         def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = (1.0,)) -> list[Tensor]:
             with torch_state.without_autocast():
