@@ -22,7 +22,6 @@ from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.autograd import Call, compute
 from torch_miconv.device import Device
 from torch_miconv.geometry import Geometry
-from torch_miconv.layout import dense_strides
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection import database
 from torch_miconv.selection.candidates import offers
@@ -55,11 +54,9 @@ class Row(NamedTuple):
 
 
 def problem_of(g: Geometry, direction: Direction, arguments: argparse.Namespace) -> Problem:
-    last = arguments.layout == "channels_last" and len(g.input) > 1  # PyTorch has no such format in 1-D
-    first, second, _ = (dense_strides(s, last) for s in direction.by_role(g.x_shape, g.w_shape, g.y_shape))
     dtype = getattr(torch, arguments.dtype.replace("tf32", "float32"))
-    device = Device.of(arguments.device)
-    return Problem(direction, g, dtype, device, first, second, last, tf32=arguments.dtype == "tf32")
+    last, tf32 = arguments.layout == "channels_last", arguments.dtype == "tf32"
+    return Problem.dense(direction, g, dtype, Device.of(arguments.device), last, tf32)
 
 
 def units_of(problem: Problem) -> list[extension.Unit]:

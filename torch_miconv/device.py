@@ -28,6 +28,12 @@ class Device(NamedTuple):
             return _gpu(torch.cuda.current_device() if device.index is None else device.index)
         return Device(device.type)
 
+    def __str__(self) -> str:
+        unit = "threads" if self.type == "cpu" else "multiprocessors"
+        return " ".join(
+            filter(None, (self.type, self.vendor, self.architecture, self.isa, f"({self.cores} {unit})"))
+        )
+
 
 def supported_cpu_isas() -> tuple[str, ...]:
     capability = torch.backends.cpu.get_cpu_capability().lower()

@@ -70,6 +70,22 @@ class Problem:
         return dense_strides(self.shapes[2], self.channels_last)
 
     @staticmethod
+    def dense(
+        direction: Direction,
+        g: Geometry,
+        dtype: torch.dtype,
+        device: Device,
+        channels_last: bool,
+        tf32: bool = False,
+    ) -> "Problem":
+        """With all three tensors dense in one format. PyTorch has no channels-last format in 1-D."""
+        last = channels_last and len(g.input) > 1
+        first, second, _ = (
+            dense_strides(s, last) for s in direction.by_role(g.x_shape, g.w_shape, g.y_shape)
+        )
+        return Problem(direction, g, dtype, device, first, second, last, tf32=tf32)
+
+    @staticmethod
     def from_tensors(
         x: torch.Tensor,
         weight: torch.Tensor,

@@ -1,0 +1,122 @@
+"""Measures what torch_miconv costs besides its kernels: calls, new shapes, import, builds and workspace."""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import torch
+from layer_list import describe, read_layers
+
+import torch_miconv as mc
+from torch_miconv import extension, text
+from torch_miconv.device import Device
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.selection import dispatch
+from torch_miconv.selection.candidates import offers
+from torch_miconv.selection.options import current_options
+
+_IMPORT = "import time, torch; t = time.perf_counter(); import torch_miconv; print(time.perf_counter() - t)"
+_WORKSPACE_ALLOWANCE_BYTES = 64 * 2**20
+_CALLS, _ROUNDS = 100, 30  # few enough calls in a row that a GPU's queue never fills
+
+
+def host_seconds(call: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls
+
+
+def warm_calls(device: torch.device, dtype: torch.dtype) -> None:
+    channels = 64 if device.type == "cuda" else 8
+    place = {"device": device, "dtype": dtype, "memory_format": torch.channels_last}
+    x = torch.randn(1, channels, 4, 4).to(**place)
+    modules = [library.Conv2d(channels, channels, 3, padding=1).to(**place) for library in (torch.nn, mc)]
+    for name, mode in (("no_grad", torch.no_grad), ("with grad", torch.enable_grad)):
+        with mode():
+            calls = [functools.partial(module, x) for module in modules]
+            rounds = [[host_seconds(call, device, _CALLS) for call in calls] for _ in range(_ROUNDS)]
+        stock, ours = (text.duration(statistics.median(side)) for side in zip(*rounds, strict=True))
+        print(f"warm call, {name}: ours {ours}, stock {stock}")
+
+
+def new_shapes(device: torch.device, dtype: torch.dtype) -> None:
+    for name, filter_, groups in (("pointwise", 1, 1), ("dense", 3, 1), ("depthwise", 3, 64)):
+        module = mc.Conv2d(64, 64, filter_, groups=groups).to(
+            device, dtype, memory_format=torch.channels_last
+        )
+        extra = []
+        for size in range(8, 29):
+            x = torch.randn(1, 64, size, size).to(device, dtype, memory_format=torch.channels_last)
+            with torch.no_grad():
+                first, warm = (host_seconds(functools.partial(module, x), device) for _ in range(2))
+            extra.append(first - warm)
+        print(f"first call of a new {name} shape: {text.duration(statistics.median(extra))} over a warm one")
+
+
+def import_time(device: torch.device, dtype: torch.dtype) -> None:
+    seconds = [float(subprocess.check_output([sys.executable, "-c", _IMPORT])) for _ in range(3)]
+    print(f"import after torch: {text.duration(statistics.median(seconds))}")
+
+
+def workspace(device: torch.device, dtype: torch.dtype) -> None:
+    shares = {}
+    for layer in read_layers(Path(__file__).with_name("layers.csv")):
+        g = layer.geometry
+        allowed = sum(torch.Size(s).numel() for s in (g.x_shape, g.w_shape, g.y_shape)) * dtype.itemsize
+        for direction in Direction:
+            for last in (False, True):
+                problem = Problem.dense(direction, g, dtype, Device.of(device), last)
+                needed = offers(problem, current_options())[0].workspace_bytes(problem)
+                shares[needed / (allowed + _WORKSPACE_ALLOWANCE_BYTES)] = f"{describe(g)} {direction}"
+    print(f"largest workspace: {max(shares):.0%} of input + weight + output + 64 MiB ({shares[max(shares)]})")
+
+
+def cold_build(device: torch.device, dtype: torch.dtype) -> None:
+    import torchvision
+
+    model = mc.fuse(torchvision.models.resnet50().eval().to(device, dtype, memory_format=torch.channels_last))
+    with torch.no_grad(), dispatch.watch() as selections:
+        model(torch.randn(1, 3, 224, 224).to(device, dtype, memory_format=torch.channels_last))
+    total = 0.0
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, MICONV_CACHE_DIR=empty):
+        for unit in dict.fromkeys(unit for one in selections for unit in one.choice.units(one.problem)):
+            seconds = host_seconds(functools.partial(extension.build, [unit]), device)
+            print(f"cold build of {unit.name}: {text.duration(seconds)}")
+            total += seconds
+    print(f"cold build of what ResNet-50 inference needs, one unit after another: {text.duration(total)}")
+
+
+PARTS = {
+    "warm": warm_calls,
+    "new": new_shapes,
+    "import": import_time,
+    "workspace": workspace,
+    "build": cold_build,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    arguments = parser.parse_args()
+    dtype = torch.bfloat16 if arguments.device.type == "cuda" else torch.float32
+    print(f"{Device.of(arguments.device)}, torch {torch.__version__}, {dtype}, channels-last")
+    with mc.options(find="heuristic"):
+        for part in arguments.only:
+            PARTS[part](arguments.device, dtype)
+
+
+if __name__ == "__main__":
+    main()
