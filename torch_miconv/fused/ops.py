@@ -89,7 +89,7 @@ def _decompose(chain: Chain, tensors: Tensors, settings: Sequence[Any]) -> tuple
     if moved:
         residual = None if residual is None else ops.as_channels_last(residual)
         tensors = Tensors(ops.as_channels_last(x), *tensors[1:7], residual)
-    geometry = ops.resolved(call)[:-1] if call else ((), (), (), (), 1)
+    geometry = ops.resolved(call)[:-1] if call else ([1], [1], [0], [1], 1)  # which nothing reads
     transposed = call is not None and call.direction is Direction.BACKWARD_DATA
     y, *rest = _FORWARD(*tensors, *_flat(chain), wanted, transposed, *geometry, moved or channels_last)
     statistics = rest[-1] if chain.norm == "training" else None

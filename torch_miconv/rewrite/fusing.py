@@ -124,10 +124,16 @@ def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:
 
 
 @torch_state.constant_under_dynamo
-def _plan_for_dynamo(address: int, tensors: int) -> Plan:
-    """Dynamo runs this instead of tracing it, and can pass it constants alone, such as a module's id."""
+def _plan_for_dynamo(address: int, tensors: int) -> str:
+    """Make a plan for Dynamo to inline, and return its name among the attributes of the module's Plans.
+
+    Dynamo runs this function instead of tracing it. Only constants pass either way, such as a module's id.
+    """
     module: Any = ctypes.cast(address, ctypes.py_object).value
-    return make_plan(type(module).__name__, trace(module, (Tensor(),) * tensors, {}, for_dynamo=True))
+    plan = make_plan(type(module).__name__, trace(module, (Tensor(),) * tensors, {}, for_dynamo=True))
+    name = f"plan_{id(plan)}"
+    setattr(module._miconv_plans, name, plan)
+    return name
 
 
 @functools.cache
@@ -140,7 +146,7 @@ def fused_class(original: Any) -> type:
             if not torch.compiler.is_dynamo_compiling():
                 outcome = plans.run(self, args, kwargs)
             elif not kwargs and all(isinstance(each, Tensor) for each in args):
-                outcome = _plan_for_dynamo(id(self), len(args))(self, args, kwargs)
+                outcome = getattr(plans, _plan_for_dynamo(id(self), len(args)))(self, args, kwargs)
         return outcome[0] if outcome else original.forward(self, *args, **kwargs)
 
     # Dynamo limits the compilations of each code object, so classes must not share one.

@@ -19,23 +19,29 @@ Plan = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | 
 
 def make_plan(name: str, trace: Trace, freeze: bool = False) -> Plan:
     guards, graph = trace.guards, trace.graph
-    body = ["return ()"]
+    body, inputs = ["return ()"], {}
     if graph is not None:
         for match in find_chains(graph):
             if freeze:
                 fold(match, trace.state, guards)
             lower(match)
         body = list(_statements(graph, guards))
+        inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}
+    variables = "".join(f"{name}, " for name in inputs if name not in guards.namespace)
+    # The guards have a function of their own: Dynamo cannot resume in one with so many returns in a `try`.
     lines = [
+        "def check(self, args, kwargs):",
+        *(f"  {statement}" for statement in guards.statements),
+        f"  return ({variables})",
         "def plan(self, args, kwargs):",
-        "  try:",
-        *(f"    {statement}" for statement in guards.statements),
-        "  except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):",
-        "    return None",
+        "  try: inputs = check(self, args, kwargs)",
+        "  except (AttributeError, LookupError, TypeError, ValueError, RuntimeError): return None",
+        "  if inputs is None: return None",
+        f"  ({variables}) = inputs",
         *(f"  {statement}" for statement in body),
     ]
     exec(compile("\n".join(lines), f"<fused {name}>", "exec"), guards.namespace)
-    return guards.namespace.pop("plan")
+    return guards.namespace["plan"]
 
 
 def _statements(graph: fx.Graph, guards: Guards) -> Iterator[str]:
