@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
-from graphs import Capture, declared_backend, has_stock_layers
+from graphs import Capture, declared_backend, has_stock_layers, operator_counts
 from networks import FAMILIES, assert_same_state, flattened, is_fused, lively, train_step
 from reference import assert_close, reference, relative_error
 from test_fuse import Block
@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
+from torch_miconv.rewrite.backend import JoinGradients
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.survey import trace_with_tensors
 
@@ -146,6 +147,23 @@ def test_a_checkpointed_block_compiles(route):
     assert_close(train_step(run, x), train_step(stock, x), 1e-10)
     assert_same_state(model, stock, 1e-10)
     assert not has_stock_layers(capture.counts())
+
+
+def test_the_backend_joins_a_residual_blocks_gradients(device):
+    class Joining(Capture):
+        def keep(self, module, inputs):
+            JoinGradients()(module.graph)
+            module.recompile()
+            return super().keep(module, inputs)
+
+    stock = lively(nn.Sequential(Block(), Block())).to(device, torch.float64).eval()
+    model, x = copy.deepcopy(stock), torch.randn(2, 4, 5, 5, device=device, dtype=torch.float64)
+    model.to(memory_format=torch.channels_last).compile(backend=(capture := Joining(lower=True)))
+    x = x.contiguous(memory_format=torch.channels_last)
+    assert_close(train_step(model, x), train_step(stock, x), 1e-10)
+    assert_same_state(model, stock, 1e-10)
+    backward = operator_counts(capture.graphs[1])
+    assert (backward["miconv.fused_forward"], backward["aten.add"]) == (1, 0)
 
 
 def test_the_backend_takes_a_converted_model():

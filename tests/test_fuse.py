@@ -84,6 +84,14 @@ def test_an_argument_that_always_changes_is_not_traced_each_time(pair, monkeypat
     assert traces.count(model) == fusing.KEPT_PLANS
 
 
+def test_the_gradients_of_a_residual_block_meet_in_a_convolution(pair):
+    model, stock, x = pair
+    inputs = [x.clone().requires_grad_() for _ in range(2)]
+    assert not {"aten::add", "aten::add_"} & set(operators(model(inputs[0]).backward, x))
+    stock(inputs[1]).backward(x)
+    assert_close(inputs[0].grad, inputs[1].grad, 1e-10)
+
+
 def test_checkpoints_move_both_ways(pair):
     model, stock, x = pair
     for source, target in ((model, stock), (stock, model)):

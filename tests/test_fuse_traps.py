@@ -172,6 +172,12 @@ def lends_a_list(self, x):
     return tensors[-1] * len(tensors)
 
 
+def branch_that_goes_unused(self, x):
+    x = x * self.offset
+    self.other(x)
+    return self.head(x)
+
+
 def catches(self, x):
     try:
         y = self.head(x).view(7, -1)
@@ -185,7 +191,7 @@ TRAPS = {
         added_in_place, added_into_the_input, added_into_an_alias, multiplied_in_place,
         activated_with_no_assignment, second_user, added_to_itself, norm_used_twice,
         statistics_read_before_the_add, without_grad, with_autocast, asks_for_a_type, logs, counts,
-        reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list, catches,
+        reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list, catches, branch_that_goes_unused,
     )},
     "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
     "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),

@@ -1,4 +1,4 @@
-"""The rest of PyTorch, on converted and fused models. Each feature must give what it gives on the stock one."""
+"""The rest of PyTorch, on converted and fused models. Each feature must give what it gives on stock."""
 
 import copy
 import functools
@@ -54,6 +54,12 @@ def batched_backward(model, x):
     return torch.autograd.grad(model(x), x, torch.stack((x.cos(), x.sin())), is_grads_batched=True)
 
 
+def transformed_backward(transform, model, x):
+    """The forward pass is an ordinary one."""
+    y = model(x := x.clone().requires_grad_())
+    return transform(lambda v: torch.autograd.grad(y, (x, model.conv.weight), v)[0], y.detach())
+
+
 TRANSFORMS = {
     "grad": lambda m, x: func.grad(loss_of(m))(parameters_of(m), x),
     "vmap": lambda m, x: func.vmap(m)(x[:, None]),
@@ -65,6 +71,10 @@ TRANSFORMS = {
     "jacrev": lambda m, x: func.jacrev(m)(x[:1, :, :2, :2]),
     "dual": dual,
     "batched_backward": batched_backward,
+    "vmap_of_backward": functools.partial(
+        transformed_backward, lambda f, v: func.vmap(f)(torch.stack((v, -v)))
+    ),
+    "dual_backward": functools.partial(transformed_backward, dual),
 }
 
 
@@ -98,7 +108,7 @@ def test_gradient_checkpointing(pair, settings):
         checkpoint(model, x, **settings).square().sum().backward()
         gradients.append(x.grad)
     assert_close(*gradients, 1e-10)
-    assert_same_state(*pair[:2], 1e-10)
+    assert_close(*(flattened(p.grad for p in model.parameters()) for model in pair[:2]), 1e-10)
 
 
 def test_the_gradient_scaler_skips_an_overflow_and_then_steps(device, rewrite):
@@ -144,8 +154,8 @@ def test_a_model_made_on_the_meta_device(device, rewrite):
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize(
     "apply",
-    [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.weight_norm, nn.utils.spectral_norm,
-     functools.partial(prune.l1_unstructured, name="weight", amount=0.5)],
+    [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.weight_norm,
+     nn.utils.spectral_norm, functools.partial(prune.l1_unstructured, name="weight", amount=0.5)],
 )  # fmt: skip
 def test_reparametrized_weights_train(device, rewrite, apply):
     models, x = [], torch.randn(3, 4, 5, 5, device=device, dtype=torch.float64)

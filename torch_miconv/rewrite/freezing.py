@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, fx
 
 from torch_miconv.checks import autocast_dtype
+from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.rewrite.guards import Guards
 from torch_miconv.rewrite.matcher import Match
 
 
 def fold(match: Match, state: dict[fx.Node, Tensor], guards: Guards) -> None:
-    """Give the chain a weight and bias that hold its norm, already in autocast's dtype."""
+    """Give the chain a weight and bias that hold its norm, already in autocast's dtype, to be packed once."""
     conv, norm = match.conv, match.norm
     if conv is None or (norm and norm.training) or isinstance(conv.settings.groups, fx.Node):
         return
@@ -20,7 +21,7 @@ def fold(match: Match, state: dict[fx.Node, Tensor], guards: Guards) -> None:
     weight, bias, scale, shift, mean, variance = (state.get(node) for node in sources)
     assert weight is not None
     dtype = autocast_dtype(weight)
-    if type(weight.data) is not Tensor or (norm is None and dtype is weight.dtype):
+    if type(weight.data) is not Tensor:
         return
     for node in filter(None, sources):
         guards.same(str(node.target), state[node])
@@ -37,8 +38,13 @@ def fold(match: Match, state: dict[fx.Node, Tensor], guards: Guards) -> None:
         scaled = weight * factor.view(*factor.shape, *[1] * (weight.dim() - 2))
         weight = torch.empty_strided(weight.shape, weight.stride(), dtype=dtype, device=weight.device)
         weight.copy_(scaled)
-    graph = match.nodes[0].graph
-    with graph.inserting_before(match.nodes[0]):
-        weight_node = graph.create_node("placeholder", guards.name(weight.to(dtype)), name="t")
-        bias_node = None if bias is None else graph.create_node("placeholder", guards.name(bias), name="t")
-    match.conv, match.norm = conv._replace(weight=weight_node, bias=bias_node), None
+        bias = bias.to(accumulator_dtype(dtype))
+
+    def constant(value: object) -> fx.Node:
+        with match.nodes[0].graph.inserting_before(match.nodes[0]):
+            return match.nodes[0].graph.create_node("placeholder", guards.name(value), name="t")
+
+    match.conv = conv._replace(
+        weight=constant(weight.to(dtype)), bias=None if bias is None else constant(bias)
+    )
+    match.norm, match.packed = None, constant({})

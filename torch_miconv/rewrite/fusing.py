@@ -124,10 +124,11 @@ def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:
 
 
 @torch_state.constant_under_dynamo
-def _plan_for_dynamo(address: int, tensors: int) -> str:
+def _plan_for_dynamo(address: int, tensors: int, training: bool) -> str:
     """Make a plan for Dynamo to inline, and return its name among the attributes of the module's Plans.
 
     Dynamo runs this function instead of tracing it. Only constants pass either way, such as a module's id.
+    `training` makes Dynamo call it for each mode even where a graph break hides the plan's guards.
     """
     module: Any = ctypes.cast(address, ctypes.py_object).value
     plan = make_plan(type(module).__name__, trace(module, (Tensor(),) * tensors, {}, for_dynamo=True))
@@ -146,7 +147,8 @@ def fused_class(original: Any) -> type:
             if not torch.compiler.is_dynamo_compiling():
                 outcome = plans.run(self, args, kwargs)
             elif not kwargs and all(isinstance(each, Tensor) for each in args):
-                outcome = getattr(plans, _plan_for_dynamo(id(self), len(args)))(self, args, kwargs)
+                name = _plan_for_dynamo(id(self), len(args), self.training)
+                outcome = getattr(plans, name)(self, args, kwargs)
         return outcome[0] if outcome else original.forward(self, *args, **kwargs)
 
     # Dynamo limits the compilations of each code object, so classes must not share one.

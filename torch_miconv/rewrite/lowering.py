@@ -1,5 +1,6 @@
 """Replacing each chain of a graph by one call of the fused kernels."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 from torch_miconv.checks import autocast_dtype
 from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.chain import Chain, ConvSettings, Nonlinearity, Running, Tensors
-from torch_miconv.fused.function import run_chain
+from torch_miconv.fused.compute import Packed
+from torch_miconv.fused.function import run_chain, run_forking_chain
 from torch_miconv.layout import suggests_channels_last
-from torch_miconv.rewrite.matcher import Match
+from torch_miconv.rewrite.matcher import Match, may_mutate
 
 
 class Block(NamedTuple):
@@ -23,17 +25,17 @@ class Block(NamedTuple):
     adds_in_place: bool
 
 
-def run_fused(block: Block, tensors: Tensors, running: Running | None) -> Tensor:
+def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Tensor:
     conv, chain, ranks, residual_first, in_place = block
     x, residual = tensors.x, tensors.residual
     if ranks and x.dim() not in ranks:
-        raise ValueError(f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {x.dim()}D input)")
+        raise _wrong_rank(x, ranks)
     if chain.add is None:
-        return run_chain(conv, chain, tensors, running)[0]
+        return run_chain(conv, chain, tensors, running, packed)[0]
     if not isinstance(residual, Tensor):
         residual = torch.scalar_tensor(residual, dtype=torch.float64)  # type: ignore[arg-type]
-        return run_chain(conv, chain, tensors._replace(residual=residual), running)[0]
-    y = run_chain(conv, chain, tensors, running)[0]
+        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed)[0]
+    y = run_chain(conv, chain, tensors, running, packed)[0]
     # A sum takes its first operand's memory format and, in place, its dtype too.
     if residual_first and y.stride() != residual.stride() and y.shape == residual.shape:
         channels_last = torch.channels_last if y.dim() == 4 else torch.channels_last_3d
@@ -43,6 +45,18 @@ def run_fused(block: Block, tensors: Tensors, running: Running | None) -> Tensor
         dtype = residual.dtype if residual_first else autocast_dtype(x) if conv else x.dtype
         return y if y.dtype is dtype else y.to(dtype)
     return y
+
+
+def _run_forking(
+    block: Block, tensors: Tensors, running: Running | None, packed: None
+) -> tuple[Tensor, Tensor]:
+    if block.ranks and tensors.x.dim() not in block.ranks:
+        raise _wrong_rank(tensors.x, block.ranks)
+    return run_forking_chain(block.conv, block.chain, tensors, running)
+
+
+def _wrong_rank(x: Tensor, ranks: tuple[int, ...]) -> ValueError:
+    return ValueError(f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {x.dim()}D input)")
 
 
 def lower(match: Match) -> None:
@@ -72,6 +86,38 @@ def lower(match: Match) -> None:
         add is not None and add.in_place,
     )
     *interior, last = match.nodes
-    last.op, last.target, last.args, last.kwargs = "call_function", run_fused, (block, tensors, running), {}
+    last.op, last.target, last.args, last.kwargs = (
+        "call_function",
+        run_fused,
+        (block, tensors, running, match.packed),
+        {},
+    )
     for node in reversed(interior):
         last.graph.erase_node(node)
+
+
+def fork(node: fx.Node) -> None:
+    """Where a lowered chain opens a residual branch, have the chain that closes it read x through this one.
+
+    The two gradients of x then meet in a convolution's epilogue, and not in an addition of their own.
+    """
+    block: Any
+    tensors: Any
+    block, tensors = node.args[:2]
+    x, end = tensors.x, max(tensors.x.users)
+    if block.conv is None or block.chain.add or end is node or end.target is not run_fused:
+        return
+    branch, each = {node}, node
+    while each is not end:
+        each = each.next
+        if each.target not in (run_fused, _run_forking) and may_mutate(each):
+            return
+        if not branch.isdisjoint(each.all_input_nodes):
+            branch.add(each)
+    if end not in branch:  # if this chain's result went unused, its parameters would get zeros and not None
+        return
+    with node.graph.inserting_before(node.next):
+        y, again = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))
+    node.replace_all_uses_with(y, lambda user: user is not y and user is not again)
+    node.target = _run_forking
+    end.replace_input_with(x, again)

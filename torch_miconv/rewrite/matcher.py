@@ -30,6 +30,7 @@ class Match:
     residual: Any = None
     residual_first: bool = False  # among the add's operands
     ranks: tuple[int, ...] | None = None  # of the inputs that the norm accepts
+    packed: fx.Node | None = None  # where a frozen weight's packed forms are kept
     obstacle: str | None = None  # what kept the next step out
 
 
@@ -113,21 +114,26 @@ class _Matcher:
     def _may_mutate(self, node: fx.Node) -> bool:
         if step := self.steps.get(node):
             return isinstance(step, Activation | Add) and step.in_place and not self._private(step.input)
-        if node.op in ("placeholder", "get_attr") or node.target in _PURE_BUILTINS:
-            return False
-        if node.target in ("add_", operator.iadd) and _is_counter(node.args[0]):
-            return False
-        if node.op != "call_method" and not is_operation(node.target):
-            return True
-        if "out" in node.kwargs or str(getattr(node.target, "__name__", node.target)).endswith("_"):
-            return True
-        code = getattr(node.target, "__code__", None)
-        flags = (*node.args, *node.kwargs.values()) if code and "inplace" in code.co_varnames else ()
-        return any(flag is True for flag in flags)
+        return may_mutate(node)
 
     def _sees_statistics(self, node: fx.Node, norm: Norm) -> bool:
         buffers = (norm.running_mean, norm.running_var, norm.batches)
         return isinstance(self.steps.get(node), Norm) or any(each in buffers for each in node.all_input_nodes)
+
+
+def may_mutate(node: fx.Node) -> bool:
+    """Whether the node may change a tensor, or PyTorch's state. What is not known may."""
+    if node.op in ("placeholder", "get_attr") or node.target in _PURE_BUILTINS:
+        return False
+    if node.target in ("add_", operator.iadd) and _is_counter(node.args[0]):
+        return False
+    if node.op != "call_method" and not is_operation(node.target):
+        return True
+    if "out" in node.kwargs or str(getattr(node.target, "__name__", node.target)).endswith("_"):
+        return True
+    code = getattr(node.target, "__code__", None)
+    flags = (*node.args, *node.kwargs.values()) if code and "inplace" in code.co_varnames else ()
+    return any(flag is True for flag in flags)
 
 
 def _flat(node: fx.Node) -> list[fx.Node]:

@@ -1,6 +1,7 @@
 """A plan is a generated function: a trace's guards, and then its graph with the chains fused."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import fx, nn
 
 from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
-from torch_miconv.rewrite.lowering import lower
+from torch_miconv.rewrite.lowering import fork, lower
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.tracer import Trace
 
@@ -21,10 +22,13 @@ def make_plan(name: str, trace: Trace, freeze: bool = False) -> Plan:
     guards, graph = trace.guards, trace.graph
     body, inputs = ["return ()"], {}
     if graph is not None:
-        for match in find_chains(graph):
+        matches = find_chains(graph)
+        for match in matches:
             if freeze:
                 fold(match, trace.state, guards)
             lower(match)
+        for match in () if freeze else matches:
+            fork(match.nodes[-1])
         body = list(_statements(graph, guards))
         inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}
     variables = "".join(f"{name}, " for name in inputs if name not in guards.namespace)
@@ -69,8 +73,10 @@ def _statements(graph: fx.Graph, guards: Guards) -> Iterator[str]:
             arguments = list(map(source, node.args))
             if node.kwargs:
                 arguments.append(f"**{source(node.kwargs)}")
-            method = node.op == "call_method"
-            callee = f"{arguments.pop(0)}.{node.target}" if method else guards.name(node.target)
+            if node.op == "call_method":
+                callee = f"{arguments.pop(0)}.{node.target}"
+            else:
+                callee = arguments.pop(0) if node.target is operator.call else guards.name(node.target)
             yield f"{node.name} = {callee}({', '.join(arguments)})"
             for value in itertools.chain(node.all_input_nodes, [node]):  # free each tensor after its last use
                 if value.op != "placeholder" and max(value.users, default=node) is node:

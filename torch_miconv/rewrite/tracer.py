@@ -10,6 +10,7 @@ on the trace may no longer rely on the model's plain attributes.
 
 import functools
 import inspect
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
@@ -54,10 +55,6 @@ def trace(
 
 def _as_refusal(error: Exception) -> Untraceable:
     return error if isinstance(error, Untraceable) else Untraceable(f"raises {error!r} when it is traced")
-
-
-def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
 
 
 class Source(NamedTuple):
@@ -303,7 +300,7 @@ class Tracer:
         self.called[module] = reason
         if wrapped or not all(_is_library(type(each).__module__) for each in module.modules()):
             self._opaque = f"a {type(module).__name__} that {reason}"
-        return self.recorder.record(call_module, self.recorder.placeholder(name), *args, **kwargs)
+        return self.recorder.record(operator.call, self.recorder.placeholder(name), *args, **kwargs)
 
 
 def _defining_class(cls: type, name: str, after: type | None) -> type | None:
