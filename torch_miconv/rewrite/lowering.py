@@ -4,7 +4,7 @@ import operator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from torch_miconv.checks import autocast_dtype
 from torch_miconv.epilogue import Scalars
