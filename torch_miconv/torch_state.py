@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
@@ -17,6 +18,7 @@ _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 without_autocast = torch._C._DisableAutocast
+without_transforms = temporarily_clear_interpreter_stack
 stall_gpu = torch.cuda._sleep
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 deterministic = torch._C._get_deterministic_algorithms

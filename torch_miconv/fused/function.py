@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv import functional, ops
-from torch_miconv.autograd import Call
+from torch_miconv.autograd import Call, readable
 from torch_miconv.checks import check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
@@ -116,7 +116,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        backward = recorded_backward if torch.is_grad_enabled() else compute.backward
+        backward = recorded_backward if _needs_operators(gradient) else compute.backward
         return None, *backward(ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
 
 
@@ -130,10 +130,14 @@ class _Forked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, joining: Tensor) -> tuple[Tensor | None, ...]:
         arguments = (ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
-        if not torch.is_grad_enabled():
+        if not (_needs_operators(gradient) or _needs_operators(joining)):
             return None, *compute.backward(*arguments, joining)
         dx, *others = recorded_backward(*arguments)
         return None, dx + joining, *others
+
+
+def _needs_operators(gradient: Tensor) -> bool:
+    return torch.is_grad_enabled() or readable(gradient) is None
 
 
 def _saved(ctx: Any) -> tuple[Tensors, Forward]:
