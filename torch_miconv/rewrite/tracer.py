@@ -287,7 +287,7 @@ class Tracer:
         elif is_convolution(module) and not is_converted(module) and not obstacle(module):
             reason = "is not converted"
         else:
-            last, inlined, opaque = next(reversed(graph.nodes)), len(self.inlined), self._opaque
+            last, inlined, opaque = next(iter(reversed(graph.nodes))), len(self.inlined), self._opaque
             try:
                 return self._inline(source, args, kwargs)
             except Exception as error:
