@@ -10,7 +10,10 @@ from torch_miconv.rewrite.reporting import report
 from torch_miconv.selection.candidates import NotApplicableError
 from torch_miconv.selection.options import options
 from torch_miconv.selection.queries import explain, find
+from torch_miconv.selection.tuning import tune
 from torch_miconv.solvers.registry import solver_names
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Conv1d",
@@ -32,4 +35,5 @@ __all__ = [
     "report",
     "revert",
     "solver_names",
+    "tune",
 ]

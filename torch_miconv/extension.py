@@ -67,9 +67,13 @@ def cache_dir() -> Path:
     return Path(chosen or usual).expanduser().absolute()
 
 
+def kernel_folder() -> Path:
+    return cache_dir() / "kernels"
+
+
 @functools.cache
 def variants(table: str) -> tuple[tuple[int, ...], ...]:
-    """The rows `VARIANT(1, 2, ...)` of a table in csrc/, which its kernel file includes to instantiate them."""
+    """The rows `VARIANT(1, 2, ...)` of a table in csrc/, which a kernel file includes to instantiate."""
     rows = re.findall(r"^VARIANT\((.*?)\)", (CSRC / table).read_text(encoding="utf-8"), re.MULTILINE)
     return tuple(tuple(map(int, row.split(","))) for row in rows)
 
@@ -96,13 +100,13 @@ def _file_name(unit: Unit) -> str:
 def built(unit: Unit) -> Path | None:
     """The unit's library, if a current one exists."""
     name = _file_name(unit)
-    return next((path for path in (PREBUILT / name, cache_dir() / "kernels" / name) if path.exists()), None)
+    return next((path for path in (PREBUILT / name, kernel_folder() / name) if path.exists()), None)
 
 
 def _compile(unit: Unit, environment: dict[str, str]) -> None:
     import filelock
 
-    library = cache_dir() / "kernels" / _file_name(unit)
+    library = kernel_folder() / _file_name(unit)
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(library.with_suffix(".lock")).acquire()

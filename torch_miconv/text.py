@@ -1,6 +1,6 @@
 """Tables, times and sizes as people read them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
@@ -20,3 +20,7 @@ def duration(seconds: float) -> str:
 def size(count_bytes: int) -> str:
     power = min(max(count_bytes.bit_length() - 1, 0) // 10, 4)
     return f"{count_bytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count_bytes} B"
+
+
+def settings(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items())

@@ -7,6 +7,8 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import torch
+
 from torch_miconv.device import Device
 
 _ISA_FLAGS = {
@@ -19,6 +21,29 @@ HOST_FLAGS = ("-O3", "-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-W
 
 class BuildError(RuntimeError):
     """A kernel library could not be built."""
+
+
+def build_targets() -> list[Device]:
+    """This CPU and these GPUs. With no GPU in sight, those that PyTorch's own variables for builds name."""
+    cpu = Device.of(torch.device("cpu"))
+    if gpus := [Device.of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]:
+        return [cpu, *dict.fromkeys(gpus)]
+    if torch.version.hip:
+        vendor, variable, form, example = "amd", "PYTORCH_ROCM_ARCH", r"(gfx\w+)", "gfx90a;gfx942"
+    else:
+        vendor, variable, form, example = (
+            "nvidia",
+            "TORCH_CUDA_ARCH_LIST",
+            r"(\d+)\.(\d)[af]?(?:\+PTX)?",
+            "8.0;9.0",
+        )
+    for name in re.findall(
+        r"[^\s;,]+", os.environ.get(variable, "") if torch.backends.cuda.is_built() else ""
+    ):
+        if not (parts := re.fullmatch(form, name)):
+            raise ValueError(f"cannot read {name!r} in {variable}: write it as {example!r}")
+        gpus.append(Device("cuda", vendor, "sm_" * (vendor == "nvidia") + "".join(parts.groups())))
+    return [cpu, *dict.fromkeys(gpus)]
 
 
 def target_name(device: Device) -> str:
@@ -51,6 +76,12 @@ def gpu_compiler(vendor: str) -> str | None:
     if home := os.environ.get(variable):
         return shutil.which(name, path=f"{home}/bin")
     return shutil.which(name) or shutil.which(name, path=f"{usual}/bin")
+
+
+def compiler_version(compiler: str) -> str:
+    output = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace").stdout
+    version = re.search(r"\d+\.\d+\.\d+", output)
+    return version[0] if version else "unknown version"
 
 
 def build_environment(device: Device | None) -> dict[str, str]:

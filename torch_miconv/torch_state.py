@@ -8,6 +8,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad, profiler
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -77,3 +78,12 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 def dispatches_itself(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    """Those in tuples, lists, dictionaries and whatever else is registered with PyTorch as a container."""
+    return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, nested)

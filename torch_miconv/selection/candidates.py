@@ -33,12 +33,13 @@ class Choice(NamedTuple):
             return []
         return [BINDING, *(step[0] for step in self.solver.program(problem, self.config).steps)]
 
+    @property
+    def settings(self) -> dict[str, int]:
+        """The config as plain data."""
+        return {name: int(value) for name, value in self.config._asdict().items()}
+
     def __str__(self) -> str:
-        return f"{self.solver.name} {config_text(self.config)}".rstrip()
-
-
-def config_text(config: Any) -> str:
-    return " ".join(f"{name}={int(value)}" for name, value in config._asdict().items())
+        return f"{self.solver.name} {text.settings(self.settings)}".rstrip()
 
 
 def by_cost(solver: Solver[Any], problem: Problem, options: Options) -> list[Choice]:

@@ -123,8 +123,9 @@ def write(record: Record) -> bool:
 
 
 def store(problem: Problem, options: Options, choice: Choice, seconds: float, mode: str) -> None:
-    config = {name: int(value) for name, value in choice.config._asdict().items()}
-    record = Record(key_of(problem, options), str(problem), choice.solver.name, config, seconds, mode)
+    record = Record(
+        key_of(problem, options), str(problem), choice.solver.name, choice.settings, seconds, mode
+    )
     path = _path(record.key)
     _unsaved.pop(path, None)
     try:

@@ -16,6 +16,7 @@ from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.program import Launch
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
+from torch_miconv.selection.command_log import log_command
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.base import Packing
 
@@ -102,6 +103,7 @@ def _prepare(
         tf32,
         epilogue,
     )
+    log_command(problem)
     choice = choose(problem, options, device)
     for selections in list(_watchers.values()):
         selections.append(Selection(problem, options, device, choice))

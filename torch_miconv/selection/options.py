@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch_miconv import torch_state
+from torch_miconv.device import cpu_isa
 from torch_miconv.solvers.registry import solver_names
 
 FIND_MODES = ("heuristic", "measure", "search")
@@ -54,6 +55,19 @@ def find_mode(options: Options) -> str:
     if value := os.environ.get("MICONV_FIND", "").strip():
         return one_of(FIND_MODES, value, "MICONV_FIND")
     return "measure" if torch_state.cudnn_benchmark() else "heuristic"
+
+
+def logs_commands() -> bool:
+    value = os.environ.get("MICONV_LOG", "").strip()
+    return bool(value and one_of(("commands",), value, "MICONV_LOG"))
+
+
+def check_environment() -> None:
+    """Raise now for any variable that would raise at its first use."""
+    allowed_solvers(Options())
+    find_mode(Options())
+    logs_commands()
+    cpu_isa()
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from torch_miconv import text
 from torch_miconv.device import Device
 from torch_miconv.problem import Problem
 from torch_miconv.selection import database, dispatch
-from torch_miconv.selection.candidates import Choice, NotApplicableError, config_text, offer, offers
+from torch_miconv.selection.candidates import Choice, NotApplicableError, offer, offers
 from torch_miconv.selection.choose import stored_choice
 from torch_miconv.selection.options import allowed_solvers, current_options, find_mode
 from torch_miconv.selection.search import EFFORTS, search
@@ -29,7 +29,7 @@ class Verdict(NamedTuple):
     @staticmethod
     def of(choice: Choice, problem: Problem, seconds: float | None, note: str = "") -> "Verdict":
         return Verdict(
-            choice.solver.name, config_text(choice.config), seconds, choice.workspace_bytes(problem), note
+            choice.solver.name, text.settings(choice.settings), seconds, choice.workspace_bytes(problem), note
         )
 
 

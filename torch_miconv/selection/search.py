@@ -69,6 +69,15 @@ def _candidates(problem: Problem, options: Options, effort: Effort) -> tuple[lis
     return firsts, sorted(others, key=lambda choice: choice.cost(problem))
 
 
+def _units(problem: Problem, choices: list[Choice]) -> list[extension.Unit]:
+    return [unit for choice in choices for unit in choice.units(problem)]
+
+
+def units_to_time(problem: Problem, options: Options, effort: Effort) -> list[extension.Unit]:
+    """The libraries that a search will need, for a caller that builds those of many problems side by side."""
+    return _units(problem, _candidates(problem, options, effort)[0])
+
+
 class _Bench:
     def __init__(self, problem: Problem, device: torch.device) -> None:
         self.problem, self.device = problem, device
@@ -104,7 +113,7 @@ def search(
 ) -> list[Trial]:
     """The timed candidates, fastest first but for `naive`. Empty if memory did not suffice."""
     firsts, others = _candidates(problem, options, effort)
-    extension.build(unit for choice in firsts for unit in choice.units(problem))
+    extension.libraries(_units(problem, firsts))
     deadline = time.perf_counter() + effort.budget_seconds
     with _unless_out_of_memory():
         bench = _Bench(problem, device)

@@ -1,0 +1,5 @@
+import sys
+
+from torch_miconv.cli import main
+
+sys.exit(main())
