@@ -49,7 +49,7 @@ struct Activate {
     } else if constexpr (mode == A::tanh) {
       return beta * M::tanh(alpha * x);
     } else if constexpr (mode == A::relu) {
-      return x < zero ? zero : x;
+      return at_least(x, S(0));
     } else if constexpr (mode == A::softrelu) {
       return (x < zero ? zero : x) + M::log1p(M::exp(x < zero ? x : -x));
     } else if constexpr (mode == A::abs) {
@@ -133,9 +133,26 @@ struct Activate {
   }
 
   template <class V>
+  static MICONV_INLINE V at_least(V x, S low) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<V, float>) {
+      asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+      return x;
+    }
+#endif
+    return x < V{} + low ? V{} + low : x;
+  }
+
+  template <class V>
   static MICONV_INLINE V clamp(V x, S low, S high) {
-    const V raised = x < V{} + low ? V{} + low : x;
-    return raised > V{} + high ? V{} + high : raised;
+    x = at_least(x, low);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if constexpr (std::is_same_v<V, float>) {
+      asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
+      return x;
+    }
+#endif
+    return x > V{} + high ? V{} + high : x;
   }
 
   // silu, both gelus, hardswish and mish are x times a gate that rises from 0 to 1.

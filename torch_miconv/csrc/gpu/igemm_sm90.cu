@@ -10,9 +10,9 @@ namespace {
 using T = MICONV_ELEMENT;
 using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient, Gather>;
 
-Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm, T>), int shared_bytes) {
+Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring,
+              void (*kernel)(Job<Gemm, T>), int shared_bytes) {
   const Schedule schedule(arguments);
-  const Gemm gemm(arguments, kLineBytes / sizeof(T));
   const TensorMapRecipe a(arguments, "a"), b(arguments, "b");
   const View result = arguments.view("result"), partials = arguments.view("partials"),
              moments = arguments.view("moments");
@@ -24,19 +24,27 @@ Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm, T>), int share
     const DeviceScope scope(call);
     permit.obtain(call, kernel, shared_bytes);
     const Destination<T> to{result.data<T>(call),
-                            partials.data<float>(call),
+                            partials.data<float4>(call),
                             moments.data<float>(call),
                             int(result.size[1]),
                             storing,
                             epilogue.bind<float>(call)};
-    Job<Gemm, T> job{{}, {}, schedule, gemm, to};
+    Job<Gemm, T> job{{}, {}, schedule, ring, gemm, to};
     a.encode(call, job.a_map);
     b.encode(call, job.b_map);
     launch(call, kernel, grid, job);
     if (partials)
       launch(call, igemm_sm90_join<Gemm, T>, join_grid(schedule),
-             {schedule, gemm, to, Divisor(schedule.tile_n / 4)});
+             {schedule, gemm, to, Divisor(schedule.tile_n / 8)});
   };
+}
+
+template <class Tile>
+Step prepare(const Arguments& arguments) {
+  const Gemm gemm(arguments, Tile::kLine);
+  const RingPlan ring =
+      plan_ring(Gemm::kABytes<Tile>, gemm.b_bytes<Tile>(), int(arguments.integer("resident_steps")));
+  return step_for(arguments, gemm, ring, igemm_sm90<Gemm, Tile>, kSharedBytes<Gemm, Tile>);
 }
 
 template <bool kBackwardWeights, class Tile>
@@ -44,9 +52,7 @@ void add_variant(Kernels& kernels, const char* name) {
   // TF32 transposes the weight gradient's pixels in place, so its taps cannot share them.
   if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS &&
                 !(kBackwardWeights && sizeof(T) == 4 && Tile::kTaps > 1))
-    kernels[name] = [](const Arguments& arguments) {
-      return prepare(arguments, igemm_sm90<Gemm, Tile>, SharedPlan<Gemm, Tile>::kBytes);
-    };
+    kernels[name] = prepare<Tile>;
 }
 
 }  // namespace

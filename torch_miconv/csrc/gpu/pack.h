@@ -13,4 +13,32 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   static MICONV_INLINE Pack& of(T* first) { return *reinterpret_cast<Pack*>(first); }
 };
 
+// Element i of a 32-bit word.
+template <class T>
+MICONV_INLINE float unpack(uint32_t word, int i) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return bit_cast<float>(i ? word & 0xffff0000 : word << 16);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return widen(Half{uint16_t(word >> 16 * i)});
+  } else {
+    return bit_cast<float>(word);
+  }
+}
+
+// Two values, rounded to a 16-bit type, as one word.
+template <class T>
+MICONV_INLINE uint32_t pack_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  uint32_t word;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+#else
+  return narrow<T>(low).bits | uint32_t(narrow<T>(high).bits) << 16;
+#endif
+}
+
 }  // namespace miconv

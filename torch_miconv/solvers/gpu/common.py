@@ -10,6 +10,7 @@ import torch
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
+from torch_miconv.layout import ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Config, NativeSolver
@@ -23,10 +24,6 @@ PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 
 # Pixels, channels and weights are numbered in 32 bits, with room for padding to whole tiles.
 _MAX_COUNT = 2**30
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def memory_seconds(problem: Problem) -> float:

@@ -11,18 +11,19 @@ from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
+from torch_miconv.layout import ceil_div
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.program import Program
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
-from torch_miconv.solvers.gpu.common import GpuSolver, ceil_div
+from torch_miconv.solvers.gpu.common import GpuSolver
 
 _SOURCE = "gpu/depthwise.cu"
 _THREADS = 128
 _PATCH = (1, 4, 8)  # one row high where a chunk is one tap
 _TABLE_BYTES = 62 << 10
-_BLOCKS_PER_CORE = 3
 _MOST_ROWS_APART = 4
+_UNROLLED_TAPS = 3  # chunks up to this size take a whole block of filter rows at once
 
 
 class DepthwiseConfig(NamedTuple):
@@ -30,7 +31,7 @@ class DepthwiseConfig(NamedTuple):
     step: int  # in taps, from one pixel of a patch to the next
     channels: int  # to a thread
     lanes: int  # threads across the channels
-    waves: int  # of thread blocks
+    blocks: int  # to a multiprocessor
 
 
 class _Axis(NamedTuple):
@@ -72,9 +73,9 @@ class _Plan:
             self.parts, self.table_bytes = axes[0].taps * ceil_div(axes[1].taps, filter_rows) * self.chunks, 0
         else:
             self.parts = math.prod(axis.phases for axis in axes)
-            self.table_bytes = (
-                self.planes * axes[1].taps * self.chunks * taps * accumulator_dtype(problem.dtype).itemsize
-            )
+            rows = max(axes[1].taps, filter_rows if taps <= _UNROLLED_TAPS else 0)
+            entries = self.planes * rows * self.chunks * taps
+            self.table_bytes = entries * accumulator_dtype(problem.dtype).itemsize
         self._most_workers = max(common.PARTIAL_SUMS_BYTES // (8 * math.prod(g.w_shape)), 1)
         self._cores = problem.device.cores
 
@@ -82,7 +83,7 @@ class _Plan:
         """The blocks across the channels, the workers for each of those, and each worker's rounds."""
         channel_blocks = ceil_div(self.channels, config.lanes * config.channels)
         all_rounds = ceil_div(self.all_patches, _THREADS // config.lanes)
-        workers = max(config.waves * _BLOCKS_PER_CORE * self._cores // (channel_blocks * self.parts), 1)
+        workers = max(config.blocks * self._cores // (channel_blocks * self.parts), 1)
         rounds = ceil_div(all_rounds, min(workers, self._most_workers))
         return channel_blocks, ceil_div(all_rounds, rounds), rounds
 
@@ -119,8 +120,8 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         if _Plan(problem, _axes(problem), 1, 1).table_bytes > _TABLE_BYTES:
             return f"needs one channel's weights to fit {_TABLE_BYTES >> 10} KiB of shared memory"
         pixel_strides = (problem.first_strides[-1], problem.second_strides[-1], problem.result_strides[-1])
-        if max(pixel_strides) * g.stride[-1] * g.dilation[-1] >= 2**31:
-            return "needs neighbouring pixels fewer than 2^31 elements apart"
+        if max(pixel_strides) * g.stride[-1] * g.dilation[-1] * problem.dtype.itemsize >= 2**31:
+            return "needs neighbouring pixels fewer than 2^31 bytes apart"
         return None
 
     def estimate(self, problem: Problem) -> dict[DepthwiseConfig, float]:
@@ -154,8 +155,8 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
             for lanes in [count for count in fitting if count < 2 * plan.channels][:3]:
                 # A warp's load is slower the more lines it touches.
                 scatter = 1 + 0.03 * 32 / lanes if along_channels else 1.5
-                for waves in (1, 4):
-                    config = DepthwiseConfig(taps, step, channels, lanes, waves)
+                for per_core in (2, 3, 6):
+                    config = DepthwiseConfig(taps, step, channels, lanes, per_core)
                     channel_blocks, workers, rounds = plan.grid(config)
                     blocks = ceil_div(channel_blocks * plan.parts * workers, problem.device.cores)
                     instructions = max(blocks, 2) * _THREADS * (rounds * patch * scatter + 400)

@@ -11,11 +11,12 @@ from torch_miconv import extension
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
+from torch_miconv.layout import ceil_div
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
-from torch_miconv.solvers.gpu.common import GpuSolver, ceil_div
+from torch_miconv.solvers.gpu.common import GpuSolver
 
 _SOURCE = "gpu/igemm_tiled.cu"
 _DEPTH = 16  # of a step

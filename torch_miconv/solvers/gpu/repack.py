@@ -5,10 +5,9 @@ import math
 
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
-from torch_miconv.layout import is_dense
+from torch_miconv.layout import ceil_div, is_dense
 from torch_miconv.problem import ALIGNMENT_BYTES
 from torch_miconv.program import Argument, Program, View
-from torch_miconv.solvers.gpu.common import ceil_div
 
 
 @functools.cache

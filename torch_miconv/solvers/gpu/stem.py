@@ -10,12 +10,11 @@ import math
 from typing import NamedTuple
 
 from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes
+from torch_miconv.layout import Sizes, ceil_div
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.common import ceil_div
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, readable, window_refusal
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES

@@ -1,5 +1,5 @@
 // Depthwise forward and backward-data. A thread block keeps one phase's weights for its channels in shared
-// memory, each filter row padded with zeros to whole chunks.
+// memory, padded with zeros to whole chunks.
 #pragma once
 
 #include "common/epilogue.h"
@@ -20,53 +20,49 @@ struct GatherJob {
   Epilogue<S> epilogue;
 };
 
-// Takes a thread's sums through the epilogue to the result, one row of a patch at a time.
-template <int kChannels>
-class RowStore {
+template <class Shape>
+using Sums = S[Shape::kHeight * kWidth * Shape::kChannels];
+
+// Takes a thread's sums through the epilogue to the result.
+template <class Shape>
+class PatchStore {
+  static constexpr int kChannels = Shape::kChannels, kRowSums = kWidth * kChannels;
+
  public:
-  MICONV_INLINE RowStore(const GatherJob& job, int channel) : job_(job), plain_(job.epilogue.is_identity()) {
+  MICONV_INLINE PatchStore(const GatherJob& job, int channel)
+      : job_(job), plain_(job.epilogue.is_identity()) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) lines_[c] = plain_ ? Affine<S>{} : job.epilogue.affine(channel + c);
   }
 
-  MICONV_INLINE void store(int64_t offset, int stride, uint32_t mask, S (&values)[kWidth * kChannels]) {
+  // The patch has `rows` rows, from `corner` on, and the columns in `mask`.
+  MICONV_INLINE void store(int64_t corner, int rows, uint32_t mask, Sums<Shape>& sums) {
     const Epilogue<S>& epilogue = job_.epilogue;
-    const auto write = [&](T* tensor) {
+    const int64_t row_stride = job_.layout.axes[1].store_step() * job_.result.stride[3];
+    const auto for_each_row = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        Pack<T, kChannels> pack;
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c) pack.at[c] = narrow<T>(values[i * kChannels + c]);
-        if (mask >> i & 1) Pack<T, kChannels>::of(tensor + offset + int64_t(i) * stride) = pack;
-      }
+      for (int row = 0; row < Shape::kHeight; ++row)
+        if (row < rows) visit(corner + row * row_stride, sums + row * kRowSums);
     };
-    const auto add_residual = [&] {
-      S added[kWidth][kChannels];
-      load_row(static_cast<const T*>(epilogue.residual) + offset, stride, mask, added);
-#pragma unroll
-      for (int i = 0; i < kWidth * kChannels; ++i)
-        values[i] += epilogue.residual_scale * added[i / kChannels][i % kChannels];
+    const auto write = [&](void* tensor) {
+      for_each_row([&](int64_t offset, const S* values) {
+        write_row(static_cast<T*>(tensor) + offset, mask, values);
+      });
     };
     if (!plain_) {
-      if (epilogue.sums) write(static_cast<T*>(epilogue.sums));
+      if (epilogue.sums) write(epilogue.sums);
 #pragma unroll
-      for (int i = 0; i < kWidth * kChannels; ++i)
-        values[i] = values[i] * lines_[i % kChannels].scale + lines_[i % kChannels].shift;
-      if (epilogue.residual && !epilogue.add_after) add_residual();
-      activate_all(epilogue.activation, values);
-      if (epilogue.residual && epilogue.add_after) add_residual();
+      for (int e = 0; e < Shape::kHeight * kRowSums; ++e)
+        sums[e] = sums[e] * lines_[e % kChannels].scale + lines_[e % kChannels].shift;
+#pragma unroll 1
+      for (int after = 0; after <= epilogue.add_after; ++after) {
+        if (epilogue.residual && after == epilogue.add_after)
+          for_each_row([&](int64_t offset, S* values) { add_residual(offset, mask, values); });
+        if (!after) activate_all(epilogue.activation, sums);
+      }
     }
     write(job_.result.data);
-    if (!job_.moments) return;
-#pragma unroll
-    for (int i = 0; i < kWidth * kChannels; ++i) {
-      const int c = i % kChannels;
-      const S stored = widen(narrow<T>(values[i]));
-      if (i < kChannels && count_ == 0) pivot_[c] = stored;  // a row's first pixel always exists
-      if (mask >> i / kChannels & 1)
-        sum_[c] += stored - pivot_[c], squares_[c] += (stored - pivot_[c]) * (stored - pivot_[c]);
-    }
-    count_ += __popc(mask);
+    if (job_.moments) for_each_row([&](int64_t, const S* values) { tally(mask, values); });
   }
 
   MICONV_INLINE Moments<S> moments(int c) const {
@@ -74,24 +70,64 @@ class RowStore {
   }
 
  private:
+  MICONV_INLINE void write_row(T* first, uint32_t mask, const S* values) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      Word<kChannels>& to = word_at<kChannels>(first, i, job_.result.step_bytes);
+      const Word<kChannels> word = rounded(values + i * kChannels);
+      if (mask >> i & 1) to = word;
+    }
+  }
+
+  static MICONV_INLINE Word<kChannels> rounded(const S* values) {
+    if constexpr (sizeof(T) == 2 && kChannels == 2) {
+      return pack_pair<T>(values[0], values[1]);
+    } else {
+      Pack<T, kChannels> pack;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) pack.at[c] = narrow<T>(values[c]);
+      return bit_cast<Word<kChannels>>(pack);
+    }
+  }
+
+  MICONV_INLINE void add_residual(int64_t offset, uint32_t mask, S* values) const {
+    Row<kWidth, kChannels> added;
+    added.load(static_cast<const T*>(job_.epilogue.residual) + offset, job_.result.step_bytes, mask);
+#pragma unroll
+    for (int e = 0; e < kRowSums; ++e)
+      values[e] += job_.epilogue.residual_scale * added.at(e / kChannels, e % kChannels);
+  }
+
+  MICONV_INLINE void tally(uint32_t mask, const S* values) {
+#pragma unroll
+    for (int e = 0; e < kRowSums; ++e) {
+      const int c = e % kChannels;
+      const S stored = Row<1, kChannels>{{rounded(values + e - c)}}.at(0, c);
+      if (e < kChannels && count_ == 0) pivot_[c] = stored;  // a row's first pixel always exists
+      if (mask >> e / kChannels & 1)
+        sum_[c] += stored - pivot_[c], squares_[c] += (stored - pivot_[c]) * (stored - pivot_[c]);
+    }
+    count_ += __popc(mask);
+  }
+
   const GatherJob& job_;
   const bool plain_;
   Affine<S> lines_[kChannels];
   S count_ = 0, pivot_[kChannels] = {}, sum_[kChannels] = {}, squares_[kChannels] = {};
 };
 
-// The table is [fan_in x depth taps][height taps][padded width taps][the block's channels].
+// The table is [fan_in x depth taps][padded height taps][padded width taps][the block's channels].
 template <class Shape>
 MICONV_INLINE void stage_weights(const GatherJob& job, const Thread& thread, const Phase (&phase)[3],
-                                 int padded, int channel, S* table) {
+                                 int rows, int padded, int channel, S* table) {
   const Layout& layout = job.layout;
   const int64_t* stride = job.weights.stride;
-  const int entries = job.fan_in * phase[0].taps * phase[1].taps * padded;
+  const int entries = job.fan_in * phase[0].taps * rows * padded;
 #pragma unroll 2
   for (unsigned entry = layout.lanes.quotient(threadIdx.x); entry < entries;
        entry += layout.lanes.quotient(kThreads)) {
-    const unsigned row = entry / padded, plane = row / phase[1].taps;
-    const int tap[3] = {int(plane % phase[0].taps), int(row % phase[1].taps), int(entry % padded)};
+    const unsigned row = entry / padded, plane = row / rows;
+    const int tap[3] = {int(plane % phase[0].taps), int(row % rows), int(entry % padded)};
     int64_t offset = (channel * job.fan_in + plane / phase[0].taps) * stride[0];
 #pragma unroll
     for (int i = 0; i < 3; ++i)
@@ -99,40 +135,90 @@ MICONV_INLINE void stage_weights(const GatherJob& job, const Thread& thread, con
 #pragma unroll
     for (int c = 0; c < Shape::kChannels; ++c)
       table[(entry * layout.lanes.value + thread.lane) * Shape::kChannels + c] =
-          tap[2] < phase[2].taps ? widen(job.weights.data[offset + c * stride[0]]) : 0;
+          tap[1] < phase[1].taps && tap[2] < phase[2].taps ? widen(job.weights.data[offset + c * stride[0]])
+                                                           : 0;
   }
 }
 
-// Adds one chunk of every filter row. `source` is the column under the chunk's first tap, at row 0.
+// One chunk of every filter row, under one patch.
 template <class Shape>
-MICONV_INLINE void add_chunk(const GatherJob& job, const T* source, uint32_t mask, int first_row, int rows,
-                             int taps, const S* weights, int row_pitch,
-                             S (&sums)[Shape::kHeight][kWidth * Shape::kChannels]) {
-  constexpr int kChannels = Shape::kChannels;
-  const PatchAxis &height = job.layout.axes[1], &width = job.layout.axes[2];
-  const int stride =
-      int(job.source.stride[4]) * (Shape::kTaps == 1 ? width.position_step : width.source_step);
-#pragma unroll 1
-  for (int row = 0; row < (rows - 1) * height.taps_apart + taps; ++row) {
+struct Chunk {
+  static constexpr int kChannels = Shape::kChannels, kRowSums = kWidth * kChannels;
+  using SourceRow = Row<Shape::kSpan, kChannels>;
+  const GatherJob& job;
+  const T* source;  // the column under the chunk's first tap, at row 0
+  uint32_t mask;
+  int first_row, rows, taps;  // of the source, the patch and the filter
+  const S* weights;
+  int row_pitch;
+
+  MICONV_INLINE void add_to(Sums<Shape>& sums) const {
+    if constexpr (Shape::kTaps == 2 || Shape::kTaps == 3) {
+      if (taps <= Shape::kFilterRows && rows > 1 && job.layout.axes[1].taps_apart == Shape::kStep)
+        return add_unrolled(sums);
+    }
+    add_row_by_row(sums);
+  }
+
+ private:
+  MICONV_INLINE void load(int row, bool wanted, SourceRow& pixels) const {
+    const PatchAxis& height = job.layout.axes[1];
     const int h = first_row + row * height.source_step;
-    if (!height.reads(h)) continue;
-    S pixels[Shape::kSpan][kChannels];
-    load_row(source + h * job.source.stride[3], stride, mask, pixels);
+    pixels.load(source + h * job.source.stride[3], job.source.step_bytes,
+                wanted && height.reads(h) ? mask : 0);
+  }
+
+  MICONV_INLINE void multiply(const S (&pixels)[Shape::kSpan * kChannels], int tap_row, S* sums) const {
 #pragma unroll
-    for (int i = 0; i < Shape::kHeight; ++i) {
-      const int tap = row - i * height.taps_apart;
-      if (unsigned(tap) >= unsigned(taps) || i >= rows) continue;
+    for (int s = 0; s < Shape::kTaps; ++s) {
+      const auto weight =
+          Pack<S, kChannels>::of(weights + tap_row * row_pitch + s * job.layout.lanes.value * kChannels);
 #pragma unroll
-      for (int s = 0; s < Shape::kTaps; ++s) {
-        const auto weight =
-            Pack<S, kChannels>::of(weights + tap * row_pitch + s * job.layout.lanes.value * kChannels);
-#pragma unroll
-        for (int e = 0; e < kWidth * kChannels; ++e)
-          sums[i][e] += weight.at[e % kChannels] * pixels[e / kChannels * Shape::kStep + s][e % kChannels];
-      }
+      for (int e = 0; e < kRowSums; ++e)
+        sums[e] +=
+            weight.at[e % kChannels] * pixels[(e / kChannels * Shape::kStep + s) * kChannels + e % kChannels];
     }
   }
-}
+
+  // A small filter is bound by memory, so many rows' loads must be in flight together.
+  MICONV_INLINE void add_unrolled(Sums<Shape>& sums) const {
+    constexpr int kRows = (Shape::kHeight - 1) * Shape::kStep + Shape::kFilterRows,
+                  kAhead = 51 / Shape::kSpan;
+    SourceRow loaded[kRows];
+    const int wanted_rows = (rows - 1) * Shape::kStep + taps;
+#pragma unroll
+    for (int row = -kAhead; row < kRows; ++row) {
+      if (row >= 0) {
+        S pixels[Shape::kSpan * kChannels];
+        loaded[row].widen_to(pixels);
+#pragma unroll
+        for (int i = 0; i < Shape::kHeight; ++i)
+          if (const int tap = row - i * Shape::kStep; tap >= 0 && tap < Shape::kFilterRows)
+            multiply(pixels, tap, sums + i * kRowSums);
+      }
+      if (row + kAhead < kRows) load(row + kAhead, row + kAhead < wanted_rows, loaded[row + kAhead]);
+    }
+  }
+
+  // Each row loads while the one before it is multiplied. Rows outside the source are skipped.
+  MICONV_INLINE void add_row_by_row(Sums<Shape>& sums) const {
+    const PatchAxis& height = job.layout.axes[1];
+    int row = 0, end = (rows - 1) * height.taps_apart + taps;
+    if (height.source_step == 1) row = max(-first_row, 0), end = min(end, height.source_size - first_row);
+    SourceRow next;
+    load(row, row < end, next);
+#pragma unroll 1
+    for (; row < end; ++row) {
+      S pixels[Shape::kSpan * kChannels];
+      next.widen_to(pixels);
+      load(row + 1, row + 1 < end, next);
+#pragma unroll
+      for (int i = 0; i < Shape::kHeight; ++i)
+        if (const int tap = row - i * height.taps_apart; unsigned(tap) < unsigned(taps) && i < rows)
+          multiply(pixels, tap, sums + i * kRowSums);
+    }
+  }
+};
 
 template <class Shape>
 __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob job) {
@@ -152,9 +238,10 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob 
   const int chunks = (phase[2].taps + Shape::kTaps - 1) / Shape::kTaps,
             tap_pitch = layout.lanes.value * kChannels;
   const int row_pitch = chunks * Shape::kTaps * tap_pitch;
+  const int table_rows = max(phase[1].taps, Shape::kTaps <= 3 ? Shape::kFilterRows : 0);
   await_previous_kernel();
-  stage_weights<Shape>(job, thread, phase, chunks * Shape::kTaps, channel, table);
-  RowStore<kChannels> store(job, channel);
+  stage_weights<Shape>(job, thread, phase, table_rows, chunks * Shape::kTaps, channel, table);
+  PatchStore<Shape> store(job, channel);
   __syncthreads();
 
   for (int patch = thread.first_patch; active && patch < layout.patches; patch += thread.patch_step) {
@@ -162,43 +249,39 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob 
     const int q = width.peel_patch(n, kWidth), p = height.peel_patch(n, kHeight), o = depth.peel_patch(n, 1);
     const int w = q * width.phases.value + phase[2].index, h = p * height.phases.value + phase[1].index,
               d = o * depth.phases.value + phase[0].index;
-    const int w_step = width.interleave.value * width.phases.value,
-              h_step = height.interleave.value * height.phases.value;
-    const int rows = __popc(inside_mask<kHeight>(h, h_step, height.result_size));
+    const int rows = __popc(inside_mask<kHeight>(h, height.store_step(), height.result_size));
     if (d >= depth.result_size || w >= width.result_size) continue;
 
-    S sums[kHeight][kWidth * kChannels] = {};
+    Sums<Shape> sums = {};
     const S* weights = table + thread.lane * kChannels;
+#pragma unroll 1
     for (int from = 0; from < job.fan_in; ++from)
-      for (int t = 0; t < phase[0].taps; ++t, weights += phase[1].taps * row_pitch) {
+#pragma unroll 1
+      for (int t = 0; t < phase[0].taps; ++t, weights += table_rows * row_pitch) {
         const int z = phase[0].origin + o * depth.position_step + t * depth.source_step;
         if (!depth.reads(z)) continue;
         const T* plane = job.source.data + n * job.source.stride[0] + z * job.source.stride[2] +
                          (job.fan_out.quotient(channel) * job.fan_in + from) * job.source.stride[1];
+#pragma unroll 1
         for (int chunk = 0; chunk < chunks; ++chunk) {
           const int x = phase[2].origin + q * width.position_step + chunk * Shape::kTaps * width.source_step;
-          const uint32_t mask = inside_mask<Shape::kSpan>(
-              x, Shape::kTaps == 1 ? width.position_step : width.source_step, width.source_size);
+          const uint32_t mask = inside_mask<Shape::kSpan>(x, width.load_step<Shape>(), width.source_size);
           if (mask)
-            add_chunk<Shape>(job, plane + x * job.source.stride[4], mask,
-                             phase[1].origin + p * height.position_step, rows, phase[1].taps,
-                             weights + chunk * Shape::kTaps * tap_pitch, row_pitch, sums);
+            Chunk<Shape>{job,
+                         plane + x * job.source.stride[4],
+                         mask,
+                         phase[1].origin + p * height.position_step,
+                         rows,
+                         phase[1].taps,
+                         weights + chunk * Shape::kTaps * tap_pitch,
+                         row_pitch}
+                .add_to(sums);
         }
       }
 
     const int64_t* stride = job.result.stride;
-    const int64_t corner =
-        n * stride[0] + channel * stride[1] + d * stride[2] + h * stride[3] + w * stride[4];
-    const uint32_t mask = inside_mask<kWidth>(w, w_step, width.result_size);
-    // Rolled, so that the epilogue's code stands once: each round takes the first row and shifts the rest.
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      store.store(corner + row * h_step * stride[3], w_step * int(stride[4]), mask, sums[0]);
-#pragma unroll
-      for (int i = 1; i < kHeight; ++i)
-#pragma unroll
-        for (int e = 0; e < kWidth * kChannels; ++e) sums[i - 1][e] = sums[i][e];
-    }
+    store.store(n * stride[0] + channel * stride[1] + d * stride[2] + h * stride[3] + w * stride[4], rows,
+                inside_mask<kWidth>(w, width.store_step(), width.result_size), sums);
   }
 
   if (!job.moments) return;
@@ -217,9 +300,13 @@ Step prepare(const Arguments& arguments) {
   const EpilogueArguments epilogue(arguments);
   const int multiplier = int(arguments.integer("multiplier"));
   const bool backward = arguments.integer("backward_data");
-  const GatherJob prepared{Layout(arguments),         Tensor(source),
-                           Tensor(weights),           Tensor(result),
-                           backward ? multiplier : 1, Divisor(backward ? 1 : multiplier)};
+  const Layout layout(arguments);
+  const GatherJob prepared{layout,
+                           Tensor(source, layout.axes[2].load_step<Shape>()),
+                           Tensor(weights, 0),
+                           Tensor(result, layout.axes[2].store_step()),
+                           backward ? multiplier : 1,
+                           Divisor(backward ? 1 : multiplier)};
   const Grid grid = prepared.layout.grid(arguments.integer("shared_bytes"));
   const SharedMemoryPermit permit;
   return [=](const Call& call) {

@@ -16,7 +16,7 @@ constexpr int kThreads = 128, kWidth = 8;
 template <int kTapsPerChunk, int kSourceStep, int kRowsPerPart, int kChannelsPerThread>
 struct Shape {
   static constexpr int kTaps = kTapsPerChunk, kStep = kSourceStep, kChannels = kChannelsPerThread;
-  static constexpr int kFilterRows = kRowsPerPart;  // that a thread of backward-weights sums
+  static constexpr int kFilterRows = kRowsPerPart;  // that unrolled code takes at a time
   static constexpr int kHeight = kTaps == 1 ? 1 : 4, kSpan = (kWidth - 1) * kStep + kTaps;
 };
 
@@ -32,6 +32,12 @@ struct PatchAxis : AxisWalk {
         patches(arguments.list("patches")[axis]),
         taps_apart(interleave.value * position_step / source_step) {}
 
+  template <class Shape>
+  __host__ __device__ int load_step() const {
+    return Shape::kTaps == 1 ? position_step : source_step;
+  }
+  __host__ __device__ int store_step() const { return interleave.value * phases.value; }
+
   // Takes this axis's digit off a patch's number, and returns the patch's first position.
   MICONV_INLINE int peel_patch(int& number, int extent) const {
     int patch = patches.peel(number);
@@ -43,8 +49,11 @@ struct PatchAxis : AxisWalk {
 struct Tensor {
   T* data = nullptr;
   int64_t stride[5];
+  int step_bytes;  // between the pixels of a thread's row
 
-  explicit Tensor(const View& view) { std::copy_n(view.stride, 5, stride); }
+  Tensor(const View& view, int step) : step_bytes(int(view.stride[4] * step * sizeof(T))) {
+    std::copy_n(view.stride, 5, stride);
+  }
 };
 
 // A thread's channels and patches. The digits of a block's number are its channels, its part of the filter
@@ -85,31 +94,57 @@ struct Thread {
 // A bit for each of kCount places, `step` apart from `first` on, that lies in [0, size).
 template <int kCount>
 MICONV_INLINE uint32_t inside_mask(int first, int step, int size) {
+  if (step == 1) return ~(~0u << min(max(size - first, 0), kCount)) & ~0u << min(max(-first, 0), kCount);
   uint32_t mask = 0;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) mask |= uint32_t(unsigned(first + i * step) < unsigned(size)) << i;
   return mask;
 }
 
-template <int kCount, int kChannels>
-MICONV_INLINE void load_row(const T* first, int stride, uint32_t mask, S (&row)[kCount][kChannels]) {
-  // As integers, so that two 16-bit channels stay in one register until they are widened.
-  using Word = std::conditional_t<sizeof(T) * kChannels == 4, uint32_t, Pack<T, kChannels>>;
-  Word words[kCount] = {};
-#pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    if (mask >> i & 1) words[i] = *reinterpret_cast<const Word*>(first + int64_t(i) * stride);
-#pragma unroll
-  for (int i = 0; i < kCount; ++i)
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      if constexpr (std::is_same_v<T, BFloat16> && kChannels == 2) {
-        row[i][c] = bit_cast<float>(c ? words[i] & 0xffff0000 : words[i] << 16);
-      } else {
-        row[i][c] = widen(bit_cast<Pack<T, kChannels>>(words[i]).at[c]);
-      }
-    }
+// A thread's channels of one pixel. As an integer, two 16-bit ones stay in one register until they are
+// widened.
+template <int kChannels>
+using Word = std::conditional_t<sizeof(T) * kChannels == 4, uint32_t, Pack<T, kChannels>>;
+
+template <int kChannels>
+MICONV_INLINE Word<kChannels>& word_at(const T* first, int index, int stride_bytes) {
+  char* bytes = reinterpret_cast<char*>(const_cast<T*>(first));
+  return *reinterpret_cast<Word<kChannels>*>(bytes + int64_t(index) * stride_bytes);
 }
+
+// Some pixels of one row. Those whose bit of the mask is clear are zero.
+template <int kCount, int kChannels>
+struct Row {
+  Word<kChannels> words[kCount];
+
+  MICONV_INLINE void load(const T* first, int stride_bytes, uint32_t mask) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Word<kChannels>& word = word_at<kChannels>(first, i, stride_bytes);
+      words[i] = {};
+      if (mask >> i & 1) words[i] = word;
+    }
+  }
+
+  MICONV_INLINE S at(int i, int c) const {
+    if constexpr (sizeof(T) * kChannels == 4) {
+      return unpack<T>(words[i], c);
+    } else {
+      return widen(words[i].at[c]);
+    }
+  }
+
+  MICONV_INLINE void widen_to(S (&values)[kCount * kChannels]) const {
+#pragma unroll
+    for (int e = 0; e < kCount * kChannels; ++e) {
+      values[e] = at(e / kChannels, e % kChannels);
+#if defined(__CUDA_ARCH__)
+      // Otherwise the compiler widens the value again in each branch that uses it.
+      if constexpr (sizeof(T) == 2) asm volatile("" : "+f"(values[e]));
+#endif
+    }
+  }
+};
 
 // Folds one value from each thread of a lane, in a fixed order. The first `lanes` threads get the totals.
 template <class Value>

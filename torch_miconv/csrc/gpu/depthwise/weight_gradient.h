@@ -38,8 +38,7 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
   const bool active = channel < layout.channels;
   int t = thread.part;
   const int first_tap = job.chunks.peel(t) * kTaps, first_row = job.row_blocks.peel(t) * kRows;
-  const int filter_rows = height.filter - first_row,
-            x_step = kTaps == 1 ? width.position_step : width.source_step;
+  const int filter_rows = height.filter - first_row;
   await_previous_kernel();
 
   Sums<kTaps * kChannels> sums[kRows] = {};
@@ -49,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
     const int d = o * depth.position_step + t * depth.dilation - depth.pad;
     const int h = p * height.position_step + first_row * height.dilation - height.pad;
     const int w = q * width.position_step + first_tap * width.dilation - width.pad;
-    const uint32_t x_mask = inside_mask<Shape::kSpan>(w, x_step, width.source_size);
+    const uint32_t x_mask = inside_mask<Shape::kSpan>(w, width.load_step<Shape>(), width.source_size);
     const uint32_t y_mask = inside_mask<kWidth>(q, width.interleave.value, width.result_size);
     const int rows = __popc(inside_mask<kHeight>(p, height.interleave.value, height.result_size));
     constexpr int kSourceRows = (kHeight - 1) * Shape::kStep + kRows;
@@ -61,18 +60,29 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
     const T* x =
         job.x.data + n * xs[0] + job.multiplier.quotient(channel) * xs[1] + d * xs[2] + h * xs[3] + w * xs[4];
     const T* y = job.y.data + n * ys[0] + channel * ys[1] + o * ys[2] + p * ys[3] + q * ys[4];
-    S gradients[kHeight][kWidth][kChannels];
+    // Rows load ahead of their use, and a missing one as zeros. A small filter, bound by memory, looks
+    // further.
+    constexpr int kAhead = kTaps > 3 ? 2 : 64 / Shape::kSpan;
+    Row<Shape::kSpan, kChannels> loaded[kSourceRows];
+    const auto load = [&](int row) {
+      if (row < kSourceRows)
+        loaded[row].load(x + row * height.dilation * xs[3], job.x.step_bytes,
+                         row_mask >> row & 1 ? x_mask : 0);
+    };
 #pragma unroll
-    for (int i = 0; i < kHeight; ++i)
-      load_row(y + i * height.interleave.value * ys[3], width.interleave.value * int(ys[4]),
-               i < rows ? y_mask : 0, gradients[i]);
+    for (int row = 0; row < kAhead; ++row) load(row);
+    S gradients[kHeight][kWidth * kChannels];
+#pragma unroll
+    for (int i = 0; i < kHeight; ++i) {
+      Row<kWidth, kChannels> row;
+      row.load(y + i * height.interleave.value * ys[3], job.y.step_bytes, i < rows ? y_mask : 0);
+      row.widen_to(gradients[i]);
+    }
 #pragma unroll
     for (int row = 0; row < kSourceRows; ++row) {
-      // A small filter loads a missing row as zeros: with no branch between them, the rows' loads overlap.
-      const bool exists = row_mask >> row & 1;
-      if (kTaps > 3 && !exists) continue;
-      S pixels[Shape::kSpan][kChannels];
-      load_row(x + row * height.dilation * xs[3], x_step * int(xs[4]), exists ? x_mask : 0, pixels);
+      S pixels[Shape::kSpan * kChannels];
+      loaded[row].widen_to(pixels);
+      load(row + kAhead);
 #pragma unroll
       for (int i = 0; i < kHeight; ++i) {
         const int r = row - i * Shape::kStep;
@@ -82,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
 #pragma unroll
           for (int e = 0; e < kTaps * kChannels; ++e)
             sums[r].at[e] +=
-                gradients[i][j][e % kChannels] * pixels[j * Shape::kStep + e / kChannels][e % kChannels];
+                gradients[i][j * kChannels + e % kChannels] * pixels[j * Shape::kStep * kChannels + e];
       }
     }
   }
@@ -106,10 +116,11 @@ Step prepare(const Arguments& arguments) {
   const View x = arguments.view("first"), y = arguments.view("second"), w = arguments.view("result"),
              partials = arguments.view("partials");
   const EpilogueArguments epilogue(arguments);
-  const GradientJob prepared{Layout(arguments),
-                             Tensor(x),
-                             Tensor(y),
-                             Tensor(w),
+  const Layout layout(arguments);
+  const GradientJob prepared{layout,
+                             Tensor(x, layout.axes[2].load_step<Shape>()),
+                             Tensor(y, layout.axes[2].store_step()),
+                             Tensor(w, 0),
                              Divisor(arguments.integer("multiplier")),
                              Divisor(ceil_div(w.size[4], Shape::kTaps)),
                              Divisor(ceil_div(w.size[3], Shape::kFilterRows)),

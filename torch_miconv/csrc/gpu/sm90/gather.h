@@ -16,8 +16,6 @@ struct Gather {
   template <class Tile>
   static constexpr int kABytes = (Tile::kM + (Tile::kTaps > 1 ? kHaloLines : 0)) * kLineBytes;
   template <class Tile>
-  static constexpr int kBBytes = Tile::kN * Tile::kTaps * kLineBytes;
-  template <class Tile>
   static constexpr int kProductsPerStep = Tile::kTaps;
 
   // The taps that one phase meets along one axis. The i-th is tap first + i * tap_step of the filter, and
@@ -37,7 +35,10 @@ struct Gather {
   Axis axes[3];
   int batch, summed, made;  // images; channels of a group in the source and in the result
   int lines, full_lines;    // that `summed` takes; a last one that is at most half full costs half
-  int64_t batch_stride, column_stride;
+  int only_phase_steps;     // per line, or 0 if there are several phases
+  int even_rows;            // how many rows there are if they lie `row_stride` apart in the result, or else 0
+  int b_box_bytes;          // of one tap. A box stops at the last channel: filling lines with zeros is slow.
+  int64_t batch_stride, row_stride, column_stride;
   bool a_mn_major, b_mn_major;
 
   Gather(const Arguments& arguments, int line)
@@ -48,7 +49,11 @@ struct Gather {
         made(int(arguments.view("result").size[1] / arguments.integer("groups"))),
         lines(ceil_div(summed, line)),
         full_lines((summed + line / 2 - 1) / line),
+        only_phase_steps(int(arguments.integer("only_phase_steps"))),
+        even_rows(int(arguments.integer("even_rows"))),
+        b_box_bytes(int(arguments.list("b_box")[1]) * kLineBytes),
         batch_stride(arguments.view("result").stride[0]),
+        row_stride(arguments.view("result").size[1]),
         column_stride(arguments.view("result").stride[1]),
         a_mn_major(source.kind == PixelReader::planes),
         b_mn_major(arguments.integer("transposed")) {
@@ -64,6 +69,7 @@ struct Gather {
 
   // Steps that one line of channels takes. With a halo, the taps of a filter row count as one.
   MICONV_INLINE int steps_per_line(const Place& place) const {
+    if (only_phase_steps) return only_phase_steps;
     int phase = place.phase, steps = 1;
 #pragma unroll
     for (int i = 2; i >= 0; --i) steps *= axes[i].taps[axes[i].phases.peel(phase)].count;
@@ -76,20 +82,27 @@ struct Gather {
   }
   template <class Tile>
   MICONV_INLINE int b_block_bytes() const {
-    return Tile::kBlockBytes;
+    return b_box_bytes;
+  }
+  template <class Tile>
+  __host__ __device__ int b_bytes() const {
+    return Tile::kTaps * (b_mn_major ? Tile::kColumnBlocks : 1) * b_box_bytes;
   }
 
-  template <class Tile, class Ring>
-  MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
-                          Ring& ring) const {
-    if (!work.steps) return;
-    if (elect_one()) issue<Tile>(a_map, b_map, work, ring);
-    __syncwarp();
-    ring.skip(work.steps);
+  template <class Tile>
+  MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Schedule& schedule,
+                          Ring ring) const {
+    if (!elect_one()) return;
+    source.with_kind([&](auto kind) {
+      if constexpr (Tile::kTaps == 1 || (kind() != PixelReader::rows && kind() != PixelReader::planes))
+        for (int item = blockIdx.x; item < schedule.items; item += gridDim.x)
+          load_work<Tile, kind()>(a_map, b_map, schedule.work(*this, item), ring.loads_b(item), ring);
+    });
   }
 
   // The offset in the result of the tile's row, or -1 if it has no pixel.
   MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+    if (even_rows) return row < even_rows ? row * row_stride : -1;
     const Position position = positions[row];
     int64_t offset = position.n * batch_stride;
     bool inside = position.n < batch;
@@ -109,54 +122,63 @@ struct Gather {
   }
 
  private:
-  template <class Tile, class Ring>
-  MICONV_INLINE void issue(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
-                           Ring ring) const {
+  template <class Tile, PixelReader::Kind kKind>
+  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
+                               bool with_b, Ring& ring) const {
+    // The axes before this one have a single tap in each phase.
+    constexpr int kFirstAxis = kKind == PixelReader::planes ? 3 : 3 - kKind;
     const Place& place = work.place;
-    const int row = place.m * Tile::kM, column = place.n * Tile::kN;
-    const Position corner = positions[row];
-    Taps taps[3];
-    int index[3] = {}, phase = place.phase, line = work.first_step;
+    const int row = place.m * Tile::kM, column = place.n * Tile::kN,
+              bytes = kABytes<Tile> + (with_b ? b_bytes<Tile>() : 0);
+    const Position corner = source.corner(positions[row]);
+    Taps taps[3] = {axes[0].taps[0], axes[1].taps[0], axes[2].taps[0]};
+    int index[3] = {}, line = work.first_step;
+    if (int phase = place.phase) {
 #pragma unroll
-    for (int i = 2; i >= 0; --i) {
-      taps[i] = axes[i].taps[axes[i].phases.peel(phase)];
-      if (line) index[i] = line % taps[i].count, line /= taps[i].count;
+      for (int i = 2; i >= 0; --i) taps[i] = axes[i].taps[axes[i].phases.peel(phase)];
     }
+    if (line > 0) {
+#pragma unroll
+      for (int i = 2; i >= kFirstAxis; --i)
+        index[i] = unsigned(line) % taps[i].count, line = unsigned(line) / taps[i].count;
+    }
+#pragma unroll 1
     for (int step = 0; step < work.steps; ++step, ring.advance()) {
-      int distance[3], tap = 0;
+      int distance[3] = {}, tap = 0;
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
-        distance[i] = taps[i].distance + index[i] * axes[i].distance_step;
+        distance[i] = Tile::kTaps > 1 && i == 2 ? 0 : taps[i].distance + index[i] * axes[i].distance_step;
         tap = tap * axes[i].filter + taps[i].first + index[i] * axes[i].tap_step;
       }
-      if (Tile::kTaps > 1) distance[2] = 0;
       const int depth = line * Tile::kLine, channel = place.group * summed + depth;
-      const uint32_t a = ring.stage(), b = a + kABytes<Tile>;
       ring.empty().wait(ring.lap ^ 1);
-      ring.landed().arrive_expecting(kABytes<Tile> + kBBytes<Tile>);
-      if (Tile::kTaps == 1 && a_mn_major) {
-#pragma unroll 1
+      ring.landed().arrive_expecting(bytes);
+      if constexpr (kKind == PixelReader::planes) {
+#pragma unroll
         for (int i = 0; i < Tile::kM; i += Tile::kLine)
-          source.load(a_map, a + i * kLineBytes, ring.landed(), channel, positions[row + i], distance);
+          source.load(kKind, a_map, ring.a() + i * kLineBytes, ring.landed(), channel, positions[row + i],
+                      distance);
       } else {
-        source.load(a_map, a, ring.landed(), channel, corner, distance);
+        source.load(kKind, a_map, ring.a(), ring.landed(), channel, corner, distance);
       }
       // The weights' axes are c, k, tap and group.
-      if (b_mn_major) {
+      if (with_b && b_mn_major) {
 #pragma unroll
-        for (int i = 0; i < Tile::kN * Tile::kTaps; i += Tile::kLine)
-          load_box(b_map, b + i * kLineBytes, ring.landed(), column + i % Tile::kN, depth, tap + i / Tile::kN,
+        for (int i = 0; i < Tile::kColumnBlocks * Tile::kTaps; ++i)
+          load_box(b_map, ring.b(step) + i * b_box_bytes, ring.landed(),
+                   column + i % Tile::kColumnBlocks * Tile::kLine, depth, tap + i / Tile::kColumnBlocks,
                    place.group);
-      } else {
-        load_box(b_map, b, ring.landed(), depth, column, tap, place.group);
+      } else if (with_b) {
+        load_box(b_map, ring.b(step), ring.landed(), depth, column, tap, place.group);
       }
-      if (++index[2] < taps[2].count) continue;
-      index[2] = 0;
-      if (++index[1] < taps[1].count) continue;
-      index[1] = 0;
-      if (++index[0] < taps[0].count) continue;
-      index[0] = 0;
-      ++line;
+      bool carry = true;
+#pragma unroll
+      for (int i = 2; i >= kFirstAxis; --i) {
+        index[i] += carry;
+        carry = index[i] == taps[i].count;
+        if (carry) index[i] = 0;
+      }
+      line += carry;
     }
   }
 };

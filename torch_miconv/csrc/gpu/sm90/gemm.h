@@ -9,71 +9,65 @@
 
 namespace miconv::sm90 {
 
-constexpr int kThreads = 128 + kConsumerThreads, kSharedLimitBytes = 227 * 1024, kTransposerWarps = 3;
+constexpr int kThreads = 128 + kConsumerThreads, kTransposerWarps = 3;
 
 template <class Gemm, class T>
 struct Job {
   CUtensorMap a_map, b_map;
   Schedule schedule;
+  RingPlan ring;
   Gemm gemm;
   Destination<T> to;
 };
 
-// Shared memory holds the stages, then the store's buffers, then the barriers.
+// Shared memory holds the ring, then the store's buffers, then the barriers.
+constexpr int kRingBytes = 192 * 1024, kMaxStages = 12;
 template <class Gemm, class Tile>
-struct SharedPlan {
-  static constexpr int kMaxStages = 12, kBarrierBytes = 24 * kMaxStages;
-  static constexpr int kABytes = Gemm::template kABytes<Tile>,
-                       kStageBytes = kABytes + Gemm::template kBBytes<Tile>;
-  static constexpr int kStoreBytes = TileStore<Gemm, Tile>::kSharedBytes;
-  static constexpr int kStages =
-      std::min(kMaxStages, (kSharedLimitBytes - kStoreBytes - kBarrierBytes) / kStageBytes);
-  static constexpr int kStoreAt = kStages * kStageBytes, kBarriersAt = kStoreAt + kStoreBytes;
-  static constexpr int kBytes = kBarriersAt + kBarrierBytes;
-  static_assert(kStages >= 3 && kABytes % 1024 == 0 && kStageBytes % 1024 == 0);
-  using Ring = sm90::Ring<kStages, kStageBytes>;
-};
+constexpr int kBarriersAt = kRingBytes + TileStore<Gemm, Tile>::kSharedBytes;
+template <class Gemm, class Tile>
+constexpr int kSharedBytes = kBarriersAt<Gemm, Tile> + 24 * kMaxStages;
 
-template <class Gemm, class Tile, class Ring>
+// `resident_steps` is how many steps of B stay resident: all of a tile's, or none.
+inline RingPlan plan_ring(int a_bytes, int b_bytes, int resident_steps) {
+  const int stage_bytes = a_bytes + (resident_steps ? 0 : b_bytes);
+  const int stages = std::min(kMaxStages, (kRingBytes - resident_steps * b_bytes) / stage_bytes);
+  if (stages < 2 || a_bytes % 1024 || b_bytes % 1024) throw std::logic_error("the ring does not fit");
+  return {Divisor(stages), stage_bytes, a_bytes, b_bytes, resident_steps > 0};
+}
+
+template <class Gemm, class Tile>
 MICONV_INLINE void transpose_stages(const Job<Gemm, float>& job, Ring ring, int warp) {
-  using Plan = SharedPlan<Gemm, Tile>;
-  const int begin = job.gemm.a_mn_major ? 0 : Plan::kABytes,
-            end = job.gemm.b_mn_major ? Plan::kStageBytes : Plan::kABytes;
-  for (int item = blockIdx.x; item < job.schedule.items; item += gridDim.x)
-    for (int steps = job.schedule.work(job.gemm, item).steps; steps > 0; --steps, ring.advance()) {
+  const int a_bytes = job.gemm.a_mn_major ? ring.plan.a_bytes : 0;
+  for (int item = blockIdx.x; item < job.schedule.items; item += gridDim.x) {
+    const int steps = job.schedule.work(job.gemm, item).steps;
+    const int bytes = a_bytes + (job.gemm.b_mn_major && ring.loads_b(item) ? ring.plan.b_bytes : 0);
+    for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.landed().wait(ring.lap);
 #pragma unroll 1
-      for (int at = begin + warp * Tile::kBlockBytes; at < end; at += kTransposerWarps * Tile::kBlockBytes)
-        transpose_block(ring.stage() + at, threadIdx.x % 32);
+      for (int at = warp * Tile::kBlockBytes; at < bytes; at += kTransposerWarps * Tile::kBlockBytes)
+        transpose_block(at < a_bytes ? ring.a() + at : ring.b(step) + at - a_bytes, threadIdx.x % 32);
       publish_shared();
       __syncwarp();
       if (threadIdx.x % 32 == 0) ring.transposed().arrive();
     }
-}
-
-template <class Tile, class Visit>
-MICONV_INLINE void for_each_sum(typename Tile::Sums& sums, Visit visit) {
-#pragma unroll
-  for (int m = 0; m < Tile::kRowBlocks; ++m)
-#pragma unroll
-    for (int i = 0; i < Tile::kN / 2; ++i) visit(sums[m][i]);
+  }
 }
 
 // Multiplies the work's steps. `started` runs once the last is under way.
-template <class Tile, bool kAMnMajor, bool kBMnMajor, class Gemm, class Ring, class Started>
+template <class Tile, bool kAMnMajor, bool kBMnMajor, class Gemm, class Started>
 MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int first_row, bool transposed,
                             typename Tile::Sums& sums, Started started) {
   // A slice is 32 bytes of K: along a K-major line, or across 16 MN-major lines.
   constexpr int kASlice = kAMnMajor ? 16 * kLineBytes : 32, kBSlice = kBMnMajor ? 16 * kLineBytes : 32;
+  const int b_tap_bytes = ring.plan.b_bytes / Gemm::template kProductsPerStep<Tile>;
   const bool releases = threadIdx.x % 32 == 0;
   Barrier in_use{};
   int step = 0;
   const auto steps_until = [&](int end, auto slices) {
 #pragma unroll 1
     for (; step < end; ++step, ring.advance()) {
-      const uint64_t a = matrix_descriptor(ring.stage() + first_row * kLineBytes, Tile::kBlockBytes);
-      const uint64_t b =
-          matrix_descriptor(ring.stage() + Gemm::template kABytes<Tile>, gemm.template b_block_bytes<Tile>());
+      const uint64_t a = matrix_descriptor(ring.a() + first_row * kLineBytes, Tile::kBlockBytes);
+      const uint64_t b = matrix_descriptor(ring.b(step), gemm.template b_block_bytes<Tile>());
       (transposed ? ring.transposed() : ring.landed()).wait(ring.lap);
       wgmma_begin();
 #pragma unroll
@@ -84,9 +78,10 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
           for (int m = 0; m < Tile::kRowBlocks; ++m) {
             const int a_bytes =
                 (Tile::kTaps > 1 ? gemm.a_shift_bytes(tap) : 0) + m * 64 * kLineBytes + slice * kASlice;
-            const int b_bytes = tap * Tile::kN * kLineBytes + slice * kBSlice;
-            wgmma<typename Tile::T, kAMnMajor, kBMnMajor>(sums[m], a + uint32_t(a_bytes) / 16,
-                                                          b + b_bytes / 16);
+            const int b_bytes = tap * b_tap_bytes + slice * kBSlice;
+            wgmma<typename Tile::T, kAMnMajor, kBMnMajor>(std::integral_constant<int, Tile::kN>(),
+                                                          sums + m * Tile::kN / 2, a + uint32_t(a_bytes) / 16,
+                                                          b + uint32_t(b_bytes) / 16);
           }
       wgmma_commit();
       wgmma_wait<1>();
@@ -102,9 +97,10 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
   if (work.steps > 0 && releases) in_use.arrive();
 }
 
-template <class Gemm, class Tile, class Ring>
+template <class Gemm, class Tile>
 MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, uint32_t store_buffers,
                            int warp, bool transposed) {
+  constexpr int kSums = sizeof(typename Tile::Sums) / sizeof(float);
   const Gemm& gemm = job.gemm;
   const int team = Tile::kTeams == 2 ? warp / 4 : 0,
             first_row = Tile::kTeams == 2 ? 0 : warp / 4 * Tile::kM / 2;
@@ -124,9 +120,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
     store.prepare(work);
     typename Tile::Sums sums;
     // The volatile asm keeps the compiler's own use of the sums clear of the asynchronous one.
-    for_each_sum<Tile>(sums, [](float& sum) {
-      asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sum)::"memory");
-    });
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sums[i])::"memory");
     if (Tile::kTeams == 2) sync_threads(1 + team, kConsumerThreads);
     const auto run = [&](auto a_mn_major, auto b_mn_major) {
       multiply<Tile, a_mn_major(), b_mn_major()>(gemm, work, ring, first_row, transposed, sums, pass_turn);
@@ -142,7 +137,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
     } else {
       gemm.b_mn_major ? run(no, yes) : run(no, no);
     }
-    for_each_sum<Tile>(sums, [](float& sum) { asm volatile("" : "+f"(sum)::"memory"); });
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
     store.store(sums, work.partial);
   }
   if (Gemm::kHasEpilogue && job.to.moments) {
@@ -155,7 +151,7 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
 template <class Gemm, class Tile>
 __global__ void __launch_bounds__(kThreads, 1)
     igemm_sm90(const __grid_constant__ Job<Gemm, typename Tile::T> job) {
-  using Plan = SharedPlan<Gemm, Tile>;
+  static_assert(kSharedBytes<Gemm, Tile> <= 227 * 1024);
   constexpr bool kTf32 = sizeof(typename Tile::T) == 4;
   constexpr int kFeederRegisters =
       kTf32 || !Gemm::kHasEpilogue ? 72 : 40;  // of the 168 that each thread starts with
@@ -163,10 +159,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const uint32_t shared = __cvta_generic_to_shared(shared_memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   const bool transposed = kTf32 && (job.gemm.a_mn_major || job.gemm.b_mn_major);
-  typename Plan::Ring ring{shared, shared + Plan::kBarriersAt};
+  const Ring ring{job.ring, shared, shared + kBarriersAt<Gemm, Tile>};
 
-  if (threadIdx.x < Plan::kStages) {
-    const typename Plan::Ring own{ring.stages, ring.barriers, int(threadIdx.x)};
+  if (threadIdx.x < kMaxStages) {
+    const Ring own{job.ring, ring.base, ring.barriers, int(threadIdx.x)};
     own.empty().initialise(Tile::kTeamThreads / 32);
     own.landed().initialise(1);
     own.transposed().initialise(kTransposerWarps);
@@ -179,14 +175,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFeederRegisters));
     if (warp == 0) {
-      for (int item = blockIdx.x; item < job.schedule.items; item += gridDim.x)
-        job.gemm.template load<Tile>(job.a_map, job.b_map, job.schedule.work(job.gemm, item), ring);
+      job.gemm.template load<Tile>(job.a_map, job.b_map, job.schedule, ring);
     } else if constexpr (kTf32) {
       if (transposed) transpose_stages<Gemm, Tile>(job, ring, warp - 1);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - kFeederRegisters) / 2));
-    consume<Gemm, Tile>(job, ring, shared + Plan::kStoreAt, warp - 4, transposed);
+    consume<Gemm, Tile>(job, ring, shared + kRingBytes, warp - 4, transposed);
   }
 }
 

@@ -7,18 +7,18 @@
 
 namespace miconv::sm90 {
 
-constexpr int kJoinThreads = 256;
+constexpr int kJoinThreads = 512;
 
 template <class Gemm, class T>
 struct JoinJob {
   Schedule schedule;
   Gemm gemm;
   Destination<T> to;
-  Divisor row_quads;
+  Divisor octets;  // of columns, in a tile
 };
 
-// Block (x, y) takes part x of split tile y. A thread takes four columns of one row, and the threads that
-// differ only in threadIdx.y share that element's splits.
+// Block (x, y) takes part x of split tile y. The threads that differ only in threadIdx.y share the splits of
+// four sums. Those are two columns of two rows, which a pair of lanes then trades for four of one row.
 template <class Gemm, class T>
 __global__ void __launch_bounds__(kJoinThreads)
     igemm_sm90_join(const __grid_constant__ JoinJob<Gemm, T> job) {
@@ -26,9 +26,11 @@ __global__ void __launch_bounds__(kJoinThreads)
   __shared__ float4 shares[kJoinThreads];
   const Schedule& schedule = job.schedule;
   const Place place = schedule.place(schedule.whole_tiles + blockIdx.y);
-  const int quad = blockIdx.x * blockDim.x + threadIdx.x, tile_quads = schedule.tile_m * job.row_quads.value;
-  int row = quad;
-  const int column = 4 * job.row_quads.peel(row), in_line = column % kLine;
+  const int quad = blockIdx.x * blockDim.x + threadIdx.x, tile_quads = schedule.tile_m * schedule.tile_n / 4;
+  const int lane = quad % 32, odd = lane % 2;
+  int row = quad / 32;
+  const int column = 8 * job.octets.peel(row) + lane % 4 / 2 * 4, in_line = column % kLine;
+  row = kPatchRows * row + lane / 4 + 8 * odd;
   const int64_t row_offset = job.gemm.row_offset(place, place.m * schedule.tile_m + row);
   const Columns columns = job.gemm.columns(place, place.n * schedule.tile_n + column - in_line);
   const int count = row_offset < 0 ? 0 : columns.count - in_line;
@@ -38,9 +40,9 @@ __global__ void __launch_bounds__(kJoinThreads)
   const auto add = [&](float4 part) {
     sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
   };
-  const float4* partials = reinterpret_cast<const float4*>(job.to.partials) + quad;
-  if (count > 0) {
-#pragma unroll 4
+  const float4* partials = job.to.partials + quad;
+  if (__any_sync(~0u, count > 0)) {
+#pragma unroll 8
     for (int split = threadIdx.y; split < schedule.splits; split += blockDim.y)
       add(__ldcg(partials + (split * schedule.split_tiles.value + blockIdx.y) * tile_quads));
   }
@@ -49,6 +51,11 @@ __global__ void __launch_bounds__(kJoinThreads)
     __syncthreads();
     if (threadIdx.y > 0) return;
     for (int y = 1; y < blockDim.y; ++y) add(shares[y * blockDim.x + threadIdx.x]);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float traded = shuffle_xor(odd ? sums[i] : sums[2 + i], 1);
+    odd ? sums[i] = traded : sums[2 + i] = traded;
   }
   if (count <= 0) return;
 
@@ -73,7 +80,7 @@ __global__ void __launch_bounds__(kJoinThreads)
 
 inline Grid join_grid(const Schedule& schedule) {
   unsigned sharers = 1;
-  while (sharers < 16 && sharers * 8 < unsigned(schedule.splits)) sharers *= 2;
+  while (sharers < kJoinThreads / 32 && sharers * 8 < unsigned(schedule.splits)) sharers *= 2;
   const unsigned quads = kJoinThreads / sharers;
   return {dim3(schedule.tile_m * schedule.tile_n / 4 / quads, schedule.split_tiles.value),
           dim3(quads, sharers)};

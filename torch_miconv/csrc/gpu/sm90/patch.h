@@ -2,13 +2,14 @@
 // memory, which turns the tensor cores' layout into whole sectors of the result.
 #pragma once
 
+#include "gpu/pack.h"
 #include "gpu/sm90/schedule.h"
 
 namespace miconv::sm90 {
 
 constexpr int kPatchRows = 16, kPatchBytes = kPatchRows * kLineBytes;
 
-// What the result's layout allows. As Storing in sm90_gemm.py.
+// What the result's layout allows. As Storing in gemm.py.
 enum class Storing : int {
   row_vectors,     // 16 bytes of a row at a time
   row_elements,    // columns are adjacent, but unaligned
@@ -16,19 +17,32 @@ enum class Storing : int {
   column_elements
 };
 
+// Where a patch's rows lie in the result. A negative offset means that the row does not exist.
+struct PatchRows {
+  int64_t own;         // row lane % 16
+  int64_t vectors[4];  // the rows of the lane's vectors
+
+  PatchRows() = default;
+  MICONV_INLINE PatchRows(int64_t own_row, Storing storing, int lane) : own(own_row) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      vectors[i] = __shfl_sync(~0u, own, storing == Storing::row_vectors ? 4 * i + lane / 8 : lane % 4 * 4);
+  }
+};
+
 template <class T>
 struct Patch {
-  static constexpr int kLine = kLineBytes / sizeof(T), kValues = kLine / 2, kVector = 16 / sizeof(T);
-  using Values = float[kValues];  // a lane's share, in the order of wgmma's sums
+  static constexpr int kLine = kLineBytes / sizeof(T), kVector = 16 / sizeof(T), kPerWord = 4 / sizeof(T);
+  static constexpr int kValues = kLine / 2;  // a lane's share, in the order of wgmma's sums
 
   uint32_t address;
   int lane;
-  int64_t own_row;  // the offset of row lane % 16, or -1
+  const PatchRows& rows;
   Columns columns;
   int64_t column_stride;
   Storing storing;
 
-  MICONV_INLINE void write(const Values& values) const {
+  MICONV_INLINE void write(const float* values) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(T) == 2) {
@@ -43,141 +57,132 @@ struct Patch {
     __syncwarp();
   }
 
-  // The lane's share, still packed.
-  MICONV_INLINE void read(uint4 (&words)[4]) const {
+  // values += scale * the patch.
+  MICONV_INLINE void add_to(float* values, float scale) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      uint4 quad;
       if constexpr (sizeof(T) == 2) {
-        words[i] = load_matrices(matrix_row(i));
+        quad = load_matrices(matrix_row(i));
       } else {
         const float2 top = pair(i, 0), bottom = pair(i, 1);
-        words[i] = bit_cast<uint4>(float4{top.x, top.y, bottom.x, bottom.y});
+        quad = bit_cast<uint4>(float4{top.x, top.y, bottom.x, bottom.y});
       }
+      const uint32_t words[] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+      for (int j = 0; j < kVector; ++j)
+        values[kVector * i + j] += scale * unpack<T>(words[j / kPerWord], j % kPerWord);
     }
     __syncwarp();
-  }
-
-  // Element i of a packed word.
-  static MICONV_INLINE float unpack(uint32_t word, int i) {
-    if constexpr (sizeof(T) == 2) {
-      return widen(T{uint16_t(word >> 16 * i)});
-    } else {
-      return bit_cast<float>(word);
-    }
   }
 
   MICONV_INLINE void copy_to(T* result) const {
+    result += columns.offset;
     if (storing == Storing::row_vectors) {
       uint4 vectors[4];
 #pragma unroll
+      for (int i = 0; i < 4; ++i) vectors[i] = shared_at<uint4>(vector_address(i));
+#pragma unroll
       for (int i = 0; i < 4; ++i)
-        vectors[i] = shared_at<uint4>(swizzled(address, 4 * i + lane / 8, lane % 8 * 16));
-      for_each_vector(
-          [&](int i, uint32_t, int64_t offset) { *reinterpret_cast<uint4*>(result + offset) = vectors[i]; });
-    } else if (sizeof(T) == 4 && storing == Storing::column_vectors) {
-      const int64_t row = row_offset(lane % 4 * 4);
-#pragma unroll
-      for (int column = lane / 4, i = 0; i < 4; ++i, column += 8) {
-        const auto at = [&](int line) {
-          return shared_at<uint32_t>(swizzled(address, lane % 4 * 4 + line, 4 * column));
-        };
-        const uint4 words = {at(0), at(1), at(2), at(3)};
-        if (row >= 0 && column < columns.count)
-          *reinterpret_cast<uint4*>(result + row + column * column_stride) = words;
-      }
+        if (has_vector(i))
+          *reinterpret_cast<uint4*>(result + lane % 8 * kVector + rows.vectors[i]) = vectors[i];
     } else if (storing == Storing::column_vectors) {
-      // The matrices' rows are picked so that, transposed, they give lane l rows 4 (l % 4) to 4 (l % 4) + 3.
-      const int64_t row = row_offset(lane % 4 * 4);
-      const int line = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4 words = load_matrices_transposed(swizzled(address, line, 32 * i + lane / 16 * 16));
-        const int column = 16 * i + lane / 4;
-        T* to = result + row + column * column_stride;
-        if (row >= 0 && column < columns.count) *reinterpret_cast<uint2*>(to) = {words.x, words.y};
-        if (row >= 0 && column + 8 < columns.count)
-          *reinterpret_cast<uint2*>(to + 8 * column_stride) = {words.z, words.w};
-      }
+      copy_columns(result + rows.vectors[0] + lane / 4 * column_stride,
+                   rows.vectors[0] < 0 ? 0 : columns.count - lane / 4);
     } else {
-      move_elements([&](uint32_t at, int64_t) { return shared_at<T>(at); },
-                    [&](uint32_t, int64_t offset, T value) { result[offset] = value; });
+      move_elements<true>(result, address, rows.own, columns.count, column_stride, storing);
     }
-    __syncwarp();
   }
 
   // Starts filling the patch from a tensor laid out as the result.
   MICONV_INLINE void request(const T* tensor) const {
+    tensor += columns.offset;
     if (storing == Storing::row_vectors) {
-      for_each_vector([&](int, uint32_t at, int64_t offset) {
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(at), "l"(tensor + offset) : "memory");
-      });
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (has_vector(i))
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(vector_address(i)),
+                       "l"(tensor + lane % 8 * kVector + rows.vectors[i])
+                       : "memory");
     } else {
-      move_elements([&](uint32_t, int64_t offset) { return tensor[offset]; },
-                    [&](uint32_t at, int64_t, T value) { shared_at<T>(at) = value; });
+      move_elements<false>(const_cast<T*>(tensor), address, rows.own, columns.count, column_stride, storing);
     }
   }
-  static MICONV_INLINE void await_request() {
+  static MICONV_INLINE void await_requests() {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
   }
 
  private:
-  static MICONV_INLINE uint32_t pack(float low, float high) {
-    uint32_t word;
-    if constexpr (std::is_same_v<T, Half>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-    }
-    return word;
-  }
-
+  static MICONV_INLINE uint32_t pack(float low, float high) { return pack_pair<T>(low, high); }
   MICONV_INLINE uint32_t matrix_row(int i) const {
     return swizzled(address, lane % 16, 32 * i + lane / 16 * 16);
   }
   MICONV_INLINE float2& pair(int i, int half) const {
     return shared_at<float2>(swizzled(address, lane / 4 + 8 * half, 32 * i + lane % 4 * 8));
   }
-
-  // The offset of the patch's first column in a row, or a negative number.
-  MICONV_INLINE int64_t row_offset(int row) const {
-    return __shfl_sync(~0u, own_row < 0 ? own_row : own_row + columns.offset, row);
+  MICONV_INLINE uint32_t vector_address(int i) const {
+    return swizzled(address, 4 * i + lane / 8, lane % 8 * 16);
+  }
+  MICONV_INLINE bool has_vector(int i) const {
+    return rows.vectors[i] >= 0 && lane % 8 * kVector < columns.count;
   }
 
-  template <class Visit>
-  MICONV_INLINE void for_each_vector(Visit visit) const {
+  // Lane l stores rows 4 (l % 4) to 4 (l % 4) + 3 of every eighth column from l / 4 on.
+  MICONV_INLINE void copy_columns(T* to, int count) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int row = 4 * i + lane / 8, column = lane % 8 * kVector;
-      const int64_t offset = row_offset(row);
-      if (offset >= 0 && column < columns.count)
-        visit(i, swizzled(address, row, lane % 8 * 16), offset + column);
+      if constexpr (sizeof(T) == 2) {
+        const int line = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;  // transposed, these give those rows
+        const uint4 words = load_matrices_transposed(swizzled(address, line, 32 * i + lane / 16 * 16));
+        if (16 * i < count) *reinterpret_cast<uint2*>(to + 16 * i * column_stride) = {words.x, words.y};
+        if (16 * i + 8 < count)
+          *reinterpret_cast<uint2*>(to + (16 * i + 8) * column_stride) = {words.z, words.w};
+      } else {
+        const auto at = [&](int line) {
+          return shared_at<float>(swizzled(address, lane % 4 * 4 + line, 32 * i + lane / 4 * 4));
+        };
+        const float4 column = {at(0), at(1), at(2), at(3)};
+        if (8 * i < count) *reinterpret_cast<float4*>(to + 8 * i * column_stride) = column;
+      }
     }
   }
 
-  // Moves single elements, with the lanes along whichever axis is adjacent in the result.
-  template <class Get, class Put>
-  MICONV_INLINE void move_elements(Get get, Put put) const {
+  // Moves single elements, with the lanes along whichever axis is adjacent in the tensor.
+  template <bool kToTensor>
+  static __device__ __noinline__ void move_elements(T* tensor, uint32_t address, int64_t own_row, int count,
+                                                    int64_t column_stride, Storing storing) {
     constexpr int kBatch = 4;
-    const bool along_rows = storing == Storing::row_elements;
-#pragma unroll 1
-    for (int first = 0; first < kValues; first += kBatch) {
+    const int lane = threadIdx.x % 32;
+    const auto move = [&](auto locate) {
       uint32_t at[kBatch];
-      int64_t offset[kBatch];
-      T value[kBatch];
+      T *element[kBatch], values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int index = 32 * (first + i) + lane;
-        const int row = along_rows ? index / kLine : lane % kPatchRows,
-                  column = along_rows ? index % kLine : index / kPatchRows;
-        const int64_t start = row_offset(row);
+        int row, column;
+        const int64_t start = locate(i, row, column);
         at[i] = swizzled(address, row, column * sizeof(T));
-        offset[i] = start >= 0 && column < columns.count ? start + column * column_stride : -1;
-        if (offset[i] >= 0) value[i] = get(at[i], offset[i]);
+        element[i] = start >= 0 && column < count ? tensor + start + column * column_stride : nullptr;
+        if (element[i]) values[i] = kToTensor ? shared_at<T>(at[i]) : *element[i];
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
-        if (offset[i] >= 0) put(at[i], offset[i], value[i]);
+        if (element[i]) (kToTensor ? *element[i] : shared_at<T>(at[i])) = values[i];
+    };
+    if (storing == Storing::row_elements) {
+#pragma unroll 1
+      for (int first = 0; first < kPatchRows; first += kBatch / kPerWord)
+        move([&](int i, int& row, int& column) {
+          row = first + i / kPerWord, column = lane + i % kPerWord * 32;
+          return __shfl_sync(~0u, own_row, row);
+        });
+    } else {
+#pragma unroll 1
+      for (int first = 0; first < min(count, kLine); first += 2 * kBatch)
+        move([&](int i, int& row, int& column) {
+          row = lane % kPatchRows, column = first + lane / kPatchRows * kBatch + i;
+          return own_row;
+        });
     }
   }
 };

@@ -25,7 +25,7 @@ struct Tile {
   static constexpr int kRowBlocks = kM * kTeams / 128;  // of 64 rows, per warpgroup
   static constexpr int kColumnBlocks = kN / kLine;
   static_assert(kRowBlocks * kN <= 256, "the sums must leave registers for the epilogue");
-  using Sums = float[kRowBlocks][kN / 2];
+  using Sums = float[kRowBlocks * kN / 2];
 };
 
 struct Place {
@@ -44,6 +44,7 @@ struct Work {
 struct Schedule {
   int tile_m, tile_n, whole_tiles, splits, items;
   Divisor n_tiles, groups, m_tiles, split_tiles, split_divisor;
+  bool down_first;  // L2 merges the requests of neighbouring blocks, so those should share the larger operand
 
   explicit Schedule(const Arguments& arguments)
       : tile_m(int(arguments.integer("tile_m"))),
@@ -55,25 +56,30 @@ struct Schedule {
         groups(arguments.integer("groups")),
         m_tiles(arguments.integer("m_tiles")),
         split_tiles(std::max<int64_t>(arguments.integer("split_tiles"), 1)),
-        split_divisor(splits) {}
+        split_divisor(splits),
+        down_first(arguments.integer("down_first")) {}
 
   MICONV_INLINE Place place(int tile) const {
     Place place;
+    if (down_first) place.m = m_tiles.peel(tile);
     place.n = n_tiles.peel(tile);
     place.group = groups.peel(tile);
-    place.m = m_tiles.peel(tile);
+    if (!down_first) place.m = m_tiles.peel(tile);
     place.phase = tile;
     return place;
   }
 
   template <class Gemm>
   MICONV_INLINE Work work(const Gemm& gemm, int item) const {
-    const bool whole = item < whole_tiles;
-    int part = whole ? 0 : item - whole_tiles;
-    const Place at = place(whole ? item : whole_tiles + split_tiles.peel(part));
-    const int steps = gemm.steps(at), share = whole ? steps : split_divisor.quotient(steps + splits - 1);
-    const int first = min(part * share, steps);
-    return {at, first, min(share, steps - first), whole ? -1 : item - whole_tiles};
+    if (item < whole_tiles) {
+      const Place at = place(item);
+      return {at, 0, gemm.steps(at), -1};
+    }
+    int part = item - whole_tiles;
+    const Place at = place(whole_tiles + split_tiles.peel(part));
+    const int steps = gemm.steps(at), share = split_divisor.quotient(steps + splits - 1),
+              first = min(part * share, steps);
+    return {at, first, min(share, steps - first), item - whole_tiles};
   }
 };
 
@@ -84,23 +90,38 @@ struct Columns {
   int channel;
 };
 
-// A thread's place in the ring of stages, each holding one step's A and then its B.
-template <int kStages, int kStageBytes>
+// A stage holds one step's A and then its B. Where every tile of a thread block has the same B, and all of it
+// fits, B is resident instead: the first tile loads it behind the stages, and it stays.
+struct RingPlan {
+  Divisor stages;
+  int stage_bytes, a_bytes, b_bytes;
+  bool resident;
+};
+
+// A thread's place in the ring of stages.
 struct Ring {
-  uint32_t stages, barriers;
+  const RingPlan& plan;
+  uint32_t base, barriers;
   int index = 0, lap = 0;
 
-  MICONV_INLINE uint32_t stage() const { return stages + index * kStageBytes; }
+  MICONV_INLINE uint32_t a() const { return base + index * plan.stage_bytes; }
+  MICONV_INLINE uint32_t b(int step) const {
+    return plan.resident ? base + plan.stages.value * plan.stage_bytes + step * plan.b_bytes
+                         : a() + plan.a_bytes;
+  }
+  MICONV_INLINE bool loads_b(int item) const { return !plan.resident || item == blockIdx.x; }
+
   MICONV_INLINE Barrier empty() const { return {barriers + 24 * index}; }
   MICONV_INLINE Barrier landed() const { return {barriers + 24 * index + 8}; }
   MICONV_INLINE Barrier transposed() const { return {barriers + 24 * index + 16}; }
 
   MICONV_INLINE void advance() {
-    if (++index == kStages) index = 0, lap ^= 1;
+    if (++index == plan.stages.value) index = 0, lap ^= 1;
   }
-  MICONV_INLINE void skip(unsigned steps) {
-    lap ^= (index + steps) / kStages % 2;
-    index = (index + steps) % kStages;
+  MICONV_INLINE void skip(int steps) {
+    steps += index;
+    index = plan.stages.peel(steps);
+    lap ^= steps % 2;
   }
 };
 

@@ -113,25 +113,41 @@ struct PixelReader {
     }
   }
 
-  // `tap` is the filter tap's distance in pixels from the window's corner.
-  MICONV_INLINE void load(const CUtensorMap& map, uint32_t to, Barrier landed, int channel, const Position& p,
-                          const int (&tap)[3]) const {
-    const int d = lower[0] + p.at[0] * step[0], h = lower[1] + p.at[1] * step[1],
-              w = lower[2] + p.at[2] * step[2];
+  // Calls visit with the kind as a constant, which keeps the choice out of a loop.
+  template <class Visit>
+  MICONV_INLINE void with_kind(Visit visit) const {
+    if (kind == rows) return visit(std::integral_constant<Kind, rows>());
+    if (kind == im2col_2d) return visit(std::integral_constant<Kind, im2col_2d>());
+    if (kind == im2col_3d) return visit(std::integral_constant<Kind, im2col_3d>());
+    if (kind == im2col_1d) return visit(std::integral_constant<Kind, im2col_1d>());
+    visit(std::integral_constant<Kind, planes>());
+  }
+
+  // The position, in the tensor's own pixels.
+  MICONV_INLINE Position corner(Position p) const {
+#pragma unroll
+    for (int axis = 0; axis < 3; ++axis) p.at[axis] = lower[axis] + p.at[axis] * step[axis];
+    return p;
+  }
+
+  // `tap` is the filter tap's distance in pixels from the corner.
+  static MICONV_INLINE void load(Kind kind, const CUtensorMap& map, uint32_t to, Barrier landed, int channel,
+                                 const Position& corner, const int (&tap)[3]) {
+    const int n = corner.n, d = corner.at[0], h = corner.at[1], w = corner.at[2];
     const uint16_t t = tap[0], r = tap[1], s = tap[2];
-    if (kind == im2col_2d) {
+    if (kind == rows) {
+      MICONV_TMA("2d.shared::cluster.global", "{%3, %4}], [%2]", "r"(channel), "r"(corner.index));
+    } else if (kind == im2col_2d) {
       MICONV_TMA("4d.shared::cluster.global.im2col", "{%3, %4, %5, %6}], [%2], {%7, %8}", "r"(channel),
-                 "r"(w), "r"(h), "r"(p.n), "h"(s), "h"(r));
-    } else if (kind == rows) {
-      MICONV_TMA("2d.shared::cluster.global", "{%3, %4}], [%2]", "r"(channel), "r"(p.index));
+                 "r"(w), "r"(h), "r"(n), "h"(s), "h"(r));
     } else if (kind == im2col_3d) {
       MICONV_TMA("5d.shared::cluster.global.im2col", "{%3, %4, %5, %6, %7}], [%2], {%8, %9, %10}",
-                 "r"(channel), "r"(w), "r"(h), "r"(d), "r"(p.n), "h"(s), "h"(r), "h"(t));
+                 "r"(channel), "r"(w), "r"(h), "r"(d), "r"(n), "h"(s), "h"(r), "h"(t));
     } else if (kind == im2col_1d) {
       MICONV_TMA("3d.shared::cluster.global.im2col", "{%3, %4, %5}], [%2], {%6}", "r"(channel), "r"(w),
-                 "r"(p.n), "h"(s));
+                 "r"(n), "h"(s));
     } else {
-      MICONV_TMA("3d.shared::cluster.global", "{%3, %4, %5}], [%2]", "r"(w), "r"(channel), "r"(p.n));
+      MICONV_TMA("3d.shared::cluster.global", "{%3, %4, %5}], [%2]", "r"(w), "r"(channel), "r"(n));
     }
   }
 };

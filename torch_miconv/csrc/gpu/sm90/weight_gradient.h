@@ -15,8 +15,6 @@ struct WeightGradient {
   template <class Tile>
   static constexpr int kABytes = Tile::kM * kLineBytes;
   template <class Tile>
-  static constexpr int kBBytes = (Tile::kTaps > 1 ? Tile::kLine + kHaloLines : Tile::kN) * kLineBytes;
-  template <class Tile>
   static constexpr int kProductsPerStep = 1;
 
   Positions positions;
@@ -55,30 +53,44 @@ struct WeightGradient {
     return Tile::kTaps > 1 ? dilation[2] * kLineBytes : Tile::kBlockBytes;
   }
 
+  template <class Tile>
+  __host__ __device__ int b_bytes() const {
+    return (Tile::kTaps > 1 ? Tile::kLine + kHaloLines : Tile::kN) * kLineBytes;
+  }
+
+  template <class Tile>
+  MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Schedule& schedule,
+                          Ring ring) const {
+    for (int item = blockIdx.x; item < schedule.items; item += gridDim.x)
+      load_work<Tile>(a_map, b_map, schedule.work(*this, item), ring);
+  }
+
   // Each lane of the warp loads one block, A's first. Blocks past the edge stay unloaded: they reach only
   // sums that are never stored.
-  template <class Tile, class Ring>
-  MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
-                          Ring& ring) const {
+  template <class Tile>
+  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
+                               Ring& ring) const {
     constexpr int kABlocks = Tile::kM / Tile::kLine, kBBlocks = Tile::kColumnBlocks / Tile::kTaps;
     const Place& place = work.place;
     const int lane = threadIdx.x % 32, row = place.m * Tile::kM + lane * Tile::kLine;
     Block block = block_at(place.n * Tile::kN + max(lane - kABlocks, 0) * Tile::kLine);
     const bool of_y = lane < kABlocks && row < k,
                of_x = lane >= kABlocks && lane < kABlocks + kBBlocks && block.tap < taps;
-    const int bytes = __reduce_add_sync(~0u, of_y ? Tile::kBlockBytes : of_x ? kBBytes<Tile> / kBBlocks : 0);
+    const int bytes = __reduce_add_sync(~0u, of_y   ? Tile::kBlockBytes
+                                             : of_x ? b_bytes<Tile>() / kBBlocks
+                                                    : 0);
     const int channel = of_y ? place.group * k + row : place.group * c + block.channel;
     int distance[3];
 #pragma unroll
     for (int i = 2; i >= 0; --i) distance[i] = of_y ? 0 : filter[i].peel(block.tap) * dilation[i];
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
       const Position position = positions[step * Tile::kLine];
-      const uint32_t to = ring.stage() + lane * Tile::kBlockBytes;
+      const uint32_t to = ring.a() + lane * Tile::kBlockBytes;
       ring.empty().wait(ring.lap ^ 1);
       if (lane == 0) ring.landed().arrive_expecting(bytes);
       __syncwarp();
-      if (of_y) y.load(a_map, to, ring.landed(), channel, position, distance);
-      if (of_x) x.load(b_map, to, ring.landed(), channel, position, distance);
+      if (of_y) y.load(y.kind, a_map, to, ring.landed(), channel, position, distance);
+      if (of_x) x.load(x.kind, b_map, to, ring.landed(), channel, x.corner(position), distance);
     }
   }
 

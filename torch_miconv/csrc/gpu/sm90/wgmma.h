@@ -26,21 +26,21 @@ MICONV_INLINE void wgmma_wait() {
 #define MICONV_NAMES_64                                      \
   "%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17," \
   "%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
-#define MICONV_NAMES_128                                                 \
-  MICONV_NAMES_64                                                        \
-      ","                                                                \
-      "%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49," \
-      "%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define MICONV_NAMES_192                                                 \
-  MICONV_NAMES_128                                                       \
-      ","                                                                \
-      "%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81," \
-      "%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
-#define MICONV_NAMES_256                                                               \
-  MICONV_NAMES_192                                                                     \
-      ","                                                                              \
-      "%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113," \
-      "%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+#define MICONV_NAMES_128                                             \
+  MICONV_NAMES_64                                                    \
+  ","                                                                \
+  "%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49," \
+  "%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define MICONV_NAMES_192                                             \
+  MICONV_NAMES_128                                                   \
+  ","                                                                \
+  "%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81," \
+  "%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
+#define MICONV_NAMES_256                                                           \
+  MICONV_NAMES_192                                                                 \
+  ","                                                                              \
+  "%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113," \
+  "%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
 #define MICONV_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MICONV_SIXTEEN(i) MICONV_FOUR(i), MICONV_FOUR(i + 4), MICONV_FOUR(i + 8), MICONV_FOUR(i + 12)
 #define MICONV_SUMS_64 MICONV_SIXTEEN(0), MICONV_SIXTEEN(16)
@@ -54,17 +54,17 @@ MICONV_INLINE void wgmma_wait() {
                : "+l"(a), "+l"(b), MICONV_SUMS_##n                                \
                : "n"(int(kAMnMajor)), "n"(int(kBMnMajor)))
 
-#define MICONV_WGMMA(n, majors)                                             \
-  template <class T, bool kAMnMajor, bool kBMnMajor>                        \
-  MICONV_INLINE void wgmma(float (&sums)[n / 2], uint64_t a, uint64_t b) {  \
-    if constexpr (std::is_same_v<T, BFloat16>) {                            \
-      MICONV_WGMMA_AS(n, "k16.f32.bf16.bf16", majors);                      \
-    } else if constexpr (std::is_same_v<T, Half>) {                         \
-      MICONV_WGMMA_AS(n, "k16.f32.f16.f16", majors);                        \
-    } else {                                                                \
-      static_assert(!kAMnMajor && !kBMnMajor, "TF32 operands are K-major"); \
-      MICONV_WGMMA_AS(n, "k8.f32.tf32.tf32", "");                           \
-    }                                                                       \
+#define MICONV_WGMMA(n, majors)                                                                   \
+  template <class T, bool kAMnMajor, bool kBMnMajor>                                              \
+  MICONV_INLINE void wgmma(std::integral_constant<int, n>, float* sums, uint64_t a, uint64_t b) { \
+    if constexpr (std::is_same_v<T, BFloat16>) {                                                  \
+      MICONV_WGMMA_AS(n, "k16.f32.bf16.bf16", majors);                                            \
+    } else if constexpr (std::is_same_v<T, Half>) {                                               \
+      MICONV_WGMMA_AS(n, "k16.f32.f16.f16", majors);                                              \
+    } else {                                                                                      \
+      static_assert(!kAMnMajor && !kBMnMajor, "TF32 operands are K-major");                       \
+      MICONV_WGMMA_AS(n, "k8.f32.tf32.tf32", "");                                                 \
+    }                                                                                             \
   }
 
 // Lane l of warp w holds, in sums[i], row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i

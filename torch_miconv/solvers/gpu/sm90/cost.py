@@ -3,8 +3,10 @@
 import math
 
 from torch_miconv import extension
-from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, ceil_div, overlapped
-from torch_miconv.solvers.gpu.sm90.gemm import HALO_LINES, Gemm, GemmConfig
+from torch_miconv.layout import ceil_div
+from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, overlapped
+from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig
+from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES
 
 _SECONDS_PER_SUM = 0.33e-6 / (128 * 128)  # one step of the tensor cores
 _SECONDS_PER_LINE = 1.45e-9  # from L2 into one multiprocessor
@@ -13,6 +15,8 @@ _SECONDS_PER_TILE = 0.2e-6
 _JOIN_SECONDS = 2e-6
 _PARTIAL_BYTES_PER_SECOND = 2e12
 _LEAST_STEPS_PER_SPLIT = 2
+_RING_LINES = 192 * 1024 // LINE_BYTES
+_LEAST_STAGES = 3
 
 
 def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, float]:
@@ -25,11 +29,9 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
             continue
         tiles = math.prod(gemm.tile_counts(tile_m, tile_n, taps)) * gemm.g.groups * gemm.phases
         steps = gemm.steps(taps) / gemm.phases
-        if backward_weights:
-            sums, lines = tile_m * tile_n, tile_m + (gemm.line + HALO_LINES if taps > 1 else tile_n)
-        else:
-            sums, lines = tile_m * tile_n * taps, tile_m + tile_n * taps
-        step = max(sums * _SECONDS_PER_SUM, lines * _SECONDS_PER_LINE)
+        a_lines, b_lines = gemm.lines_per_step(tile_m, tile_n, taps)
+        sums = tile_m * tile_n * (1 if backward_weights else taps)
+        step = max(sums * _SECONDS_PER_SUM, (a_lines + b_lines) * _SECONDS_PER_LINE)
         store = tile_m * tile_n * _SECONDS_PER_STORED_SUM + _SECONDS_PER_TILE
         waves, left = divmod(tiles, cores)
         fills = (cores // left // 2, cores // left, 2 * cores // left, 3 * cores // left) if left else ()
@@ -42,5 +44,15 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
             if splits > 1:
                 seconds += _JOIN_SECONDS + left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
                 seconds += LAUNCH_SECONDS + result_seconds if statistics else 0
-            found[GemmConfig(tile_m, tile_n, teams, taps, splits)] = seconds
+            found[GemmConfig(tile_m, tile_n, teams, taps, splits, 0)] = seconds
+        columns = gemm.tile_counts(tile_m, tile_n, taps)[1] * gemm.g.groups
+        if (
+            not backward_weights
+            and gemm.phases == 1
+            and columns <= cores < tiles
+            and steps * b_lines + _LEAST_STAGES * a_lines <= _RING_LINES
+        ):
+            found[GemmConfig(tile_m, tile_n, teams, taps, 1, 1)] = (
+                0.95 * found[GemmConfig(tile_m, tile_n, teams, taps, 1, 0)]
+            )
     return found

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from torch_miconv.geometry import Geometry
+from torch_miconv.layout import ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.common import ceil_div, kernel_unit
+from torch_miconv.solvers.gpu.common import kernel_unit
 from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
 from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 
@@ -29,6 +30,7 @@ class GemmConfig(NamedTuple):
     teams: int  # 1: both warpgroups share a tile; 2: they take tiles in turn
     taps: int  # that share one load of the pixels
     splits: int  # of each tile that is left over after the last full wave
+    resident: int  # 1: each thread block loads its weights once, and keeps them in shared memory
 
 
 class Storing(enum.IntEnum):
@@ -96,18 +98,35 @@ class Gemm:
             return ceil_div(self.positions(taps), self.line)
         return ceil_div(self.summed, self.line) * self.g.taps // taps
 
+    def _weight_box_lines(self, tile_n: int) -> int:
+        if not self.backward_data:
+            return min(tile_n, ceil_div(self.made, 8) * 8)
+        # TF32 transposes whole blocks.
+        return (
+            self.line // 2
+            if 2 * self.summed <= self.line and self.result.dtype != torch.float32
+            else self.line
+        )
+
+    def lines_per_step(self, tile_m: int, tile_n: int, taps: int) -> tuple[int, int]:
+        """Of A and of B."""
+        halo = HALO_LINES if taps > 1 else 0
+        if self.backward_weights:
+            return tile_m, self.line + halo if halo else tile_n
+        boxes = tile_n // self.line if self.backward_data else 1
+        return tile_m + halo, taps * boxes * self._weight_box_lines(tile_n)
+
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
         device = problem.device
-        tile_m, tile_n, teams, taps, splits = config
+        tile_m, tile_n, teams, taps, splits, resident = config
         m_tiles, n_tiles = self.tile_counts(tile_m, tile_n, taps)
         column_tiles = n_tiles * self.g.groups
         tiles = m_tiles * column_tiles * self.phases
         split_tiles = tiles % device.cores if splits > 1 else 0
         blocks = min(tiles + split_tiles * (splits - 1), device.cores)
-        moments = None
-        if problem.epilogue.statistics and not split_tiles and column_tiles <= blocks:
+        statistics = problem.epilogue.statistics and not split_tiles and column_tiles <= blocks
+        if statistics or resident:
             blocks -= blocks % column_tiles  # so that each thread block stays with one set of channels
-            moments = operands.moments(blocks // column_tiles)
         walk = list(self.windows)
         if taps > 1:
             walk[2] = walk[2]._replace(positions=walk[2].positions + self.halo)
@@ -133,7 +152,9 @@ class Gemm:
             partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
             if split_tiles
             else None,
-            moments=moments,
+            moments=operands.moments(blocks // column_tiles) if statistics else None,
+            resident_steps=resident * self.steps(taps),
+            down_first=self.backward_weights and tile_n > tile_m,
             positions=[window.positions for window in walk],
             **own,
         )
@@ -160,15 +181,18 @@ class Gemm:
             )
             for i, window in enumerate(walk)
         }
-        box = (self.line, 1) if self.backward_data else (config.tile_n, config.taps)
-        # Four rows of the tile are four adjacent pixels where the positions are exactly the result's.
-        in_fours = not halo and self.phases == 1 and math.prod(result.sizes[2:]) % 4 == 0
+        box = (self._weight_box_lines(config.tile_n), 1 if self.backward_data else config.taps)
+        exact = not halo and self.phases == 1  # the positions are just the result's pixels
+        in_fours = exact and math.prod(result.sizes[2:]) % 4 == 0
+        even = exact and not self.planar and result.is_dense(channels_last=True)
         return {
             **source,
             **tensor_map.weight_map("b", self.second, self.g.groups, *box),
             **axes,
             "result": result,
             "summed": self.summed,
+            "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
+            "even_rows": self.positions(1) if even else 0,
             "transposed": self.backward_data,
             "storing": self._storing(
                 self.made, Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from torch_miconv.geometry import Geometry
-from torch_miconv.solvers.gpu.common import ceil_div
+from torch_miconv.layout import ceil_div
 
 
 class Taps(NamedTuple):
