@@ -136,6 +136,31 @@ def test_a_forked_input_gets_both_gradients_from_one_kernel(device, transposed):
     assert not profiled(y.backward)[1] & {"add", "add_"}
 
 
+@pytest.mark.parametrize("norm", NORMS)
+def test_batched_gradients(device, norm):
+    fused, unfused, x, residual = small_block(device, norm, "relu", "before", torch.float64, channels=2)
+    dys = randn((2, *x.shape), device, torch.float64)
+    y, exact_y = (block(x.requires_grad_(), residual) for block in (fused, unfused))
+    (exact,) = torch.autograd.grad(exact_y, x, dys, is_grads_batched=True)
+    assert_close(torch.autograd.grad(y, x, dys, retain_graph=True, is_grads_batched=True)[0], exact)
+    assert_close(torch.vmap(lambda dy: torch.autograd.grad(y, x, dy)[0])(dys), exact)
+
+
+def test_a_change_of_dtype_before_backward_is_an_error(device):
+    fused, _, x = small_block(device, "training")
+    y = fused(x)
+    fused.double()
+    with pytest.raises(RuntimeError, match="changed its shape, dtype or device"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("norm", NORMS[1:])
+def test_it_compiles_as_one_graph(device, norm):
+    fused, unfused, *inputs = small_block(device, norm, "relu", "before")
+    fused.compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(fused, unfused, *inputs)
+
+
 def test_second_derivatives_rerun_no_convolution(device):
     fused, _, x = small_block(device, "training", "silu")
     y = fused(x.requires_grad_())

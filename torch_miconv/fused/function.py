@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv import functional, ops
-from torch_miconv.autograd import Call, readable
+from torch_miconv.autograd import Call, check_saved, readable
 from torch_miconv.checks import check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
@@ -116,8 +116,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        backward = recorded_backward if _needs_operators(gradient) else compute.backward
-        return None, *backward(ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
+        return None, *_gradients(ctx, gradient)
 
 
 class _Forked(torch.autograd.Function):
@@ -129,17 +128,19 @@ class _Forked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, joining: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = (ctx.call, ctx.chain, *_saved(ctx), gradient, ctx.needs_input_grad[1:])
-        if not (_needs_operators(gradient) or _needs_operators(joining)):
-            return None, *compute.backward(*arguments, joining)
-        dx, *others = recorded_backward(*arguments)
-        return None, dx + joining, *others
+        return None, *_gradients(ctx, gradient, joining)
 
 
-def _needs_operators(gradient: Tensor) -> bool:
-    return torch.is_grad_enabled() or readable(gradient) is None
-
-
-def _saved(ctx: Any) -> tuple[Tensors, Forward]:
-    saved = ctx.saved_tensors
-    return Tensors._make(saved[: len(Tensors._fields)]), Forward._make(saved[len(Tensors._fields) :])
+def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None = None) -> Tensors:
+    saved, count, wanted = ctx.saved_tensors, len(Tensors._fields), ctx.needs_input_grad[1:]
+    call, tensors, result = ctx.call, Tensors._make(saved[:count]), Forward._make(saved[count:])
+    if call is not None:
+        check_saved(call, tensors.x, tensors.weight, gradient)
+    plain = readable(gradient)
+    if plain is None or torch.is_grad_enabled():
+        gradients = recorded_backward(call, ctx.chain, tensors, result, gradient, wanted)
+    elif joining is not None and (joins := readable(joining)) is not None:
+        return compute.backward(call, ctx.chain, tensors, result, plain, wanted, joins)
+    else:
+        gradients = compute.backward(call, ctx.chain, tensors, result, plain, wanted)
+    return gradients if joining is None else gradients._replace(x=gradients.x + joining)

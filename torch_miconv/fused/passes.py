@@ -14,6 +14,7 @@ from torch_miconv.fused.tiling import GPU_ACCESS_BYTES, plan_walk
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.program import Argument, NativeLaunch, Program, View
+from torch_miconv.torch_state import is_lazy
 
 CACHED_PASSES = 2048
 _CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -23,15 +24,12 @@ Arguments = dict[str, Argument]
 
 def units(device: Device) -> list[Unit]:
     """Every library that the passes may load on this device."""
-    return [_statistics_unit(device), *(_norm_unit(device, dtype) for dtype in FLOAT_DTYPES)]
+    norms = (unit("norm", device, dtype) for dtype in FLOAT_DTYPES)
+    return [unit("statistics", device), unit("pool", device), *norms]
 
 
-def _statistics_unit(device: Device) -> Unit:
-    return Unit.of("cpu/statistics.cpp" if device.type == "cpu" else "gpu/statistics.cu", device)
-
-
-def _norm_unit(device: Device, dtype: torch.dtype) -> Unit:
-    return Unit.of("cpu/norm.cpp" if device.type == "cpu" else "gpu/norm.cu", device, dtype)
+def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
+    return Unit.of(f"cpu/{stem}.cpp" if device.type == "cpu" else f"gpu/{stem}.cu", device, dtype)
 
 
 class Frame(NamedTuple):
@@ -58,10 +56,9 @@ _suggests_channels_last = functools.lru_cache(CACHED_PASSES)(suggests_channels_l
 def dense(x: Tensor, channels_last: bool) -> Tensor:
     """The tensor as a pass reads it: with no gaps and, on a GPU, aligned. Otherwise, a copy that is so."""
     layout = _CHANNELS_LAST_FORMATS[x.dim()] if channels_last else torch.contiguous_format
-    if x.is_contiguous(memory_format=layout) and not x.is_neg():
-        address = x.data_ptr()
-        if address and (x.is_cpu or address % GPU_ACCESS_BYTES == 0):
-            return x
+    aligned = x.is_cpu or x.data_ptr() % GPU_ACCESS_BYTES == 0
+    if aligned and x.is_contiguous(memory_format=layout) and not is_lazy(x):
+        return x
     return torch.empty_like(x, memory_format=layout).copy_(x)
 
 
@@ -79,22 +76,22 @@ class _PassProgram(Program):
         self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
         self.wide = accumulator_dtype(frame.dtype)
         self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
-        self.statistics_unit = _statistics_unit(self.device)
-        self.norm_unit = _norm_unit(self.device, frame.dtype)
+        self.statistics_unit = unit("statistics", self.device)
+        self.norm_unit = unit("norm", self.device, frame.dtype)
         batch, self.channels, *spatial = frame.shape
         self.count = batch * math.prod(spatial)
         outer, inner = (self.count, 1) if frame.channels_last else (batch, math.prod(spatial))
         self._plan = functools.partial(plan_walk, self.device, frame.dtype, outer, self.channels, inner)
 
     def walk(
-        self, unit: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
+        self, library: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
     ) -> Arguments:
         """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
         walk = self._plan(backwards)
         partials = (
             self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
         )
-        self.step(unit, kernel, **walk.arguments, **arguments, partials=partials)
+        self.step(library, kernel, **walk.arguments, **arguments, partials=partials)
         return {"partials": partials, "adjacent": walk.adjacent}
 
     def finish(self, kernel: str, arguments: Arguments) -> None:

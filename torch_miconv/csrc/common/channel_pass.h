@@ -1,14 +1,14 @@
 // What passes over a tensor with per-channel constants or sums have in common. fused/tiling.py plans them.
 //
-// A pass is written once, over the `Access` of cpu/channel_walk.h or gpu/channel_walk.h, which runs it:
+// A pass is written once, over an `Access`, and run by cpu/channel_walk.h or gpu/channel_walk.h:
 //   constants(channel)                     the kConstants values that it needs for a channel
 //   load(spot)                             starts reading one vector of each input
 //   visit(spot, loaded, constants, tally)  computes and stores. Each lane keeps to one channel.
 //   Tally                                  what it adds up along the way, or NoTally
 // Tallies are written out as partials [rows, fields, columns], which a finisher then reduces per channel:
-//   origin(channel)                        a value to measure the channel's partials from
-//   read(at, origin)                       one partial, as a Total that can simply be added
-//   write(channel, total, origin)
+//   context(channel)                       what else it reads for a channel, so that all its loads start
+//   together read(at, context)                      one partial, as a Total that can simply be added
+//   write(channel, total, context)
 #pragma once
 
 #include "common/epilogue.h"
@@ -79,7 +79,8 @@ inline ChannelVector channel_vector(const View& view, const Call& call) {
 }
 
 // Stores into a vector of any element type, unless it is absent.
-MICONV_INLINE void assign(ChannelVector vector, int64_t channel, double value) {
+template <class S>
+MICONV_INLINE void assign(ChannelVector vector, int64_t channel, S value) {
   void* data = const_cast<void*>(vector.data);
   if (!data) return;
   switch (vector.dtype) {

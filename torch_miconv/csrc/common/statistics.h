@@ -84,33 +84,41 @@ struct FinishMoments {
   bool cumulative;  // then `batches` has counted this one already, since every channel reads it
   double conv_scale, eps, momentum;
 
-  MICONV_INLINE double origin(int64_t channel) const {
+  struct Context {
+    S origin, bias, running_mean, running_variance;
+    int64_t batches;
+  };
+
+  MICONV_INLINE Context context(int64_t channel) const {
     const S* first = partials + layout.at(channel, 0, 0);
     const S count = first[0], mean = first[layout.columns];
-    return count > 0 ? mean : 0;
+    Context context{0, bias.at(channel, S(0)), running_mean.at(channel, S(0)),
+                    running_variance.at(channel, S(0)),
+                    batches && (cumulative || channel == 0) ? *batches : 0};
+    context.origin = count > 0 ? mean : 0;
+    return context;
   }
 
-  MICONV_INLINE Total read(int64_t at, double origin) const {
-    const double count = partials[at], gap = partials[at + layout.columns] - origin;
-    const double squares = partials[at + 2 * layout.columns];
-    return count > 0 ? Total{{count, count * gap, squares + count * gap * gap}} : Total{};
+  MICONV_INLINE Total read(int64_t at, const Context& context) const {
+    const S count = partials[at], mean = partials[at + layout.columns],
+            squares = partials[at + 2 * layout.columns];
+    const double gap = double(count > 0 ? mean : context.origin) - context.origin;
+    return {{count, count * gap, (count > 0 ? squares : 0) + count * gap * gap}};
   }
 
-  MICONV_INLINE void write(int64_t channel, const Total& total, double origin) const {
-    const double added = bias.at(channel, 0.), old_mean = running_mean.at(channel, 0.);
-    const double old_variance = running_variance.at(channel, 0.);
-    const double count = total.values[0], gap = total.values[1] / count;
-    const double spread = total.values[2] / count - gap * gap;
-    const double mean = conv_scale * (origin + gap) + added;
-    const double variance = spread < 0 ? 0 : conv_scale * conv_scale * spread;
-    const double unbiased = variance * count / (count - 1);
-    statistics[channel] = S(mean);
-    statistics[layout.channels + channel] = S(1 / std::sqrt(variance + eps));
-    statistics[2 * layout.channels + channel] = S(unbiased);
-    const double share = cumulative ? 1. / double(*batches) : momentum;
-    assign(running_mean, channel, (1 - share) * old_mean + share * mean);
-    assign(running_variance, channel, (1 - share) * old_variance + share * unbiased);
-    if (batches && !cumulative && channel == 0) ++*batches;
+  MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
+    const double count = total.values[0], each = 1 / count, gap = total.values[1] * each;
+    const double spread = total.values[2] * each - gap * gap;
+    const S mean = S(conv_scale * (context.origin + gap) + context.bias);
+    const S variance = spread < 0 ? 0 : S(conv_scale * conv_scale * spread);
+    const S unbiased = variance * (S(count) / S(count - 1));
+    statistics[channel] = mean;
+    statistics[layout.channels + channel] = 1 / std::sqrt(variance + S(eps));
+    statistics[2 * layout.channels + channel] = unbiased;
+    const S share = cumulative ? 1 / S(context.batches) : S(momentum);
+    assign(running_mean, channel, (1 - share) * context.running_mean + share * mean);
+    assign(running_variance, channel, (1 - share) * context.running_variance + share * unbiased);
+    if (batches && !cumulative && channel == 0) *batches = context.batches + 1;
   }
 
   static auto prepare(const Arguments& arguments) {
@@ -144,24 +152,29 @@ struct FinishSums {
   Norm<S> norm;
   ChannelVector bias_gradient, scale_gradient, shift_gradient;
   S* corrections;  // [2, channels], for a training norm: what InputGradientPass takes off t
-  double count;    // of values per channel
+  double each;     // one over the count of values per channel
 
-  MICONV_INLINE double origin(int64_t) const { return 0; }
+  struct Context {
+    S scale, invstd;
+  };
 
-  MICONV_INLINE Total read(int64_t at, double) const {
-    return {{partials[at], layout.fields > 1 ? partials[at + layout.columns] : S(0)}};
+  MICONV_INLINE Context context(int64_t channel) const {
+    return {norm.scale.at(channel, S(1)), norm.invstd(channel)};
   }
 
-  MICONV_INLINE void write(int64_t channel, const Total& total, double) const {
-    const double scale = norm.scale.at(channel, S(1)), invstd = norm.invstd(channel);
-    const double sum = total.values[0], weighted = total.values[1] * invstd;
-    assign(shift_gradient, channel, sum);
-    assign(scale_gradient, channel, weighted);
-    assign(bias_gradient, channel,
-           corrections ? 0 : sum * scale * invstd);  // the batch's mean cancels a bias
+  MICONV_INLINE Total read(int64_t at, const Context&) const {
+    return {{partials[at], partials[at + (layout.fields - 1) * layout.columns]}};  // one field is read twice
+  }
+
+  MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
+    const double sum = total.values[0], weighted = total.values[1] * context.invstd;
+    assign(shift_gradient, channel, S(sum));
+    assign(scale_gradient, channel, S(weighted));
+    // The batch's mean cancels a bias.
+    assign(bias_gradient, channel, corrections ? 0 : S(sum * context.scale * context.invstd));
     if (!corrections) return;
-    corrections[channel] = S(sum / count);
-    corrections[layout.channels + channel] = S(weighted * invstd / count);
+    corrections[channel] = S(sum * each);
+    corrections[layout.channels + channel] = S(weighted * context.invstd * each);
   }
 
   static auto prepare(const Arguments& arguments) {
@@ -169,7 +182,7 @@ struct FinishSums {
             norm = NormArguments(arguments), bias = arguments.view("bias_gradient"),
             scale = arguments.view("scale_gradient"), shift = arguments.view("shift_gradient"),
             corrections = arguments.view("corrections"),
-            count = double(arguments.integer("count"))](const Call& call) {
+            each = 1. / arguments.integer("count")](const Call& call) {
       return FinishSums{layout,
                         partials.data<S>(call),
                         norm.bind<S>(call),
@@ -177,7 +190,7 @@ struct FinishSums {
                         channel_vector(scale, call),
                         channel_vector(shift, call),
                         corrections.data<S>(call),
-                        count};
+                        each};
     };
   }
 };

@@ -2,47 +2,9 @@
 #pragma once
 
 #include "common/channel_pass.h"
-#include "cpu/simd.h"
+#include "cpu/access.h"
 
 namespace miconv {
-
-template <class T>
-struct CpuAccess {
-  using Element = T;
-  using S = Accumulator<T>;
-  using Vector = miconv::Vector<T>;
-  using Raw = Vector;
-  static constexpr int kLanes = kLanesOf<T>;
-  static constexpr bool kMasks = false;
-  struct Spot {
-    int64_t offset;
-    int lanes;      // that lie inside the tensor
-    int64_t ahead;  // from here to an element that will be read soon
-  };
-
-  static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
-    __builtin_prefetch(from + spot.offset + spot.ahead);
-    return load(from + spot.offset, spot.lanes);
-  }
-  static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
-  static MICONV_INLINE Vector widen(Raw raw) { return raw; }
-  static MICONV_INLINE Vector splat(S value) { return broadcast(value); }
-  static MICONV_INLINE void put(T* to, Spot spot, Vector v) { store(to + spot.offset, v, spot.lanes); }
-
-  // Zeroes the lanes that lie outside.
-  static MICONV_INLINE Vector within(Spot spot, Vector v) {
-    Vector numbers{};
-    for (int i = 0; i < kLanes; ++i) numbers[i] = S(i);
-    return numbers < S(spot.lanes) ? v : Vector{};
-  }
-
-  template <class Apply>
-  static MICONV_INLINE Vector map(const ActivationFunction<S>& activation, Apply apply, Vector a, Vector b) {
-    Vector result{};
-    activation.with([&](auto f) __attribute__((always_inline)) { result = apply(f, a, b); });
-    return result;
-  }
-};
 
 class CpuWalk {
  public:
@@ -69,12 +31,12 @@ class CpuWalk {
       const int64_t grain = ceil_div(kGrainPartials, layout.rows * layout.per_row + kPartialsPerWrite);
       call.parallel_for(layout.channels, grain, [&](int64_t begin, int64_t end) {
         for (int64_t channel = begin; channel < end; ++channel) {
-          const double origin = job.origin(channel);
+          const auto context = job.context(channel);
           typename Finisher::Total total{};
           for (int64_t row = 0; row < layout.rows; ++row)
             for (int64_t item = 0; item < layout.per_row; ++item)
-              total = total + job.read(layout.at(channel, row, item), origin);
-          job.write(channel, total, origin);
+              total = total + job.read(layout.at(channel, row, item), context);
+          job.write(channel, total, context);
         }
       });
     };

@@ -5,114 +5,33 @@
 #pragma once
 
 #include "common/channel_pass.h"
-#include "gpu/runtime.h"
+#include "gpu/access.h"
+#include "gpu/divisor.h"
 
 namespace miconv {
 
-constexpr int kWalkThreads = 256, kAccessBytes = 16;  // as in fused/tiling.py
+constexpr int kWalkThreads = 256;  // as in fused/tiling.py
 
-template <class S, int count>
-struct Lanes {
-  S values[count];
+// Shared memory with `lanes` consecutive items for each thread, spread so that no two meet in a bank.
+template <class Item, int lanes>
+struct BlockItems {
+  Item items[lanes][kWalkThreads + 32 / lanes];
 
-  MICONV_INLINE S operator[](int i) const { return values[i]; }
+  MICONV_INLINE Item& operator[](unsigned index) { return items[index % lanes][index / lanes]; }
 
-#define MICONV_LANEWISE(op)                                                         \
-  MICONV_INLINE Lanes operator op(Lanes other) const {                              \
-    for (int i = 0; i < count; ++i) other.values[i] = values[i] op other.values[i]; \
-    return other;                                                                   \
-  }
-  MICONV_LANEWISE(+) MICONV_LANEWISE(-) MICONV_LANEWISE(*)
-#undef MICONV_LANEWISE
-};
-
-// Accesses of kAccessBytes, or of one element where the shape allows no more.
-template <class T, int lanes>
-struct GpuAccess {
-  using Element = T;
-  using S = Accumulator<T>;
-  using Vector = Lanes<S, lanes>;
-  using Raw = std::conditional_t<lanes == 1, T, uint4>;
-  using Spot = int64_t;  // counts vectors. A mask has a byte for each.
-  static constexpr int kLanes = lanes;
-  static constexpr bool kMasks = lanes > 1;
-
-  static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
-    return reinterpret_cast<const Raw*>(from)[spot];
-  }
-  static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
-  static MICONV_INLINE Vector within(Spot, Vector v) { return v; }
-
-  static MICONV_INLINE Vector widen(Raw raw) {
-    const auto elements = bit_cast<Lanes<T, lanes>>(raw);
-    return generate([&](int i) { return miconv::widen(elements[i]); });
-  }
-
-  static MICONV_INLINE void put(T* to, Spot spot, Vector v) {
-    Lanes<T, lanes> elements;
-    for (int i = 0; i < lanes; ++i) elements.values[i] = narrow<T>(v[i]);
-    reinterpret_cast<Raw*>(to)[spot] = bit_cast<Raw>(elements);
-  }
-
-  static MICONV_INLINE Vector splat(S value) {
-    return generate([&](int) { return value; });
-  }
-
-  // A bit for each lane whose gradient passes a ReLU.
-  static MICONV_INLINE uint8_t open_lanes(Vector v) {
-    uint32_t bits = 0;
-    for (int i = 0; i < lanes; ++i) bits |= v[i] <= 0 ? 0 : 1 << i;
-    return uint8_t(bits);
-  }
-
-  static MICONV_INLINE Vector keep_lanes(uint32_t bits, Vector v) {
-    return generate([&](int i) { return bits & 1 << i ? v[i] : S(0); });
-  }
-
-  // The commonest activations are inline. One copy of the others serves the whole unrolled loop.
-  template <class Apply>
-  static MICONV_INLINE Vector map(const ActivationFunction<S>& f, Apply, Vector a, Vector b) {
-    using A = Activation;
-    if (f.mode == A::identity) return each<Apply>(Activate<A::identity, S>{}, a, b);
-    if (f.mode == A::relu) return each<Apply>(Activate<A::relu, S>{}, a, b);
-    if (f.mode == A::clipped_relu) return each<Apply>(Activate<A::clipped_relu, S>{f.alpha}, a, b);
-    return map_any<Apply>(f, a, b);
-  }
-
- private:
-  template <class Make>
-  static MICONV_INLINE Vector generate(Make make) {
-    Vector v;
-#pragma unroll
-    for (int i = 0; i < lanes; ++i) v.values[i] = make(i);
-    return v;
-  }
-
-  template <class Apply, class F>
-  static MICONV_INLINE Vector each(F f, Vector a, Vector b) {
-    return generate([&](int i) { return Apply{}(f, a[i], b[i]); });
-  }
-
-  template <class Apply>
-  static __device__ __attribute__((noinline)) Vector map_any(ActivationFunction<S> activation, Vector a,
-                                                             Vector b) {
-    activation.with([&](auto f) { a = each<Apply>(f, a, b); });
-    return a;
-  }
-};
-
-// Adds up the rows of items[rows][width] into its first row, always in the same order.
-template <class Item>
-MICONV_INLINE void add_rows(Item* items, int rows, int width) {
-  __syncthreads();
-  while (rows > 1) {
-    const int kept = (rows + 1) / 2;
-    for (int i = threadIdx.x; i < (rows - kept) * width; i += kWalkThreads)
-      items[i] = items[i] + items[kept * width + i];
-    rows = kept;
+  // Takes the items as [rows][width] and adds the rows up into the first, always in the same order.
+  MICONV_INLINE void add_rows(int rows, int width) {
     __syncthreads();
+    while (rows > 1) {
+      const int kept = (rows + 1) / 2;
+#pragma unroll 1
+      for (int i = threadIdx.x; i < (rows - kept) * width; i += kWalkThreads)
+        (*this)[i] = (*this)[i] + (*this)[kept * width + i];
+      rows = kept;
+      __syncthreads();
+    }
   }
-}
+};
 
 // Row r of a column lies at origin + column column_stride + r / run run_stride + r % run, in vectors.
 struct Tiling {
@@ -205,10 +124,10 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
 
   if constexpr (kTallies<Pass>) {
     if (!job.partials) return;
-    __shared__ typename Pass::Tally::Partial items[kWalkThreads * lanes];
+    __shared__ BlockItems<typename Pass::Tally::Partial, lanes> items;
 #pragma unroll
     for (int lane = 0; lane < lanes; ++lane) items[thread * lanes + lane] = tally.lane(lane);
-    add_rows(items, tiling.tile_rows, tile_lanes);
+    items.add_rows(tiling.tile_rows, tile_lanes);
     if (owns_lane) write_partial(items[thread], job.partials, chunk, own_lane, tiling.columns * lanes);
   }
 }
@@ -216,37 +135,40 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
 template <class Finisher>
 struct FinishJob {
   Finisher finisher;
+  Divisor per_row;
   int sharers;  // threads per channel, a power of two
 };
 
 template <class Finisher>
-__global__ void __launch_bounds__(kWalkThreads) channel_finish_kernel(const FinishJob<Finisher> job) {
+__global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const FinishJob<Finisher> job) {
   constexpr int depth = 4;
   const Finisher& finisher = job.finisher;
   const PartialLayout& layout = finisher.layout;
   const int width = kWalkThreads / job.sharers, sharer = threadIdx.x / width;
   const int64_t channel = int64_t(blockIdx.x) * width + threadIdx.x % width;
-  const uint32_t per_row = uint32_t(layout.per_row), items = uint32_t(layout.rows) * per_row;
+  const int items = int(layout.rows * layout.per_row);
   await_previous_kernel();
 
-  __shared__ typename Finisher::Total totals[kWalkThreads];
+  __shared__ BlockItems<typename Finisher::Total, 1> totals;
   typename Finisher::Total total{};
-  double origin = 0;
+  typename Finisher::Context context{};
   if (channel < layout.channels) {
-    origin = finisher.origin(channel);
-    for (uint32_t first = sharer; first < items; first += depth * job.sharers) {
+    context = finisher.context(channel);
+    for (int first = sharer; first < items; first += depth * job.sharers) {
 #pragma unroll
       for (int i = 0; i < depth; ++i) {
         // Reading an item again in place of one past the end keeps branches from between the loads.
-        const uint32_t wanted = first + i * job.sharers, item = wanted < items ? wanted : first;
-        const auto sum = total + finisher.read(layout.at(channel, item / per_row, item % per_row), origin);
+        const int wanted = first + i * job.sharers;
+        int row = wanted < items ? wanted : first;
+        const int item = job.per_row.peel(row);
+        const auto sum = total + finisher.read(layout.at(channel, row, item), context);
         if (wanted < items) total = sum;
       }
     }
   }
   totals[threadIdx.x] = total;
-  add_rows(totals, job.sharers, width);
-  if (sharer == 0 && channel < layout.channels) finisher.write(channel, totals[threadIdx.x], origin);
+  totals.add_rows(job.sharers, width);
+  if (sharer == 0 && channel < layout.channels) finisher.write(channel, totals[threadIdx.x], context);
 }
 
 class GpuWalk {
@@ -264,8 +186,9 @@ class GpuWalk {
     int sharers = 1;
     while (sharers < kWalkThreads && sharers * kItemsPerSharer < layout.rows * layout.per_row) sharers *= 2;
     const Grid grid{dim3(unsigned(ceil_div(layout.channels, kWalkThreads / sharers))), dim3(kWalkThreads)};
-    return [bind = Finisher::prepare(arguments), sharers, grid](const Call& call) {
-      launch(call, channel_finish_kernel<Finisher>, grid, FinishJob<Finisher>{bind(call), sharers});
+    return [bind = Finisher::prepare(arguments), per_row = Divisor(layout.per_row), sharers,
+            grid](const Call& call) {
+      launch(call, channel_finish_kernel<Finisher>, grid, FinishJob<Finisher>{bind(call), per_row, sharers});
     };
   }
 

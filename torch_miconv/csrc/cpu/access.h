@@ -1,0 +1,52 @@
+// How code that is shared with the GPU reads, writes and maps a vector on the CPU. See gpu/access.h.
+#pragma once
+
+#include "common/activation.h"
+#include "cpu/simd.h"
+
+namespace miconv {
+
+template <class T>
+struct CpuAccess {
+  using Element = T;
+  using S = Accumulator<T>;
+  using Vector = miconv::Vector<T>;
+  using Raw = Vector;
+  static constexpr int kLanes = kLanesOf<T>;
+  static constexpr bool kMasks = false;
+  struct Spot {
+    int64_t offset;
+    int lanes;      // that lie inside the tensor
+    int64_t ahead;  // from here to an element that will be read soon
+  };
+
+  static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
+    __builtin_prefetch(from + spot.offset + spot.ahead);
+    return load(from + spot.offset, spot.lanes);
+  }
+  static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
+  static MICONV_INLINE Vector widen(Raw raw) { return raw; }
+  static MICONV_INLINE Vector splat(S value) { return broadcast(value); }
+  static MICONV_INLINE void put(T* to, Spot spot, Vector v) { store(to + spot.offset, v, spot.lanes); }
+
+  // Zeroes the lanes that lie outside.
+  static MICONV_INLINE Vector within(Spot spot, Vector v) {
+    Vector numbers{};
+    for (int i = 0; i < kLanes; ++i) numbers[i] = S(i);
+    return numbers < S(spot.lanes) ? v : Vector{};
+  }
+
+  template <class F, class... Vectors>
+  static MICONV_INLINE Vector lanewise(F f, Vectors... vectors) {
+    return f(vectors...);
+  }
+
+  template <class Apply>
+  static MICONV_INLINE Vector map(const ActivationFunction<S>& activation, Apply apply, Vector a, Vector b) {
+    Vector result{};
+    activation.with([&](auto f) __attribute__((always_inline)) { result = apply(f, a, b); });
+    return result;
+  }
+};
+
+}  // namespace miconv

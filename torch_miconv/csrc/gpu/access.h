@@ -1,0 +1,109 @@
+// How code that is shared with the CPU reads, writes and maps a vector on a GPU. See cpu/access.h.
+#pragma once
+
+#include "common/activation.h"
+#include "gpu/runtime.h"
+
+namespace miconv {
+
+constexpr int kAccessBytes = 16;  // as GPU_ACCESS_BYTES in fused/tiling.py
+
+template <class S, int count>
+struct Lanes {
+  S values[count];
+
+  MICONV_INLINE S operator[](int i) const { return values[i]; }
+
+#define MICONV_LANEWISE(op)                                                         \
+  MICONV_INLINE Lanes operator op(Lanes other) const {                              \
+    for (int i = 0; i < count; ++i) other.values[i] = values[i] op other.values[i]; \
+    return other;                                                                   \
+  }
+  MICONV_LANEWISE(+) MICONV_LANEWISE(-) MICONV_LANEWISE(*)
+#undef MICONV_LANEWISE
+};
+
+// Accesses of kAccessBytes, or of one element where the shape allows no more.
+template <class T, int lanes>
+struct GpuAccess {
+  using Element = T;
+  using S = Accumulator<T>;
+  using Vector = Lanes<S, lanes>;
+  using Raw = std::conditional_t<lanes == 1, T, uint4>;
+  using Spot = int64_t;  // counts vectors. A mask has a byte for each.
+  static constexpr int kLanes = lanes;
+  static constexpr bool kMasks = lanes > 1;
+
+  static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
+    return reinterpret_cast<const Raw*>(from)[spot];
+  }
+  static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
+  static MICONV_INLINE Vector within(Spot, Vector v) { return v; }
+
+  static MICONV_INLINE Vector widen(Raw raw) {
+    const auto elements = bit_cast<Lanes<T, lanes>>(raw);
+    return generate([&](int i) { return miconv::widen(elements[i]); });
+  }
+
+  static MICONV_INLINE void put(T* to, Spot spot, Vector v) {
+    Lanes<T, lanes> elements;
+    for (int i = 0; i < lanes; ++i) elements.values[i] = narrow<T>(v[i]);
+    reinterpret_cast<Raw*>(to)[spot] = bit_cast<Raw>(elements);
+  }
+
+  static MICONV_INLINE Vector splat(S value) {
+    return generate([&](int) { return value; });
+  }
+
+  // A bit for each lane whose gradient passes a ReLU.
+  static MICONV_INLINE uint8_t open_lanes(Vector v) {
+    uint32_t bits = 0;
+    for (int i = 0; i < lanes; ++i) bits |= v[i] <= 0 ? 0 : 1 << i;
+    return uint8_t(bits);
+  }
+
+  static MICONV_INLINE Vector keep_lanes(uint32_t bits, Vector v) {
+    return generate([&](int i) { return bits & 1 << i ? v[i] : S(0); });
+  }
+
+  template <class F, class... Vectors>
+  static MICONV_INLINE Vector lanewise(F f, Vectors... vectors) {
+    Vector v;
+#pragma unroll
+    for (int i = 0; i < lanes; ++i) v.values[i] = f(vectors[i]...);
+    return v;
+  }
+
+  // The commonest activations are inline. One copy of the others serves the whole unrolled loop.
+  template <class Apply>
+  static MICONV_INLINE Vector map(const ActivationFunction<S>& f, Apply, Vector a, Vector b) {
+    using A = Activation;
+    if (f.mode == A::identity) return each<Apply>(Activate<A::identity, S>{}, a, b);
+    if (f.mode == A::relu) return each<Apply>(Activate<A::relu, S>{}, a, b);
+    if (f.mode == A::clipped_relu) return each<Apply>(Activate<A::clipped_relu, S>{f.alpha}, a, b);
+    return map_any<Apply>(f, a, b);
+  }
+
+ private:
+  template <class Make>
+  static MICONV_INLINE Vector generate(Make make) {
+    Vector v;
+#pragma unroll
+    for (int i = 0; i < lanes; ++i) v.values[i] = make(i);
+    return v;
+  }
+
+  template <class Apply, class F>
+  static MICONV_INLINE Vector each(F f, Vector a, Vector b) {
+    return generate([&](int i) { return Apply{}(f, a[i], b[i]); });
+  }
+
+  template <class Apply>
+  static __device__ __attribute__((noinline)) Vector map_any(ActivationFunction<S> activation, Vector a,
+                                                             Vector b) {
+    activation.with([&](auto f) { a = each<Apply>(f, a, b); });
+    return a;
+  }
+};
+
+}  // namespace miconv

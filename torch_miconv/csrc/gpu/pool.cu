@@ -1,0 +1,50 @@
+// Max pooling on a GPU: a thread for each vector that is written.
+#include "common/pool.h"
+#include "gpu/access.h"
+#include "gpu/divisor.h"
+
+namespace miconv {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class Job>
+struct Parameters {
+  Job job;
+  Divisor vectors, width, height;
+  int count;
+};
+
+template <class Job>
+__global__ void __launch_bounds__(kThreads) max_pool_kernel(const Parameters<Job> given) {
+  await_previous_kernel();
+  int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index >= given.count) return;
+  const int vector = given.vectors.peel(index), column = given.width.peel(index),
+            row = given.height.peel(index);
+  given.job(index, row, column, [&](int pixel) { return pixel * given.vectors.value + vector; });
+}
+
+struct VectorWalk {
+  template <template <class, int> class JobOver, class T, int window>
+  static Step over(const PoolArguments& pool) {
+    using Access = GpuAccess<T, kAccessBytes / sizeof(T)>;
+    using Job = JobOver<Access, window>;
+    const View& written = Job::kWritesPooled ? pool.pooled : pool.image;
+    const Divisor vectors(written.size[1] / Access::kLanes), width(written.size[4]), height(written.size[3]);
+    const int count = int(written.numel() / Access::kLanes);
+    return [=](const Call& call) {
+      launch(call, max_pool_kernel<Job>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)},
+             Parameters<Job>{{pool.bind<T>(call)}, vectors, width, height, count});
+    };
+  }
+};
+
+}  // namespace
+}  // namespace miconv
+
+MICONV_KERNELS(kernels) {
+  using namespace miconv;
+  kernels["max_pool"] = pool_step<VectorWalk, MaxPool>;
+  kernels["max_pool_gradient"] = pool_step<VectorWalk, MaxPoolGradient>;
+}

@@ -1,0 +1,126 @@
+"""Max pooling, for the windows that follow a stem: 2×2 or 3×3 at stride 2, on channels-last images.
+
+PyTorch's own kernel writes a 64-bit index for each result, even in inference. It takes every other case.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_miconv.autograd import readable
+from torch_miconv.checks import runs_eagerly
+from torch_miconv.device import Device
+from torch_miconv.fused import passes
+from torch_miconv.fused.passes import CACHED_PASSES, Frame, dense
+from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
+from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.program import NativeLaunch, Program
+
+_STRIDE = 2
+_MOST_ELEMENTS = 2**31 - 1  # the kernels count in 32 bits
+_SQUARES: dict[Any, int] = {form: side for side in range(4) for form in (side, (side,), (side, side))}
+
+
+class _Pooling(NamedTuple):
+    frame: Frame
+    window: int
+    padding: int
+    pooled_shape: Sizes
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """See `torch.nn.functional.max_pool2d`."""
+    pooling = None
+    if runs_eagerly(input, input) and input.dim() == 4 and passes.is_channels_last(input):
+        settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
+        sides = (_SQUARES.get(tuple(value) if isinstance(value, list) else value) for value in settings)
+        pooling = _pooling(Frame.of(input, True), *sides, ceil_mode)
+    if pooling is None:
+        return nn.functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode)
+    if torch.is_grad_enabled() and input.requires_grad:
+        return _MaxPool.apply(pooling, input)
+    return _forward_launch(pooling, False)((dense(input, True),))[0]
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _pooling(
+    frame: Frame,
+    window: int | None,
+    stride: int | None,
+    padding: int | None,
+    dilation: int | None,
+    ceil_mode: bool,
+) -> _Pooling | None:
+    """None where the kernels do not apply."""
+    batch, channels, height, width = frame.shape
+    if window not in (2, 3) or padding not in (0, 1) or (stride, dilation) != (_STRIDE, 1):
+        return None
+    if min(height, width) < window or not 0 < batch * channels * height * width <= _MOST_ELEMENTS:
+        return None
+    if frame.device.type == "cuda" and channels * frame.dtype.itemsize % GPU_ACCESS_BYTES:
+        return None
+    # Rounding up adds a window only if it starts before the far padding.
+    starts = (
+        min(size + 2 * padding - window + bool(ceil_mode), size + padding - 1) for size in (height, width)
+    )
+    return _Pooling(frame, window, padding, (batch, channels, *(last // _STRIDE + 1 for last in starts)))
+
+
+def _program(
+    pooling: _Pooling, kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
+) -> NativeLaunch:
+    frame, window, padding, pooled_shape = pooling
+    program, views = Program(), {}
+    for name in (*inputs, *outputs):
+        shape = tuple(frame.shape) if name == "image" else pooled_shape
+        declare = program.input if name in inputs else program.output
+        views[name] = declare(frame.dtype, shape, dense_strides(shape, channels_last=True))
+    program.step(
+        passes.unit("pool", Device.of(frame.device)), kernel, window=window, padding=padding, **views
+    )
+    return program.load(kernel)
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _forward_launch(pooling: _Pooling, with_taps: bool) -> NativeLaunch:
+    return _program(pooling, "max_pool", ("image",), ("pooled", "taps") if with_taps else ("pooled",))
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _backward_launch(pooling: _Pooling) -> NativeLaunch:
+    return _program(pooling, "max_pool_gradient", ("pooled", "taps"), ("image",))
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooling: _Pooling, x: Tensor) -> Tensor:
+        y, taps = _forward_launch(pooling, True)((dense(x, True),))
+        ctx.pooling = pooling
+        ctx.save_for_backward(taps)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
+        (taps,), plain = ctx.saved_tensors, readable(gradient)
+        if plain is None or torch.is_grad_enabled():
+            return None, _scatter(ctx.pooling, gradient, taps)
+        return None, _backward_launch(ctx.pooling)((dense(plain, True), dense(taps, True)))[0]
+
+
+def _scatter(pooling: _Pooling, gradient: Tensor, taps: Tensor) -> Tensor:
+    """The same gradient, in operators that autograd and vmap can see through."""
+    frame, window, padding, (batch, channels, *pooled) = pooling
+    tops, lefts = (torch.arange(size, device=frame.device) * _STRIDE - padding for size in pooled)
+    taps = taps.long()
+    places = (tops[:, None] + taps // window) * frame.shape[3] + lefts + taps % window
+    zeros = torch.zeros(frame.shape, dtype=frame.dtype, device=frame.device).flatten(2)
+    return zeros.scatter_add(2, places.flatten(2), gradient.reshape(batch, channels, -1)).view(frame.shape)
