@@ -19,6 +19,7 @@ from torch import Tensor
 from torch_miconv.epilogue import Scalars
 from torch_miconv.fused import compute, passes
 from torch_miconv.fused.chain import Chain, Tensors
+from torch_miconv.fused.pool import max_pool2d
 
 SHAPES = ((128, 256, 56, 56), (128, 64, 56, 56), (128, 1024, 14, 14), (128, 2048, 7, 7), (128, 512, 7, 7))
 CPU_BATCH_DIVISOR = 16
@@ -36,7 +37,7 @@ def seconds(jobs: Sequence[Job], on_gpu: bool) -> float:
             job()
 
     run_all()
-    times = []
+    times: list[float] = []
     if on_gpu:
         graph, rounds = torch.cuda.CUDAGraph(), max(1, 8 // len(jobs))
         torch.cuda.synchronize()
@@ -98,6 +99,21 @@ def check(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> None:
             raise SystemExit(f"{name} on {list(x.shape)} is wrong: relative error {error:.3g}")
 
 
+def pooling(x: Tensor) -> Iterator[str]:
+    """The times of a stem's max pooling, ours and PyTorch's."""
+
+    def both_ways(pool: Callable[..., Tensor]) -> Tensor:
+        leaf = x.detach().requires_grad_()
+        y = pool(leaf, 3, 2, 1)
+        return torch.autograd.grad(y, leaf, y)[0]
+
+    pools = (max_pool2d, torch.nn.functional.max_pool2d)
+    torch.testing.assert_close(*map(both_ways, pools))
+    for name, run in (("forward", lambda pool: pool(x, 3, 2, 1)), ("with backward", both_ways)):
+        ours, stock = (1e6 * seconds([functools.partial(run, pool)], x.is_cuda) for pool in pools)
+        yield f"{name} {ours:.0f} (stock {stock:.0f})"
+
+
 def copy_rate(device: str) -> float:
     """Bytes per second, read and written."""
     source = torch.ones(ROTATED_BYTES // (2 if device == "cuda" else 8), device=device)
@@ -135,6 +151,9 @@ def main() -> None:
             taken = seconds([job for _, _, job in column], on_gpu)
             cells.append(f"{taken * 1e6:8.1f} {column[0][1] * like.nbytes / taken / ceiling:4.0%}")
         print(f"{layout} {'x'.join(map(str, shape)):15}" + "".join(cells), flush=True)
+    if not given.shape:
+        stem = torch.randn(shapes[0][0], 112, 112, 64, device=given.device, dtype=dtype).movedim(-1, 1)
+        print(f"max pool of {list(stem.shape)}: {', '.join(pooling(stem))}")
 
 
 if __name__ == "__main__":
