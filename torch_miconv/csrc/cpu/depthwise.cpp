@@ -1,7 +1,7 @@
 // Forward and backward-data for depthwise and narrow groups.
 //
-// An item stages its box, then goes through it in strips of a few rows, whose sums stay in the nearest cache
-// until they are written. The last tile of a row may overshoot; what it adds is never written.
+// An item goes through its box in strips, whose sums stay in the nearest cache until they are written. With
+// the writer's shortcut, the kernels store into the result themselves.
 #include "cpu/depthwise.h"
 
 #include "cpu/gather.h"
@@ -9,72 +9,81 @@
 namespace miconv {
 namespace {
 
-// One vector of columns, and one phase, of a strip. Strides are in floats.
-struct Strip {
-  const float *source, *weights;
+struct Work : Tile {
+  const LaneGroups& groups;
+  const float* weights;
+  int64_t weights_plane, columns;
+  int lanes;
+  int64_t sums_step, result_step;  // between cells
   float* sums;
-  int64_t rows, cells;
-  int64_t source_row, source_cell, sums_row, sums_cell;
+  int64_t result, cells;
+  bool accumulate;
+  const Shortcut* shortcut;
+  int64_t result_ahead;
 };
 
-template <int taps, int step, int tile, bool mixed>
+template <int taps, int step, int cells, bool mixed>
 struct Convolve {
-  static void run(const Strip& given, const std::vector<Piece>& pieces, const LaneGroups& groups,
-                  bool accumulate) {
-    const Strip strip = given;
-    const int64_t channels = mixed ? groups.channels : 1;
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      for (int64_t cell = 0; cell < strip.cells; cell += tile) {
-        const float* source = strip.source + row * strip.source_row + cell * strip.source_cell;
-        Floats sums[tile];
+  static void run(const Work& work) {
+    const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
+    for (int64_t v = 0; v < work.vectors; ++v) {
+      const int64_t column = v * work.lanes;
+      const int lanes = lanes_of(work.columns - column, work.lanes);
+      Floats sums[cells], weights[taps];
 #pragma GCC unroll 8
-        for (int i = 0; i < tile; ++i) sums[i] = Floats{};
-        Integers lanes = groups.first;
-        for (int64_t c = 0; c < channels; ++c, lanes += 1) {
-          for (const Piece& piece : pieces) {
-            Floats weights[taps];
+      for (int i = 0; i < cells; ++i)
+        sums[i] = work.accumulate ? load(work.sums + column + i * work.sums_step) : Floats{};
+      for (const Reach* reach = work.begin; reach != work.end; ++reach) {
+        const float* piece = work.weights + v * work.weights_plane + reach->slot * tap_floats;
+        slide<taps, step, cells, mixed>(
+            work.source + v * work.vector_step, *reach, work, work.groups,
+            [&](int64_t c) __attribute__((always_inline)) {
 #pragma GCC unroll 8
-            for (int tap = 0; tap < taps; ++tap)
-              weights[tap] = load(strip.weights + ((piece.slot + tap) * channels + c) * kLanes);
-            slide<taps, step, tile, mixed>(
-                source + piece.offset, strip.source_cell, lanes,
-                [&](int i, int tap, Floats v) { sums[i] = multiply_add(v, weights[tap], sums[i]); });
-          }
-        }
-        float* to = strip.sums + row * strip.sums_row + cell * strip.sums_cell;
+              for (int tap = 0; tap < taps; ++tap) weights[tap] = load(piece + tap * tap_floats + c * kLanes);
+            },
+            [&](int i, int tap, Floats x)
+                __attribute__((always_inline)) { sums[i] = multiply_add(x, weights[tap], sums[i]); },
+            [](int64_t) {});
+      }
+      if (work.shortcut) {
+        const Shortcut way = *work.shortcut;
+        const int64_t count = work.cells, result_step = work.result_step;
+        int64_t row = work.result;
+        prefetch_lines<cells>(way.result, row + column + work.result_ahead, result_step);
 #pragma GCC unroll 8
-        for (int i = 0; i < tile; ++i, to += strip.sums_cell)
-          store(to, accumulate ? load(to) + sums[i] : sums[i]);
+        for (int i = 0; i < cells; ++i, row += result_step)
+          if (i < count) way.put(row, column, sums[i], lanes);
+      } else {
+#pragma GCC unroll 8
+        for (int i = 0; i < cells; ++i) store(work.sums + column + i * work.sums_step, sums[i], lanes);
       }
     }
   }
 };
 
 struct Plan : Gather {
-  Slab slab;
   LaneGroups groups;
-  int64_t tile, strip_rows;  // in cells
-  int64_t plane, pitch, row_pitch, slab_at, weights_at, sums_at;
-  std::vector<decltype(passes_for<Convolve>({}, 0, 0, 0, false))> passes;  // of each phase
+  Vectors vectors;
+  int64_t tile, strip_rows, strip_cells;
+  int64_t pitch, row_pitch, weights_at, sums_at;
+  std::vector<Pieces<Convolve>> pieces;  // of each phase
 
   explicit Plan(const Arguments& arguments)
       : Gather(arguments),
-        slab(source, axes, grid.full),
         groups(filter.channels, columns.per_group / arguments.geometry().groups, columns.lanes),
+        vectors(source, axes, grid, groups.source_lanes, columns.block_vectors, arguments.integer("in_place"),
+                scratch),
         tile(arguments.integer("tile")),
-        strip_rows(arguments.integer("strip_rows")),
-        plane(plane_floats(slab.pixels + tile * slab.addressing.cell[3])),
+        strip_rows(arguments.list("strip")[0]),
+        strip_cells(arguments.list("strip")[1]),
         pitch(columns.block_vectors * kLanes),
-        row_pitch(ceil_div(grid.full.size[3], tile) * tile * axes[2].phases * pitch),
-        slab_at(scratch.reserve(columns.block_vectors * plane)),
+        row_pitch(strip_cells * axes[2].phases * pitch),
         weights_at(scratch.reserve(columns.block_vectors * filter.plane)),
-        sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch)) {
+        sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch + kLanes)) {
     for (const Filter::Phase& phase : filter.phases) {
-      std::vector<int64_t> taps;
-      for (int64_t i = 0; i < phase.slots; ++i)
-        taps.push_back(slab.addressing.taps[filter.taps[phase.first_slot + i]]);
-      passes.push_back(
-          passes_for<Convolve>(taps, phase.first_slot, slab.addressing.cell[3], tile, groups.mixed));
+      const auto first = filter.taps.begin() + phase.first_slot;
+      pieces.emplace_back(std::vector(first, first + phase.slots), phase.first_slot, axes, vectors.addressing,
+                          tile, groups.mixed);
     }
   }
 };
@@ -85,54 +94,80 @@ struct Worker {
   float* scratch;
   Writer& writer;
   const float* weights = nullptr;
+  std::vector<Reach> reaches = std::vector<Reach>(plan.filter.taps.size());
 
-  void compute(const Block& block, int64_t box_index, bool fresh) {
-    const Box box = plan.grid.at(box_index);
-    if (fresh)
+  void compute(const Item& item) {
+    const Block& block = item.block;
+    const Box& box = item.box;
+    const View& result = plan.output.result;
+    if (item.fresh)
       weights = plan.filter.planes(call, 0, plan.columns, block, 0, plan.columns.block_vectors,
                                    scratch + plan.weights_at);
-    plan.slab.stage(plan.source_channel(call, plan.groups.source_channels(block.first)), box,
-                    plan.groups.source_channels(block.count), plan.groups.source_lanes,
-                    scratch + plan.slab_at, plan.plane);
-    const View& result = plan.output.result;
+    const Element* source =
+        plan.vectors.read(source_of(block), box, plan.groups.source_channels(block.count), scratch);
+
+    const int64_t phases = plan.axes[2].phases;
+    Work work{
+        {source, 0, plan.vectors.vector_step, ceil_div(block.count, plan.columns.lanes), plan.vectors.ahead},
+        plan.groups,
+        weights,
+        plan.filter.plane,
+        block.count,
+        plan.columns.lanes,
+        phases * plan.pitch,
+        phases * result.stride[4]};
+    work.result_ahead = plan.axes[1].phases * result.stride[3];
     const Box results = result_box(box, plan.axes, result);
-    const int64_t depth_phases = plan.axes[0].phases, row_phases = plan.axes[1].phases;
-    for_each_position({1, 1, results.size[0], results.size[1]}, [&](int64_t, int64_t, int64_t n, int64_t d) {
-      for (int64_t h = 0; h < box.size[2]; h += plan.strip_rows) {
-        const int64_t rows = std::min(plan.strip_rows, box.size[2] - h);
-        convolve_strip(block, plan.slab.addressing.at(n, d / depth_phases, h, 0), d % depth_phases, rows,
-                       box.size[3]);
-        writer.write_rectangle(scratch + plan.sums_at, plan.pitch, plan.row_pitch,
-                               std::min(rows * row_phases, results.size[2] - h * row_phases), results.size[3],
-                               offset_of(result, results) + offset_of(result, n, d, h * row_phases, 0), 0,
-                               block.count);
-      }
-    });
+    for_each_position({results.size[0], results.size[1], ceil_div(box.size[2], plan.strip_rows),
+                       ceil_div(box.size[3], plan.strip_cells)},
+                      [&](int64_t n, int64_t d, int64_t h, int64_t w) {
+                        compute_strip(work, box, results, n, d, h * plan.strip_rows, w * plan.strip_cells);
+                      });
   }
 
-  // Where the groups leave lanes over, a vector's sums overwrite those of the vector before.
-  void convolve_strip(const Block& block, int64_t pixel, int64_t depth_phase, int64_t rows,
-                      int64_t cells) const {
-    const int64_t *cell = plan.slab.addressing.cell, phases = plan.axes[1].phases * plan.axes[2].phases;
-    Strip strip{scratch + plan.slab_at + pixel * kLanes,
-                weights,
-                nullptr,
-                rows,
-                cells,
-                cell[2] * kLanes,
-                cell[3] * kLanes,
-                plan.axes[1].phases * plan.row_pitch,
-                plan.axes[2].phases * plan.pitch};
-    for (int64_t column = 0; column < block.count; column += plan.columns.lanes) {
-      for (int64_t index = depth_phase * phases; index < (depth_phase + 1) * phases; ++index) {
-        const int64_t* at = plan.filter.phases[index].at;
-        strip.sums = scratch + plan.sums_at + at[1] * plan.row_pitch + at[2] * plan.pitch + column;
-        for (const auto& pass : plan.passes[index])
-          pass.kernel(strip, pass.pieces, plan.groups, &pass != &plan.passes[index][0]);
+  const Element* source_of(const Block& block) const {
+    return plan.source_channel(call, plan.groups.source_channels(block.first));
+  }
+
+  // The strip starts at image n and depth d of the box's results, and at cell (h, w) of the box.
+  void compute_strip(Work& work, const Box& box, const Box& results, int64_t n, int64_t d, int64_t h,
+                     int64_t w) {
+    const Axes& axes = plan.axes;
+    const View& result = plan.output.result;
+    const int64_t rows = std::min(plan.strip_rows * axes[1].phases, results.size[2] - h * axes[1].phases);
+    const int64_t columns = std::min(plan.strip_cells * axes[2].phases, results.size[3] - w * axes[2].phases);
+    const int64_t offset =
+        offset_of(result, results) + offset_of(result, n, d, h * axes[1].phases, w * axes[2].phases);
+    const int64_t depth = d / axes[0].phases, depth_phase = d % axes[0].phases;
+    const Shortcut shortcut = writer.shortcut(offset, 0);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t height = h + row / axes[1].phases;
+      const auto* pieces =
+          &plan.pieces[(depth_phase * axes[1].phases + row % axes[1].phases) * axes[2].phases];
+      for (int64_t cell = 0; cell * axes[2].phases < columns; cell += plan.tile) {
+        const int64_t position[3] = {(box.first[1] + depth) * axes[0].stride,
+                                     (box.first[2] + height) * axes[1].stride,
+                                     (box.first[3] + w + cell) * axes[2].stride};
+        const int64_t pixel =
+            plan.vectors.origin(box) + plan.vectors.addressing.at(n, depth, height, w + cell);
+        for (int64_t phase = 0, column = cell * axes[2].phases; phase < axes[2].phases && column < columns;
+             ++phase, ++column) {
+          const int64_t left = columns - column;
+          work.cells = left >= plan.tile * axes[2].phases ? plan.tile : ceil_div(left, axes[2].phases);
+          work.sums = scratch + plan.sums_at + row * plan.row_pitch + column * plan.pitch;
+          work.result = offset_of(result, 0, 0, row, column);
+          pieces[phase].for_each(plan.source, position, pixel, work.cells, reaches.data(), work,
+                                 [&](auto kernel, bool first, bool last) {
+                                   work.accumulate = !first;
+                                   work.shortcut = last && writer.has_shortcut ? &shortcut : nullptr;
+                                   kernel(work);
+                                 });
+        }
       }
-      strip.source += plan.plane;
-      strip.weights += plan.filter.plane;
     }
+    if (!writer.has_shortcut)
+      writer.write_rectangle(scratch + plan.sums_at, plan.pitch, plan.row_pitch, rows, columns, offset, 0,
+                             work.columns);
   }
 };
 

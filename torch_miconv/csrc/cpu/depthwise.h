@@ -1,8 +1,9 @@
 // Convolutions whose groups are so narrow that a vector holds one or more of them whole.
 //
 // Each lane multiplies its own weight by a channel of its own group. With one channel per group that channel
-// is in the same lane of the source's vector; otherwise a permutation brings it there. Taps that are adjacent
-// in the slab form a piece, along which each source vector is loaded once and used by every tap.
+// is in the same lane of the source's vector; otherwise a permutation brings it there. A kernel takes a tile
+// of cells along a row. Taps that are adjacent form a piece, along which each pixel is loaded once for all of
+// them. Padding is skipped, so a channels-last tensor of whole vectors is read in place.
 #pragma once
 
 #include "cpu/window.h"
@@ -27,59 +28,201 @@ struct LaneGroups {
   int64_t source_channels(int64_t column_count) const { return column_count / columns * channels; }
 };
 
-struct Piece {
-  int64_t offset;  // in the slab, in floats
-  int64_t slot;    // of its first tap
+// A tensor as whole vectors of channels, in place or staged. Offsets are in elements.
+class Vectors {
+ public:
+  Slab slab;
+  bool in_place;
+  Addressing addressing;
+  int64_t vector_step;
+  int64_t ahead = 0;  // to the next row of cells, or far along a single row
+
+  Vectors(const View& view, const Axes& axes, const Grid& grid, int lanes, int64_t vectors, bool in_place,
+          Scratch& scratch)
+      : slab(view, axes, grid.full),
+        in_place(in_place),
+        addressing(in_place ? Addressing::in_place(view, axes) : slab.addressing),
+        vector_step(in_place ? kLanes : plane_floats(slab.pixels)),
+        lanes_(lanes),
+        slab_at_(scratch.reserve(in_place ? 0 : vectors * vector_step)) {
+    if (!in_place) addressing.scale(kLanes);
+    if (in_place) ahead = grid.cells[2] > 1 ? addressing.cell[2] : 32 * addressing.cell[3];
+  }
+
+  // Returns the address that the offsets of a box count from, less origin(box).
+  const Element* read(const Element* data, const Box& box, int64_t channels, float* scratch) const {
+    if (in_place) return data;
+    Element* room = reinterpret_cast<Element*>(scratch + slab_at_);
+    slab.stage(data, box, channels, lanes_, room, vector_step);
+    return room;
+  }
+
+  int64_t origin(const Box& box) const { return in_place ? addressing.at(box) : 0; }
+
+ private:
+  int lanes_;
+  int64_t slab_at_;
 };
 
-// Pieces of one length, and the kernel for them.
-template <class Kernel>
-struct Pass {
-  Kernel kernel;
-  std::vector<Piece> pieces;
+// A piece as one tile meets it.
+struct Reach {
+  int64_t offset;   // of its first pixel
+  int64_t slot;     // of its first tap
+  uint32_t inside;  // a bit for each of its pixels that is to be read
+  bool leads;       // whether the row of cells before did not read it
 };
 
-// Cuts taps, given by their pixel in the slab, into pieces. There is always at least one pass.
-// Family<taps, step, tile, mixed>::run is the kernel.
+// The source's side of a kernel's work.
+struct Tile {
+  const Element* source;
+  int64_t pixel_step, vector_step, vectors;
+  int64_t ahead;  // from a pixel to the one that is prefetched with it
+  const Reach *begin, *end;
+};
+
+// Taps cut into pieces. Family<taps, step, cells, mixed>::run is the kernel for pieces of one length.
 template <template <int, int, int, bool> class Family>
-auto passes_for(const std::vector<int64_t>& taps, int64_t first_slot, int64_t cell_step, int64_t tile,
-                bool mixed) {
-  std::vector<Pass<decltype(&Family<1, 0, 8, false>::run)>> passes;
-  std::vector<bool> taken(taps.size());
-  const auto cut = [&](size_t length, int step, auto kernel) {
-    std::vector<Piece> pieces;
-    for (size_t first = 0; (!step || step == cell_step) && first + length <= taps.size(); ++first) {
-      size_t run = 0;
-      while (run < length && !taken[first + run] && taps[first + run] == taps[first] + int64_t(run)) ++run;
-      if (run < length) continue;
-      std::fill_n(taken.begin() + first, length, true);
-      pieces.push_back({taps[first] * kLanes, first_slot + int64_t(first)});
+class Pieces {
+ public:
+  // `taps` are in the filter's numbering, and fill the slots from `first_slot` on.
+  Pieces(const std::vector<int64_t>& taps, int64_t first_slot, const Axes& axes, const Addressing& addressing,
+         int64_t tile, bool mixed, bool singly = false)
+      : stride_(axes[2].stride), cell_step_(addressing.cell[3]) {
+    std::vector<Piece> left;
+    for (int64_t tap : taps) {
+      const int64_t s = tap % axes[2].taps(), r = tap / axes[2].taps() % axes[1].taps(),
+                    t = tap / axes[2].taps() / axes[1].taps();
+      left.push_back(
+          {addressing.taps[tap],
+           first_slot++,
+           {axes[0].shift[t], axes[1].shift[r], axes[2].shift[s]},
+           axes[0].shift[t] == axes[0].highest() && axes[1].shift[r] + axes[1].stride > axes[1].highest()});
     }
-    if (!pieces.empty() || (!step && passes.empty())) passes.push_back({kernel, pieces});
-  };
-#define VARIANT(length, step)                                                                        \
-  cut(length, step,                                                                                  \
-      tile == 7 ? (mixed ? Family<length, step, 7, true>::run : Family<length, step, 7, false>::run) \
-                : (mixed ? Family<length, step, 8, true>::run : Family<length, step, 8, false>::run));
+#define VARIANT(length, step)                                                                          \
+  if (!step || (step == stride_ && !singly))                                                           \
+    cut(left, length, step,                                                                            \
+        tile == 7 ? (mixed ? Family<length, step, 7, true>::run : Family<length, step, 7, false>::run) \
+                  : (mixed ? Family<length, step, 8, true>::run : Family<length, step, 8, false>::run));
 #include "cpu/depthwise_pieces.inc"
 #undef VARIANT
-  return passes;
+  }
+
+  // Calls visit(kernel, is the first, is the last) for each length of piece, at least once, with `tile` set
+  // up. The tile's first cell is at `offset` and, along the source's axes, at `position`.
+  template <class Visit>
+  MICONV_INLINE void for_each(const View& source, const int64_t (&position)[3], int64_t offset, int64_t cells,
+                              Reach* room, Tile& tile, Visit visit) const {
+    for (const Pass& pass : passes_) {
+      Reach* end = room;
+      const int64_t pixels = pass.step ? (cells - 1) * pass.step + pass.length : cells,
+                    gap = pass.step ? 1 : stride_;
+      for (const Piece& piece : pass.pieces) {
+        if (uint64_t(position[0] + piece.shift[0]) >= uint64_t(source.size[2]) ||
+            uint64_t(position[1] + piece.shift[1]) >= uint64_t(source.size[3]))
+          continue;
+        const auto below = [&, start = position[2] + piece.shift[2]](int64_t w) {
+          return 1u << std::clamp<int64_t>(gap == 1 ? w - start : ceil_div(w - start, gap), 0, pixels);
+        };
+        *end = {offset + piece.offset, piece.slot, below(source.size[4]) - below(0),
+                piece.leads && tile.ahead};
+        end += end->inside != 0;
+      }
+      tile.pixel_step = pass.pixel_step;
+      tile.begin = room;
+      tile.end = end;
+      visit(pass.kernel, &pass == &passes_.front(), &pass == &passes_.back());
+    }
+  }
+
+ private:
+  using Kernel = decltype(&Family<1, 0, 8, false>::run);
+
+  struct Piece {
+    int64_t offset, slot, shift[3];
+    bool leads;
+  };
+
+  struct Pass {
+    Kernel kernel;
+    int64_t length, step, pixel_step;
+    std::vector<Piece> pieces;
+  };
+
+  // Takes every piece of this length out of the single taps that are `left`.
+  void cut(std::vector<Piece>& left, size_t length, int step, Kernel kernel) {
+    Pass pass{kernel, int64_t(length), step, cell_step_ / std::max(step, 1), {}};
+    std::vector<Piece> rest;
+    for (size_t first = 0; first < left.size();) {
+      const Piece& head = left[first];
+      const auto follows = [&](int64_t i) {
+        const Piece& tap = left[first + i];
+        return tap.slot == head.slot + i && tap.offset == head.offset + i * pass.pixel_step &&
+               tap.shift[0] == head.shift[0] && tap.shift[1] == head.shift[1] &&
+               tap.shift[2] == head.shift[2] + i;
+      };
+      size_t run = 1;
+      while (run < length && first + run < left.size() && follows(run)) ++run;
+      (run == length ? pass.pieces : rest).push_back(head);
+      first += run == length ? length : 1;
+    }
+    left = rest;
+    if (!pass.pieces.empty() || (!step && passes_.empty())) passes_.push_back(pass);
+  }
+
+  int64_t stride_, cell_step_;
+  std::vector<Pass> passes_;
+};
+
+template <int count>
+MICONV_INLINE void prefetch_lines(const Element* data, int64_t offset, int64_t step) {
+  uintptr_t at = reinterpret_cast<uintptr_t>(data) + offset * sizeof(Element);
+#pragma GCC unroll 16
+  for (int i = 0; i < count; ++i, at += step * sizeof(Element)) {
+    asm("" : "+r"(at));
+    prefetch(at);
+  }
 }
 
-// Calls use(cell, tap, source vector) for every pair of one of `tile` cells and one of a piece's taps.
-template <int taps, int step, int tile, bool mixed, class Use>
-MICONV_INLINE void slide(const float* source, int64_t cell_floats, Integers lanes, Use use) {
-  constexpr int spacing = step ? step : 1;
-#pragma GCC unroll 32
-  for (int i = 0; i < (tile - 1) * spacing + taps; ++i) {
-    Floats v = load(source + i * (step ? kLanes : cell_floats));
-    if constexpr (mixed) v = permute(v, lanes);
+// Goes through a piece for each of a group's channels: calls begin(channel), then use(cell, tap, values) for
+// every cell and tap , then end(channel).
+template <int taps, int step, int cells, bool mixed, class Begin, class Use, class End>
+MICONV_INLINE void slide(const Element* source, const Reach& reach, const Tile& tile,
+                         const LaneGroups& groups, Begin begin, Use use, End end) {
+  constexpr int spacing = step ? step : 1, pixels = (cells - 1) * spacing + taps;
+  const uint32_t inside = reach.inside;
+  const int64_t pixel_step = tile.pixel_step;
+  int64_t offset = reach.offset;
+  if (reach.leads) prefetch_lines<cells * spacing>(source, offset + tile.ahead, pixel_step);
+  const auto next = [&](int i) __attribute__((always_inline)) {
+    const Floats v = __builtin_expect(inside >> i & 1, true) ? load(source + offset) : Floats{};
+    offset += pixel_step;
+    asm("" : "+r"(offset));  // one running offset takes fewer registers than a multiple for each pixel
+    return v;
+  };
+  const auto spread = [&](int i, Floats v) __attribute__((always_inline)) {
     in_register(v);
 #pragma GCC unroll 8
     for (int tap = 0; tap < taps; ++tap) {
-      if (i >= tap && (i - tap) % spacing == 0 && (i - tap) / spacing < tile)
+      if (i >= tap && (i - tap) % spacing == 0 && (i - tap) / spacing < cells)
         use((i - tap) / spacing, tap, v);
     }
+  };
+  if constexpr (mixed) {
+    Floats row[pixels];
+#pragma GCC unroll 32
+    for (int i = 0; i < pixels; ++i) row[i] = next(i);
+    Integers lanes = groups.first;
+    for (int64_t c = 0, channels = groups.channels; c < channels; ++c, lanes += 1) {
+      begin(c);
+#pragma GCC unroll 32
+      for (int i = 0; i < pixels; ++i) spread(i, permute(row[i], lanes));
+      end(c);
+    }
+  } else {
+    begin(0);
+#pragma GCC unroll 32
+    for (int i = 0; i < pixels; ++i) spread(i, next(i));
+    end(0);
   }
 }
 

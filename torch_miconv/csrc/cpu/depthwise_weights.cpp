@@ -1,75 +1,69 @@
-// The weight gradient for depthwise and narrow groups. A piece's sums stay in registers over a whole box.
+// The weight gradient for depthwise and narrow groups. Tiles add to a box's own sums, which keeps those
+// short.
 #include "cpu/depthwise.h"
 #include "cpu/gradient.h"
 
 namespace miconv {
 namespace {
 
-// One vector of columns over a box. Offsets and strides are in floats.
-struct Planes {
-  const float *x, *y;  // y has no gaps
+struct Work : Tile {
+  const LaneGroups& groups;
   float* sums;
-  const std::vector<int64_t>& x_rows;
-  int64_t cells, x_cell;
+  int64_t sums_plane, y_vector_step, y_cell_step, y_ahead;
+  const Element* y;
+  int64_t cells;
 };
 
-template <int taps, int step, int tile, bool mixed>
+template <int taps, int step, int cells, bool mixed>
 struct Correlate {
-  // Enough separate sums to hide the latency of a multiply-add.
-  static constexpr int kChains = taps > 4 ? (kVectorBytes == 64 ? 2 : 1) : 9 / taps;
-
-  static void run(const Planes& planes, const Piece& piece, const LaneGroups& groups) {
-    const int64_t cells = planes.cells, x_cell = planes.x_cell;
-    for (int c = 0; c < groups.channels; ++c) {
-      const Integers lanes = groups.first + c;
-      Floats sums[kChains * taps];
-#pragma GCC unroll 16
-      for (Floats& sum : sums) sum = Floats{};
-      const float* y = planes.y;
-      for (int64_t row : planes.x_rows) {
-        const float* x = planes.x + piece.offset + row;
-        const auto add = [&](auto count) __attribute__((always_inline)) {
-          Floats values[count];
-          slide<taps, step, count, mixed>(x, x_cell, lanes, [&](int i, int tap, Floats v) {
-            if (tap == 0) values[i] = load(y + i * kLanes), in_register(values[i]);
-            Floats& sum = sums[i % kChains * taps + tap];
-            sum = multiply_add(v, values[i], sum);
-          });
-          x += count * x_cell;
-          y += count * kLanes;
-        };
-        // A tile must not overshoot here: its zeros would meet pixels of x that no window holds.
-        int64_t left = cells;
-        for (; left >= tile; left -= tile) add(std::integral_constant<int, tile>{});
-        for (; left > 0; --left) add(std::integral_constant<int, 1>{});
-      }
-#pragma GCC unroll 16
-      for (int i = taps; i < kChains * taps; ++i) sums[i % taps] += sums[i];
+  static void run(const Work& work) {
+    const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
+    for (int64_t v = 0; v < work.vectors; ++v) {
+      Floats y[cells], sums[taps];
+      if (work.y_ahead)
+        prefetch_lines<cells>(work.y, v * work.y_vector_step + work.y_ahead, work.y_cell_step);
 #pragma GCC unroll 8
-      for (int tap = 0; tap < taps; ++tap) {
-        float* to = planes.sums + ((piece.slot + tap) * groups.channels + c) * kLanes;
-        store(to, load(to) + sums[tap]);
+      for (int i = 0; i < cells; ++i)
+        y[i] =
+            step || i < work.cells ? load(work.y + v * work.y_vector_step + i * work.y_cell_step) : Floats{};
+      for (const Reach* reach = work.begin; reach != work.end; ++reach) {
+        float* piece = work.sums + v * work.sums_plane + reach->slot * tap_floats;
+        slide<taps, step, cells, mixed>(
+            work.source + v * work.vector_step, *reach, work, work.groups,
+            [&](int64_t c) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+              for (int tap = 0; tap < taps; ++tap) sums[tap] = load(piece + tap * tap_floats + c * kLanes);
+            },
+            [&](int i, int tap, Floats x)
+                __attribute__((always_inline)) { sums[tap] = multiply_add(x, y[i], sums[tap]); },
+            [&](int64_t c) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+              for (int tap = 0; tap < taps; ++tap) store(piece + tap * tap_floats + c * kLanes, sums[tap]);
+            });
       }
     }
   }
 };
 
 struct Plan : Gradient {
-  Slab slab;
   LaneGroups groups;
-  int64_t x_plane, y_plane, x_at, y_at;
-  decltype(passes_for<Correlate>({}, 0, 0, 0, false)) passes;
+  Vectors x_vectors, y_vectors;
+  int64_t tile, box_sums_at;
+  // A row's last few cells take the taps singly. In a longer piece, the zeros that stand for the missing
+  // cells would meet pixels that their windows do not hold, and spread a NaN.
+  Pieces<Correlate> pieces, single_taps;
 
   explicit Plan(const Arguments& arguments)
       : Gradient(arguments),
-        slab(x, axes, grid.full),
         groups(w.size[1], columns.per_group / arguments.geometry().groups, columns.lanes),
-        x_plane(plane_floats(slab.pixels)),
-        y_plane(plane_floats(grid.full.cells())),
-        x_at(scratch.reserve(columns.block_vectors * x_plane)),
-        y_at(scratch.reserve(columns.block_vectors * y_plane)),
-        passes(passes_for<Correlate>(slab.addressing.taps, 0, slab.addressing.cell[3],
-                                     arguments.integer("tile"), groups.mixed)) {}
+        x_vectors(x, axes, grid, groups.source_lanes, columns.block_vectors, arguments.list("in_place")[0],
+                  scratch),
+        y_vectors(y, pixel_axes(), grid, columns.lanes, columns.block_vectors, arguments.list("in_place")[1],
+                  scratch),
+        tile(arguments.integer("tile")),
+        box_sums_at(scratch.reserve(task_sums)),
+        pieces(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed),
+        single_taps(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed, true) {}
 };
 
 struct Worker {
@@ -77,41 +71,37 @@ struct Worker {
   const Call& call;
   float* scratch;
 
-  // For a box of this size.
-  Box listed{};
-  std::vector<int64_t> x_rows;
-  Slab y_slab = dense_slab(plan.y, plan.grid.full);
+  std::vector<Reach> reaches = std::vector<Reach>(plan.taps);
 
-  void accumulate(const Task& task, int64_t box_index, float* sums) {
-    const Box box = plan.grid.at(box_index);
-    list_rows(box);
+  void accumulate(const Task& task, const Box& box, const Box&, float* sums) {
     const Block& block = task.block;
-    const LaneGroups& groups = plan.groups;
-    plan.slab.stage(plan.x_channel(call, task) + groups.source_channels(block.first) * plan.x.stride[1], box,
-                    groups.source_channels(block.count), groups.source_lanes, scratch + plan.x_at,
-                    plan.x_plane);
-    y_slab.stage(plan.y_channel(call, task, 0), box, block.count, plan.columns.lanes, scratch + plan.y_at,
-                 plan.y_plane);
-    for (int64_t v = 0; v < plan.panels(task); ++v) {
-      const Planes planes{scratch + plan.x_at + v * plan.x_plane,
-                          scratch + plan.y_at + v * plan.y_plane,
-                          sums + v * plan.panel_sums,
-                          x_rows,
-                          box.size[3],
-                          plan.slab.addressing.cell[3] * kLanes};
-      for (const auto& pass : plan.passes) {
-        for (const Piece& piece : pass.pieces) pass.kernel(planes, piece, groups);
-      }
-    }
-  }
-
-  void list_rows(const Box& box) {
-    if (box.same_size(listed)) return;
-    listed = box;
-    y_slab = dense_slab(plan.y, box);
-    x_rows.clear();
-    for_each_position({box.size[0], box.size[1], box.size[2], 1},
-                      [&](auto... cell) { x_rows.push_back(plan.slab.addressing.at(cell...) * kLanes); });
+    const Vectors &xs = plan.x_vectors, &ys = plan.y_vectors;
+    const Element* x =
+        xs.read(plan.x_channel(call, task) + plan.groups.source_channels(block.first) * plan.x.stride[1], box,
+                plan.groups.source_channels(block.count), scratch);
+    const Element* y = ys.read(plan.y_channel(call, task, 0), box, block.count, scratch) + ys.origin(box);
+    Work work{{x, 0, xs.vector_step, plan.panels(task), xs.ahead},
+              plan.groups,
+              scratch + plan.box_sums_at,
+              plan.panel_sums,
+              ys.vector_step,
+              ys.addressing.cell[3],
+              ys.ahead};
+    std::fill_n(work.sums, plan.task_sums, 0.f);
+    for_each_position({box.size[0], box.size[1], box.size[2], ceil_div(box.size[3], plan.tile)},
+                      [&](int64_t n, int64_t d, int64_t h, int64_t w) {
+                        w *= plan.tile;
+                        const int64_t position[3] = {(box.first[1] + d) * plan.axes[0].stride,
+                                                     (box.first[2] + h) * plan.axes[1].stride,
+                                                     (box.first[3] + w) * plan.axes[2].stride};
+                        work.cells = std::min(plan.tile, box.size[3] - w);
+                        work.y = y + ys.addressing.at(n, d, h, w);
+                        (work.cells == plan.tile ? plan.pieces : plan.single_taps)
+                            .for_each(plan.x, position, xs.origin(box) + xs.addressing.at(n, d, h, w),
+                                      work.cells, reaches.data(), work,
+                                      [&](auto kernel, bool, bool) { kernel(work); });
+                      });
+    add_to(sums, work.sums, plan.task_sums);
   }
 };
 

@@ -50,6 +50,20 @@ class Filter {
     return room;
   }
 
+  // What `planes` would read.
+  Region region(const Call& call, int64_t index, const Columns& columns, const Block& block, int64_t vector,
+                int64_t vectors) const {
+    const int64_t skipped = vector * columns.lanes,
+                  count = std::min(vectors * columns.lanes, block.count - skipped);
+    if (packed)
+      return {planes(call, index, columns, block, vector, 0, nullptr),
+              {ceil_div(count, columns.lanes) * plane},
+              {1}};
+    return {w_.data<Element>(call) + index * chunk * channel_stride_ + column_offset(block.first + skipped),
+            {count, channels_in(index), w_.size[2], w_.size[3], w_.size[4]},
+            {column_stride_, channel_stride_, w_.stride[2], w_.stride[3], w_.stride[4]}};
+  }
+
   int64_t packed_offset(int64_t index, const Columns& columns, int64_t vector) const {
     return (index * columns.groups * columns.group_vectors + vector) * plane;
   }

@@ -29,20 +29,33 @@ struct Gather {
   }
 };
 
-// Plan is a Gather. A Worker computes one item at a time; `fresh` marks its first box of a block.
+struct Item {
+  Block block, next_block;
+  Box box, next_box;  // the next box is empty after a worker's last item
+  bool fresh;         // whether it is the worker's first item of the block
+};
+
+// Plan is a Gather. A Worker computes one item at a time. The items are ordered by block and then by box.
 template <class Plan, class Worker>
 Step gather_step(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {
-    run_workers(call, plan.scratch.workers(), [&](int64_t index) {
+    const int64_t workers = plan.scratch.workers(), boxes = plan.grid.boxes,
+                  items = plan.columns.blocks * boxes;
+    run_workers(call, workers, [&](int64_t index) {
       Writer writer(plan.output, call, index, plan.columns.block_vectors * kLanes);
       Worker worker{plan, call, plan.scratch.of(call, index), writer};
-      for_each_stretch(plan.columns.blocks, plan.grid.boxes, index, plan.scratch.workers(),
-                       [&](int64_t block_index, int64_t first, int64_t end) {
-                         const Block block = plan.columns.at(block_index);
-                         writer.begin(block);
-                         for (int64_t box = first; box < end; ++box) worker.compute(block, box, box == first);
-                         writer.end();
-                       });
+      const int64_t first = share_start(items, index, workers), end = share_start(items, index + 1, workers);
+      Item item{{}, plan.columns.at(first / boxes), {}, plan.grid.at(first % boxes), true};
+      for (int64_t next = first + 1; next <= end; ++next) {
+        const bool block_ends = next % boxes == 0;
+        item.block = item.next_block;
+        item.box = std::exchange(item.next_box, next < end ? plan.grid.at(next % boxes) : Box{});
+        if (block_ends && next < end) item.next_block = plan.columns.at(next / boxes);
+        if (item.fresh) writer.begin(item.block);
+        worker.compute(item);
+        if (block_ends || next == end) writer.end();
+        item.fresh = block_ends;
+      }
     });
   };
 }

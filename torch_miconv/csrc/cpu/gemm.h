@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cpu/matrix.h"
+#include "cpu/prefetch.h"
 
 namespace miconv {
 
@@ -21,55 +22,61 @@ struct Product {
   float* c;
   int64_t c_pitch;
   bool accumulate;
-  uintptr_t ahead = 0;  // each step prefetches this address and moves it on
-  int64_t ahead_step = 0;
+  Sweep sweep{reinterpret_cast<uintptr_t>(this), 0};
 
-  // Spreads the prefetch of memory that is needed next over the following `steps` steps.
-  void look_ahead(const void* next, int64_t bytes, int64_t steps) {
-    ahead = reinterpret_cast<uintptr_t>(next);
-    ahead_step = std::min<int64_t>(64, ceil_div(bytes, std::max<int64_t>(steps, 1)));
+  template <int rows, int vectors>
+  MICONV_INLINE void finish(const Floats (&sums)[rows][vectors]) const {
+    float* to = c;
+#pragma GCC unroll 16
+    for (int i = 0; i < rows; ++i, to += c_pitch) {
+#pragma GCC unroll 4
+      for (int j = 0; j < vectors; ++j) store(to + j * kLanes, sums[i][j]);
+    }
   }
 };
 
-template <int rows, int vectors>
-void multiply_tile(Product& p) {
+// P is Product, or a subclass that finishes the sums in its own way.
+template <class P, int rows, int vectors>
+void multiply_tile(P& p) {
   const char* a[rows];
   Floats sums[rows][vectors];
 #pragma GCC unroll 16
   for (int i = 0; i < rows; ++i) {
     a[i] = static_cast<const char*>(p.a) + p.rows[i];
     asm("" : "+r"(a[i]));  // or the compiler takes the sum apart again, and runs out of registers
-
 #pragma GCC unroll 4
     for (int j = 0; j < vectors; ++j) sums[i][j] = Floats{};
   }
   const float* b = p.b;
-  uintptr_t ahead = p.ahead;
+  Sweep sweep = p.sweep;
   for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, b += kLanes) {
     Floats columns[vectors];
 #pragma GCC unroll 4
     for (int j = 0; j < vectors; ++j) columns[j] = load(b + j * p.b_plane);
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-    ahead += p.ahead_step;
+    prefetch(sweep.address);
+    sweep.address += sweep.step;
 #pragma GCC unroll 16
     for (int i = 0; i < rows; ++i) {
-      uint32_t term;
+      float term;
       memcpy(&term, a[i] + *step, sizeof term);
+      const Floats terms = kTermsPerLane == 1 ? broadcast(term) : Floats(Words{} + bit_cast<uint32_t>(term));
 #pragma GCC unroll 4
-      for (int j = 0; j < vectors; ++j) sums[i][j] = dot_add(Floats(Words{} + term), columns[j], sums[i][j]);
+      for (int j = 0; j < vectors; ++j) sums[i][j] = dot_add(terms, columns[j], sums[i][j]);
     }
   }
-  p.ahead = ahead;
-  float* c = p.c;
+  p.sweep.address = sweep.address;
+  if (p.accumulate) {
 #pragma GCC unroll 16
-  for (int i = 0; i < rows; ++i, c += p.c_pitch) {
+    for (int i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < vectors; ++j)
-      store(c + j * kLanes, p.accumulate ? sums[i][j] + load(c + j * kLanes) : sums[i][j]);
+      for (int j = 0; j < vectors; ++j) sums[i][j] += load(p.c + i * p.c_pitch + j * kLanes);
+    }
   }
+  p.finish(sums);
 }
 
 // The tiles of one width, by their number of rows.
+template <class P = Product>
 class Tiles {
  public:
   explicit Tiles(int64_t vectors) {
@@ -81,7 +88,6 @@ class Tiles {
     if (!kernels_) throw std::logic_error("no register tile has that width");
   }
 
-  int64_t most_rows() const { return most_rows_; }
   int64_t count(int64_t rows) const { return ceil_div(rows, most_rows_); }
 
   // Cuts rows into tiles of nearly equal height, and calls visit(first row, rows) for each.
@@ -93,13 +99,15 @@ class Tiles {
       visit(first, height + (tile < taller));
   }
 
-  MICONV_INLINE void multiply_one(Product& p, int64_t rows) const { kernels_[rows - 1](p); }
+  MICONV_INLINE void multiply_one(P& p, int64_t rows) const { kernels_[rows - 1](p); }
 
-  // Leaves p as it was, but for its prefetch address.
-  void multiply(Product& p, int64_t rows) const {
+  // Calls before() ahead of each tile. Leaves p as it was, but for its prefetch address.
+  template <class Before>
+  void multiply(P& p, int64_t rows, Before before) const {
     const int64_t* table = p.rows;
     float* c = p.c;
     for_each(rows, [&](int64_t first, int64_t height) {
+      before();
       p.rows = table + first;
       p.c = c + first * p.c_pitch;
       multiply_one(p, height);
@@ -109,11 +117,11 @@ class Tiles {
   }
 
  private:
-  using Kernel = void (*)(Product&);
+  using Kernel = void (*)(P&);
 
   template <int vectors, int... row>
   void choose(std::integer_sequence<int, row...>) {
-    static constexpr Kernel kKernels[] = {multiply_tile<row + 1, vectors>...};
+    static constexpr Kernel kKernels[] = {multiply_tile<P, row + 1, vectors>...};
     kernels_ = kKernels;
     most_rows_ = sizeof...(row);
   }

@@ -9,6 +9,10 @@
 
 namespace miconv {
 
+inline void add_to(float* total, const float* part, int64_t floats) {
+  for (int64_t i = 0; i < floats; i += kLanes) store(total + i, load(total + i) + load(part + i));
+}
+
 struct Task {
   Block block;
   int64_t channel, channels;  // of x, within the group
@@ -94,17 +98,16 @@ struct Gradient {
                       at = sums_at + panel * panel_sums;
         if (panel >= panels(task(index))) continue;
         float* total = scratch.of(call, index * splits) + at;
-        for (int64_t split = 1; split < splits; ++split) {
-          const float* part = scratch.of(call, index * splits + split) + at;
-          for (int64_t i = 0; i < panel_sums; i += kLanes) store(total + i, load(total + i) + load(part + i));
-        }
+        for (int64_t split = 1; split < splits; ++split)
+          add_to(total, scratch.of(call, index * splits + split) + at, panel_sums);
         write_panel(call, task(index), panel, total);
       }
     });
   }
 };
 
-// Plan is a Gradient. A Worker adds one box at a time to a task's sums.
+// Plan is a Gradient. A Worker adds one box at a time to a task's sums, and is told the next box, which may
+// be empty.
 template <class Plan, class Worker>
 Step gradient_step(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {
@@ -118,18 +121,13 @@ Step gradient_step(const Arguments& arguments) {
         const int64_t split = item % plan.splits, end = share_start(plan.grid.boxes, split + 1, plan.splits);
         std::fill_n(sums, plan.task_sums, 0.f);
         for (int64_t box = share_start(plan.grid.boxes, split, plan.splits); box < end; ++box)
-          worker.accumulate(task, box, sums);
+          worker.accumulate(task, plan.grid.at(box), box + 1 < end ? plan.grid.at(box + 1) : Box{}, sums);
         for (int64_t panel = 0; plan.splits == 1 && panel < plan.panels(task); ++panel)
           plan.write_panel(call, task, panel, sums + panel * plan.panel_sums);
       }
     });
     if (plan.splits > 1) plan.add_splits(call);
   };
-}
-
-// A slab that holds a box of y with no gaps.
-inline Slab dense_slab(const View& y, const Box& box) {
-  return Slab(y, {tiled_axis(1), tiled_axis(1), tiled_axis(1)}, box);
 }
 
 }  // namespace miconv

@@ -4,27 +4,25 @@
 // second, and the grid counts such pairs.
 #include "cpu/gemm.h"
 #include "cpu/gradient.h"
+#include "cpu/operand.h"
 
 namespace miconv {
 namespace {
 
 struct Plan : Gradient {
-  Slab slab;
-  int64_t x_plane, y_plane, x_at, y_at;
+  Operand<1> operand;
+  int64_t y_plane, y_at;
   std::vector<int64_t> rows[2];  // of a whole chunk and of the last one
 
   explicit Plan(const Arguments& arguments)
       : Gradient(arguments),
-        slab(x, axes, grid.full),
-        x_plane(plane_floats(slab.pixels)),
+        operand(arguments, x, axes, grid, chunk, scratch),
         y_plane(plane_floats(grid.full.cells())),
-        x_at(scratch.reserve(ceil_div(chunk, kLanes) * x_plane)),
         y_at(scratch.reserve(columns.block_vectors * y_plane)) {
     for (int last = 0; last < 2; ++last) {
       const int64_t channels = task(last ? tasks - 1 : 0).channels;
-      for (int64_t tap : slab.addressing.taps) {
-        for (int64_t c = 0; c < channels; ++c)
-          rows[last].push_back((c / kLanes * x_plane + tap * kLanes + c % kLanes) * sizeof(float));
+      for (int64_t tap : operand.addressing.taps) {
+        for (int64_t c = 0; c < channels; ++c) rows[last].push_back(tap + operand.channel_offset(c));
       }
     }
   }
@@ -35,23 +33,34 @@ struct Worker {
   const Call& call;
   float* scratch;
 
+  Prefetcher prefetcher;
+
   // For a box of this size.
   Box listed{};
   std::vector<int64_t> steps;
-  Slab y_slab = dense_slab(plan.y, plan.grid.full);
+  Slab y_slab{plan.y, pixel_axes(), plan.grid.full};
 
-  void accumulate(const Task& task, int64_t box_index, float* sums) {
-    const Box box = plan.grid.at(box_index);
+  void accumulate(const Task& task, const Box& box, const Box& next, float* sums) {
     list_steps(box);
-    float *x = scratch + plan.x_at, *y = scratch + plan.y_at;
-    stage(plan.slab, plan.x_channel(call, task), box, task.channels, x, plan.x_plane);
-    stage(y_slab, plan.y_channel(call, task, 0), box, task.block.count, y, plan.y_plane);
+    const Element *x = plan.x_channel(call, task), *y = plan.y_channel(call, task, 0);
+    const Operand<1>& operand = plan.operand;
     const std::vector<int64_t>& rows = plan.rows[task.channels < plan.chunk];
-    Product product{x, rows.data(), steps.data(), box.cells(), y, plan.y_plane, sums, plan.pitch, true};
-    product.look_ahead(y, 0, 1);
+    Product product{nullptr,      rows.data(), steps.data(), box.cells(), scratch + plan.y_at,
+                    plan.y_plane, sums,        plan.pitch,   true};
+    product.a = kTermsPerLane == 1
+                    ? operand.read(x, box, task.channels, scratch)
+                    : stage(operand.slab, x, box, task.channels, operand.room(scratch), operand.plane);
+    stage(y_slab, y, box, task.block.count, scratch + plan.y_at, plan.y_plane);
+
     const int64_t vectors = ceil_div(task.block.count, kLanes);
+    const int64_t ticks = Tiles<>(plan.panel_vectors).count(rows.size()) * plan.panels(task);
+    prefetcher.start(ticks, box.cells());
+    prefetcher.add(operand.slab.region(x, next, task.channels));
+    prefetcher.add(y_slab.region(y, next, task.block.count));
     for (int64_t vector = 0; vector < vectors; vector += plan.panel_vectors) {
-      Tiles(std::min(plan.panel_vectors, vectors - vector)).multiply(product, rows.size());
+      Tiles<>(std::min(plan.panel_vectors, vectors - vector)).multiply(product, rows.size(), [&] {
+        prefetcher.aim(product.sweep);
+      });
       product.b += plan.panel_vectors * plan.y_plane;
       product.c += plan.panel_sums;
     }
@@ -60,15 +69,13 @@ struct Worker {
   void list_steps(const Box& box) {
     if (box.same_size(listed)) return;
     listed = box;
-    y_slab = dense_slab(plan.y, box);
+    y_slab = Slab(plan.y, pixel_axes(), box);  // so that the steps of y have no gaps
     steps.clear();
-    for_each_position(box.size, [&](int64_t n, int64_t d, int64_t h, int64_t w) {
-      steps.push_back(plan.slab.addressing.at(n, d, h, w) * kVectorBytes);
-    });
+    for_each_position(box.size, [&](auto... cell) { steps.push_back(plan.operand.addressing.at(cell...)); });
   }
 
-  __attribute__((noinline)) void stage(const Slab& slab, const Element* data, Box box, int64_t channels,
-                                       float* to, int64_t plane) const {
+  __attribute__((noinline)) const float* stage(const Slab& slab, const Element* data, Box box,
+                                               int64_t channels, float* to, int64_t plane) const {
     for (int term = 0; term < kTermsPerLane; ++term) {
       slab.read(data, box, channels, kLanes, [=](int64_t pixel, int64_t v, Floats values) {
         store_term(to + v * plane + pixel * kLanes, values, term);
@@ -76,6 +83,7 @@ struct Worker {
       box.first[0] += plan.grid.cells[0];
       box.size[0] = std::min(box.size[0], plan.x.size[0] - box.first[0]);
     }
+    return to;
   }
 };
 

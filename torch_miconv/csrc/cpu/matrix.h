@@ -1,6 +1,7 @@
 // Reading a matrix with any strides as vectors, and the forms in which the inner loops take their operands.
 #pragma once
 
+#include "common/activation.h"
 #include "common/kernel.h"
 #include "cpu/shuffle.h"
 
@@ -31,6 +32,18 @@ MICONV_INLINE void store_term(float* to, Floats v, int64_t index) {
 MICONV_INLINE void in_register([[maybe_unused]] Floats& v) {
 #if defined(__AVX2__)
   asm("" : "+v"(v));
+#endif
+}
+
+// Keeps a NaN. The x86 instructions do so for their second operand, and the compiler does not find them
+// itself.
+MICONV_INLINE Floats clamp_lanes(Floats v, float low, float high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(broadcast(high), _mm512_max_ps(broadcast(low), v));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), v));
+#else
+  return Activate<Activation::clamp, float>{low, high, 0}(v);
 #endif
 }
 

@@ -6,6 +6,13 @@
 
 namespace miconv {
 
+// The offsets 0, stride, 2 * stride, ...
+inline std::vector<int64_t> multiples(int64_t count, int64_t stride) {
+  std::vector<int64_t> offsets(count);
+  for (int64_t i = 0; i < count; ++i) offsets[i] = i * stride;
+  return offsets;
+}
+
 // Along the batch, depth, height and width.
 struct Box {
   int64_t first[4], size[4];
@@ -110,17 +117,6 @@ void run_workers(const Call& call, int64_t workers, Work work) {
 // Where share `index` of `shares` begins.
 inline int64_t share_start(int64_t count, int64_t index, int64_t shares) {
   return count / shares * index + count % shares * index / shares;
-}
-
-// Calls visit(block, first box, end box) for a worker's share of the items, which are ordered by block.
-template <class Visit>
-void for_each_stretch(int64_t blocks, int64_t boxes, int64_t worker, int64_t workers, Visit visit) {
-  const int64_t end = share_start(blocks * boxes, worker + 1, workers);
-  for (int64_t item = share_start(blocks * boxes, worker, workers); item < end;) {
-    const int64_t first = item % boxes, count = std::min(boxes - first, end - item);
-    visit(item / boxes, first, first + count);
-    item += count;
-  }
 }
 
 }  // namespace miconv

@@ -9,6 +9,7 @@
 #include <array>
 #include <numeric>
 
+#include "cpu/prefetch.h"
 #include "cpu/schedule.h"
 
 namespace miconv {
@@ -44,6 +45,9 @@ inline Axis tiled_axis(int64_t size, int64_t stride = 1, int64_t first_shift = 0
   return axis;
 }
 
+// Cells that are single pixels.
+inline Axes pixel_axes() { return {tiled_axis(1), tiled_axis(1), tiled_axis(1)}; }
+
 // Calls visit(t, r, s) for every tap, in the filter's order.
 template <class Visit>
 void for_each_tap(const Axes& axes, Visit visit) {
@@ -78,6 +82,24 @@ struct Addressing {
 
   MICONV_INLINE int64_t at(int64_t n, int64_t d, int64_t h, int64_t w) const {
     return n * cell[0] + d * cell[1] + h * cell[2] + w * cell[3];
+  }
+  MICONV_INLINE int64_t at(const Box& box) const {
+    return at(box.first[0], box.first[1], box.first[2], box.first[3]);
+  }
+
+  void scale(int64_t factor) {
+    for (int64_t& step : cell) step *= factor;
+    for (int64_t& offset : taps) offset *= factor;
+  }
+
+  // In the source itself, in elements. The planner sees to it that these products cannot overflow.
+  static Addressing in_place(const View& source, const Axes& axes) {
+    Addressing result{{source.stride[0]}, {}};
+    for (int a = 0; a < 3; ++a) result.cell[a + 1] = axes[a].stride * source.stride[a + 2];
+    for_each_tap(axes, [&](int64_t t, int64_t r, int64_t s) {
+      result.taps.push_back(offset_of(source, 0, axes[0].shift[t], axes[1].shift[r], axes[2].shift[s]));
+    });
+    return result;
   }
 };
 
@@ -144,20 +166,40 @@ class Slab {
          [=](int64_t pixel, int64_t v, Floats values) { store(to + v * plane + pixel * kLanes, values); });
   }
 
-  // The offset and the length of the stretch of a channels-last source that a box reads, for prefetching.
-  // The length is zero if much of the stretch would not be read.
-  std::pair<int64_t, int64_t> span(const Box& box) const {
-    int64_t low = box.first[0] * source_.stride[0], high = low + (box.size[0] - 1) * source_.stride[0];
+  // Stages a source whose rows have no gaps as it lies: in one plane, or in one per channel if those lie
+  // apart.
+  __attribute__((noinline)) void stage_rows(const Element* data, const Box& box, int64_t channels, float* to,
+                                            int64_t plane) const {
+    const int64_t width = has_adjacent_channels(source_) ? channels : 1;
+    for (int64_t c = 0; c < channels; c += width) {
+      for_each_run(box, [&](const Run& run) {
+        float* row = to + c * plane + run.pixel * width;
+        const Element* from = data + c * source_.stride[1] + run.offset;
+        const int64_t begin = run.begin * width, end = run.end * width;
+        std::fill(row, row + begin, 0.f);
+        for (int64_t i = begin; i < end; i += kLanes)
+          store(row + i, load(from + (i - begin), lanes_of(end - i)), lanes_of(end - i));
+        std::fill(row + end, row + run.length * width, 0.f);
+      });
+    }
+  }
+
+  // What a box reads, unless that lies in several segments.
+  Region region(const Element* data, const Box& box, int64_t channels) const {
+    int64_t sizes[5] = {box.size[0], channels}, strides[5] = {source_.stride[0], source_.stride[1]};
+    int64_t offset = box.first[0] * source_.stride[0];
     for (int a = 0; a < 3; ++a) {
       const Line& line = lines_[a];
-      const int64_t start = box.first[a + 1] * line.stride + line.origins[0], last = source_.size[a + 2] - 1;
-      if (line.origins.size() > 1) return {};
-      low += std::clamp<int64_t>(start, 0, last) * source_.stride[a + 2];
-      high += std::clamp<int64_t>(start + (line.length(box.size[a + 1]) - 1) * line.step, 0, last) *
-              source_.stride[a + 2];
+      const int64_t start = box.first[a + 1] * line.stride + line.origins[0],
+                    first = std::max<int64_t>(start, 0);
+      const int64_t end =
+          std::min(start + (line.length(box.size[a + 1]) - 1) * line.step + 1, source_.size[a + 2]);
+      if (line.origins.size() > 1 || end <= first) return {};
+      offset += first * source_.stride[a + 2];
+      sizes[a + 2] = line.step == 1 ? end - first : ceil_div(end - first, line.step);
+      strides[a + 2] = sizes[a + 2] > 1 ? line.step * source_.stride[a + 2] : 0;
     }
-    const bool tight = has_adjacent_channels(source_) && high - low < pixels * source_.size[1];
-    return {low, tight ? high - low + source_.size[1] : 0};
+    return {data + offset, sizes, strides};
   }
 
  private:

@@ -13,6 +13,7 @@ namespace {
 template <int m>
 struct Plan : Gather {
   static constexpr int n = m + 2;
+
   Patches<m> patches;
   bool keep;  // whether a worker transforms its block's weights once, or anew for every box
   int64_t panel_vectors, pitch, depth_taps, chunk_vectors, box_tiles;
@@ -24,6 +25,7 @@ struct Plan : Gather {
 
   explicit Plan(const Arguments& arguments)
       : Gather(arguments),
+
         patches(source, axes, grid.full, scratch),
         keep(arguments.integer("keep")),
         panel_vectors(arguments.integer("panel")),
@@ -68,17 +70,33 @@ struct Worker {
   float* scratch;
   Writer& writer;
 
-  void compute(const Block& block, int64_t box_index, bool fresh) {
-    const Box box = plan.grid.at(box_index);
+  Region next_weights;
+
+  void compute(const Item& item) {
+    const Block& block = item.block;
+    const Box& box = item.box;
     const int64_t channels = plan.filter.channels, vectors = ceil_div(block.count, kLanes);
     plan.patches.transform(
         plan.source_channel(call, block.group * channels), box, channels, scratch, plan.v_position,
         [&](int64_t v, int64_t t) { return scratch + plan.v_at + plan.patches_offset(v, t); });
+    const int64_t chunks = plan.filter.chunks, ticks = n * n * Tiles<>(plan.panel_vectors).count(box.cells());
     float* u = scratch + plan.u_at;
     for (int64_t vector = 0; vector < vectors; vector += plan.panel_vectors) {
       const int64_t width = std::min(plan.panel_vectors, vectors - vector);
-      for (int64_t chunk = 0; chunk < plan.filter.chunks; ++chunk) {
-        if (fresh || !plan.keep) transform_weights(block, vector, width, chunk, u);
+      const bool more = vector + width < vectors;
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        if (item.fresh || !plan.keep) {
+          transform_weights(block, vector, width, chunk, u);
+          const bool last = chunk == chunks - 1;
+
+          next_weights = plan.filter.region(call, last ? 0 : chunk + 1, plan.columns,
+                                            last && !more ? item.next_block : block,
+                                            !last  ? vector
+                                            : more ? vector + width
+                                                   : 0,
+                                            plan.panel_vectors);
+          next_weights.pace(ticks);
+        }
         multiply(box.cells(), width, chunk, u);
         if (plan.keep) u += n * n * plan.u_position;
       }
@@ -102,23 +120,21 @@ struct Worker {
     }
   }
 
-  void multiply(int64_t rows, int64_t width, int64_t chunk, const float* u) const {
+  void multiply(int64_t rows, int64_t width, int64_t chunk, const float* u) {
     const std::vector<int64_t>& steps = plan.steps[chunk == plan.filter.chunks - 1];
     const float* v = scratch + plan.v_at + chunk * n * n * plan.v_position;
-    const Tiles tiles(width);
+    const Tiles<> tiles(width);
     Product product{v,        plan.rows.data(), steps.data(),        int64_t(steps.size()),
                     u,        plan.u_plane,     scratch + plan.m_at, plan.pitch,
                     chunk > 0};
     for (int position = 0; position < n * n; ++position) {
       product.a = v;
       v += plan.v_position;
-      const int64_t all_steps = tiles.count(rows) * product.depth;
-      if (plan.keep) {
-        product.look_ahead(product.b + plan.u_position, plan.u_position * sizeof(float), all_steps);
-      } else {
-        product.look_ahead(v, plan.v_position * sizeof(float), all_steps);
-      }
-      tiles.multiply(product, rows);
+      // Kept weights outgrow the cache; otherwise the patches do.
+      const float* next = plan.keep ? product.b + plan.u_position : v;
+      product.sweep =
+          Sweep::over(next, plan.keep ? plan.u_position : plan.v_position, tiles.count(rows) * product.depth);
+      tiles.multiply(product, rows, [&] { next_weights.tick(); });
       product.b += plan.u_position;
       product.c += plan.m_position;
     }

@@ -186,11 +186,4 @@ struct Patches {
   int64_t channel_stride_;
 };
 
-// The offsets 0, stride, 2 * stride, ...
-inline std::vector<int64_t> multiples(int64_t count, int64_t stride) {
-  std::vector<int64_t> offsets(count);
-  for (int64_t i = 0; i < count; ++i) offsets[i] = i * stride;
-  return offsets;
-}
-
 }  // namespace miconv

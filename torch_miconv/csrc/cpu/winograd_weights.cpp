@@ -47,8 +47,7 @@ struct Worker {
   const Call& call;
   float* scratch;
 
-  void accumulate(const Task& task, int64_t box_index, float* sums) const {
-    const Box box = plan.grid.at(box_index);
+  void accumulate(const Task& task, const Box& box, const Box&, float* sums) const {
     plan.patches.transform(
         plan.x_channel(call, task), box, task.channels, scratch, plan.tile_plane,
         [&](int64_t v, int64_t t) { return scratch + plan.v_at + plan.patches_offset(v, t); });
@@ -56,6 +55,7 @@ struct Worker {
     for (int64_t vector = 0; vector < vectors; vector += plan.panel_vectors, sums += plan.panel_sums) {
       const int64_t width = std::min(plan.panel_vectors, vectors - vector);
       transform_y(task, box, vector, width);
+
       for (int64_t first = 0; first < task.channels; first += kLanes) {
         for (int64_t t = 0; t < plan.depth_taps; ++t) {
           multiply(scratch + plan.v_at + plan.patches_offset(first / kLanes, t),
@@ -85,7 +85,7 @@ struct Worker {
   }
 
   void multiply(const float* v, int64_t rows, int64_t depth, int64_t width) const {
-    const Tiles tiles(width);
+    const Tiles<> tiles(width);
     Product product{v,
                     plan.rows.data(),
                     plan.steps.data(),
@@ -97,8 +97,8 @@ struct Worker {
                     false};
     for (int position = 0; position < n * n; ++position, v += plan.tile_plane) {
       product.a = v;
-      product.look_ahead(v + 2 * plan.tile_plane, depth * kVectorBytes, tiles.count(rows) * depth);
-      tiles.multiply(product, rows);
+      product.sweep = Sweep::over(v + 2 * plan.tile_plane, depth * kLanes, tiles.count(rows) * depth);
+      tiles.multiply(product, rows, [] {});
       product.b += plan.y_position;
       product.c += plan.m_position;
     }

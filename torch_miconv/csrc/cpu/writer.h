@@ -44,9 +44,26 @@ struct Output {
       : result(arguments.view("result")), moments(arguments.view("moments")), epilogue(arguments) {}
 };
 
+// The commonest epilogues, in a form so short that a kernel can apply it to its registers: the affine map,
+// the residual, and then an activation that is a clamp. Offsets and channels count from where it was made.
+struct Shortcut {
+  Element* result;
+  const Element* residual;
+  const float *scale, *shift;
+  float residual_scale, low, high;
+
+  template <class... Lanes>
+  MICONV_INLINE void put(int64_t offset, int64_t channel, Floats sums, Lanes... lanes) const {
+    Floats v = multiply_add(sums, load(scale + channel), load(shift + channel));
+    if (residual) v = multiply_add(load(residual + offset + channel, lanes...), broadcast(residual_scale), v);
+    store(result + offset + channel, clamp_lanes(v, low, high), lanes...);
+  }
+};
+
 class Writer {
  public:
   const bool channels_last;
+  bool has_shortcut;
 
   Writer(const Output& output, const Call& call, int64_t worker, int64_t block_channels)
       : channels_last(has_adjacent_channels(output.result)),
@@ -59,6 +76,13 @@ class Writer {
     std::fill_n(&lines_[0], room_, 1.f);
     std::fill_n(&lines_[2 * room_], room_, 1.f);
     epilogue_.activation.with([&](auto activate) { finish_ = finish<decltype(activate)>; });
+    const auto [mode, alpha, beta, gamma] = epilogue_.activation;
+    const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
+    low_ = rectifies ? 0 : mode == Activation::clamp ? alpha : -INFINITY;
+    high_ = mode == Activation::clipped_relu ? alpha : mode == Activation::clamp ? beta : INFINITY;
+    const bool clamps =
+        (rectifies || mode == Activation::clamp) && !(epilogue_.residual && epilogue_.add_after);
+    has_shortcut = channels_last && !moments_ && !epilogue_.sums && (clamps || mode == Activation::identity);
     for (int i = 0; i < kLanes; ++i) square_rows_[i] = {i * kLanes, i * view_.stride[1]};
   }
 
@@ -75,16 +99,38 @@ class Writer {
 
   void end() { moments_.flush(block_); }
 
-  // Asks for the cache lines that writing these channels-last sums will touch.
-  MICONV_INLINE void prefetch(const Sums& sums, int64_t channel) const {
-    constexpr int kLineElements = 64 / sizeof(Element);
+  Shortcut shortcut(int64_t offset, int64_t channel) const {
+    offset += block_.first + channel;
     const Element* residual = static_cast<const Element*>(epilogue_.residual);
+    return {result_ + offset,
+            residual ? residual + offset : nullptr,
+            &lines_[channel],
+            &lines_[room_ + channel],
+            epilogue_.residual_scale,
+            low_,
+            high_};
+  }
+
+  // Adds a box of the residual and of the result.
+  void prefetch(Prefetcher& prefetcher, const Box& box, int64_t channel, int64_t channels) const {
+    const int64_t offset = offset_of(view_, box) + (block_.first + channel) * view_.stride[1];
+    for (const void* data : {epilogue_.residual, static_cast<const void*>(result_)}) {
+      if (data)
+        prefetcher.add({static_cast<const Element*>(data) + offset,
+                        {box.size[0], channels, box.size[1], box.size[2], box.size[3]},
+                        view_.stride});
+    }
+  }
+
+  // Asks for the residual of these channels-last sums. The result's own lines need no asking: stores do not
+  // wait.
+  MICONV_INLINE void prefetch_residual(const Sums& sums, int64_t channel) const {
+    if (!epilogue_.residual) return;
+    const Element* residual =
+        static_cast<const Element*>(epilogue_.residual) + sums.offset + block_.first + channel;
     for (int64_t i = 0; i < sums.count; ++i) {
-      const int64_t row = sums.offset + sums.pixels[i].result + block_.first + channel;
-      for (int64_t c = 0; c < sums.channels; c += kLineElements) {
-        __builtin_prefetch(result_ + row + c, 1);
-        if (residual) __builtin_prefetch(residual + row + c);
-      }
+      for (int64_t c = 0; c < sums.channels; c += kLineBytes / sizeof(Element))
+        __builtin_prefetch(residual + sums.pixels[i].result + c);
     }
   }
 
@@ -174,6 +220,7 @@ class Writer {
   std::vector<float> lines_;  // the block's scales and shifts, then ones and zeros; each has room_ entries
   MomentTally moments_;
   Finish finish_;
+  float low_, high_;  // of the shortcut
   Block block_;
   Pixel square_rows_[kLanes];
   std::vector<Pixel> rectangle_;

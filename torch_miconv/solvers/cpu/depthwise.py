@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Argument
 from torch_miconv.solvers.cpu.igemm import gradient_plan
 from torch_miconv.solvers.cpu.layer import LANES, Layer, ceil_div, even_part
 from torch_miconv.solvers.cpu.tiled import (
@@ -19,8 +20,8 @@ from torch_miconv.solvers.cpu.tiled import (
 )
 
 _TILES = (8, 7)  # cells along a row that a kernel of csrc/cpu/depthwise.h takes at once
-_WIDEST = 64  # cells along a box that has several rows
-_STRIP_VECTORS = 256
+_TILE_CYCLES = 60
+_NEAR_VECTORS = 300  # of weights, and of sums, that stay in the nearest cache
 
 
 class Grouped(TiledSolver):
@@ -34,44 +35,42 @@ class Grouped(TiledSolver):
         return _too_wide(problem)
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
-        vectors, cells = _vectors(layer), math.prod(layer.cells)
+        g, vectors, cells = layer.geometry, _vectors(layer), math.prod(layer.cells)
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
-        row = even_part(layer.cells[3], _WIDEST)
-        tile = min(_TILES, key=lambda size: row % size if gradient else -row % size)
+        tile = min(_TILES, key=lambda size: ceil_div(layer.cells[3], size) * size)
         # A channels-last tensor streams best when a block takes most of each pixel.
-        most = 16 if layer.first_last and layer.other_last else 1
+        most = (
+            max(_NEAR_VECTORS // (g.taps * layer.channels), 2) if layer.first_last and layer.other_last else 2
+        )
         for block in (
             even_part(vectors, most),
             even_part(vectors, min(most, ceil_div(vectors, layer.cores))),
         ):
             blocks = ceil_div(vectors, block)
-            pixels = min(CACHE_BYTES // 2 // (4 * layer.lanes * block), 512)
-            box = shared_evenly(layer, cells, max(pixels // math.prod(layer.geometry.stride), 8), blocks)
-            splits = max(1, min(layer.cores // blocks, cells // box)) if gradient else 1
+            pixels = 1024 if _in_place(problem, layer)[0] else CACHE_BYTES // 4 // (4 * layer.lanes * block)
+            box = shared_evenly(layer, cells, max(pixels // math.prod(g.stride), tile), blocks)
+            splits = min(layer.cores // math.gcd(layer.cores, blocks), cells // box) if gradient else 1
             yield Tiling(1, block, layer.channels, box, splits, tile)
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
         g, block, tile = layer.geometry, tiling.block, tiling.tile
-        boxes = Boxes.of(layer.cells, tiling.box, _WIDEST if layer.cells[2] > 1 else 0)
-        slab, vectors = layer.slab_pixels(boxes.box), _vectors(layer)
-        blocks, phases = ceil_div(vectors, block), math.prod(layer.phases)
+        boxes = Boxes.of(layer.cells, tiling.box, multiple=tile)
+        in_place, vectors, phases = _in_place(problem, layer), _vectors(layer), math.prod(layer.phases)
+        slab = 0 if in_place[0] else layer.slab_pixels(boxes.box) | 1
+        blocks, weights = ceil_div(vectors, block), g.taps * layer.channels | 1
         columns = Columns(1, g.groups * layer.columns, _groups_per_vector(layer) * layer.columns)
         cycles = boxes.mean_size * (g.taps * layer.channels * 0.65 + phases * copy_cycles(layer.other_last))
         cycles = (cycles + slab * copy_cycles(layer.first_last)) * vectors / blocks
+        cycles += boxes.mean_size * phases / tile * _TILE_CYCLES
         if layer.direction is Direction.BACKWARD_WEIGHTS:
-            return gradient_plan(
-                layer, tiling, boxes, cycles, block * ((slab | 1) + (boxes.size | 1)), columns
-            )
-        row = ceil_div(boxes.box[3], tile) * tile * phases * block
-        strip_rows = even_part(boxes.box[2], _STRIP_VECTORS // row)
-        overshoot = tile * min(layer.strides[2], g.filter[2])
-        scratch = block * ((slab + overshoot | 1) + (g.taps * layer.channels | 1)) + strip_rows * row
-        return Plan(
-            *share(layer, blocks * boxes.count, cycles, scratch * layer.lanes),
-            columns,
-            boxes,
-            {"strip_rows": strip_rows},
-        )
+            scratch = block * (slab + weights + (0 if in_place[1] else boxes.size | 1))
+            return gradient_plan(layer, tiling, boxes, cycles, scratch, columns, in_place=in_place)
+        strip_cells = tile * even_part(ceil_div(boxes.box[3], tile), _NEAR_VECTORS // (tile * phases * block))
+        row = strip_cells * phases * block
+        strip_rows = even_part(boxes.box[2], _NEAR_VECTORS // row if strip_cells >= boxes.box[3] else 1)
+        scratch = (block * (slab + weights) + strip_rows * row) * layer.lanes
+        arguments: dict[str, Argument] = {"in_place": in_place[0], "strip": (strip_rows, strip_cells)}
+        return Plan(*share(layer, blocks * boxes.count, cycles, scratch), columns, boxes, arguments)
 
 
 class Depthwise(Grouped):
@@ -89,6 +88,18 @@ def _too_wide(problem: Problem) -> str | None:
     widest = max(g.c, g.k) // g.groups
     return (
         f"needs at most {lanes} input and output channels per group, got {widest}" if widest > lanes else None
+    )
+
+
+def _in_place(problem: Problem, layer: Layer) -> tuple[bool, bool]:
+    """Whether the first operand, and the weight gradient's second, is made of whole vectors."""
+    groups = _groups_per_vector(layer)
+    even = layer.geometry.groups % groups == 0 and layer.addressable(
+        problem.first_strides + problem.second_strides
+    )
+    return (
+        even and layer.first_last and groups * layer.channels == layer.lanes,
+        even and layer.other_last and groups * layer.columns == layer.lanes,
     )
 
 

@@ -1,5 +1,6 @@
 """Implicit GEMM on register tiles. It takes every float32 and 16-bit layer."""
 
+import enum
 import functools
 import math
 from collections.abc import Iterable
@@ -8,7 +9,9 @@ import torch
 
 from torch_miconv import extension
 from torch_miconv.device import Device
+from torch_miconv.layout import Sizes
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.program import Argument
 from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part, uses_dot_product
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
@@ -67,13 +70,42 @@ class Igemm(TiledSolver):
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
-        return (_gradient_plan if gradient else _gather_plan)(layer, self.terms(problem), tiling)
+        terms = self.terms(problem)
+        return (_gradient_plan if gradient else _gather_plan)(
+            layer, terms, _reading(problem, layer, terms), tiling
+        )
 
 
-def _in_place(layer: Layer, terms: int) -> bool:
-    """Whether the source already holds the terms of the sums."""
-    as_stored = layer.dtype.itemsize * terms == 4 and layer.channels % terms == 0
-    return as_stored and layer.first_last and not layer.overhangs
+class Reading(enum.IntEnum):
+    """How a product gets at the first operand. As in csrc/cpu/operand.h."""
+
+    VECTORS = 0
+    ROWS = 1
+    IN_PLACE = 2
+
+
+def _reading(problem: Problem, layer: Layer, terms: int) -> Reading:
+    g, strides = layer.geometry, problem.first_strides
+    few = layer.channels <= layer.lanes // 2
+    as_stored = layer.dtype.itemsize * terms == 4 and not layer.overhangs and layer.addressable(strides)
+    if layer.direction is Direction.BACKWARD_WEIGHTS:
+        # Its steps go from pixel to pixel, so a wide pixel would cost a cache line for a few values.
+        as_stored &= terms == 1 and few and g.groups == 1
+    if as_stored and layer.channels % terms == 0 and (layer.first_last or (few and terms == 1)):
+        return Reading.IN_PLACE
+    gapless = (
+        strides[-1] == (layer.channels if layer.first_last else 1)
+        and layer.reach[2] == g.filter[2] >= layer.strides[2]
+    )
+    return Reading.ROWS if few and gapless and terms == 1 and g.taps > 1 else Reading.VECTORS
+
+
+def _staged_vectors(layer: Layer, reading: Reading, box: Sizes, channels: int, terms: int = 1) -> int:
+    if reading is Reading.IN_PLACE:
+        return 0
+    if reading is Reading.ROWS:
+        return channels * (ceil_div(layer.slab_pixels(box), layer.lanes) | 1)
+    return ceil_div(channels, layer.lanes) * (ceil_div(layer.slab_pixels(box), terms) | 1)
 
 
 def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
@@ -81,18 +113,25 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     g, lanes = layer.geometry, layer.lanes
     vectors, cells, phases = ceil_div(layer.columns, lanes), math.prod(layer.cells), math.prod(layer.phases)
     panel = panel_for(vectors, lanes)
-    chunk = even_part(layer.channels, _DEPTH * terms * phases // max(g.taps, phases), lanes)
+    steps = _DEPTH * terms * phases // max(g.taps, phases)
     vector_bytes = 4 * lanes
     cached = CACHE_BYTES * terms // (g.taps * layer.channels * vector_bytes)
     per_core = ceil_div(vectors * g.groups, layer.cores)
-    small = 48 if _in_place(layer, terms) else 128
-    for most, target in ((cached, small), (CACHE_BYTES * 3 // 4 // (400 * vector_bytes), 400)):
+    # Even a small box must be worth an item's overhead.
+    small = 48 * max(
+        1 if g.taps == 1 and layer.first_last else 2, 512 // (vectors * (g.taps * layer.channels + 16))
+    )
+    for most, target, chunk in (
+        # A small box takes whole pixels, which lie in one run of memory.
+        (cached, small, even_part(layer.channels, 3 * steps, lanes)),
+        (CACHE_BYTES * 3 // 4 // (400 * vector_bytes), 400, even_part(layer.channels, steps, lanes)),
+    ):
         for block in (even_part(vectors, most, panel), even_part(vectors, min(most, per_core), panel)):
             blocks = g.groups * ceil_div(vectors, block)
             yield Tiling(panel, block, chunk, shared_evenly(layer, cells, max(target // phases, 24), blocks))
 
 
-def _gather_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
+def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
     boxes = Boxes.of(layer.cells, tiling.box)
@@ -103,22 +142,24 @@ def _gather_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
     )
     blocks = ceil_div(vectors, block)
     items, width = g.groups * blocks * boxes.count, vectors / blocks
-    in_place, slab = _in_place(layer, terms), layer.slab_pixels(boxes.box)
+    slab = _staged_vectors(layer, reading, boxes.box, chunk, terms)
     plane = g.taps * ceil_div(chunk, terms) | 1
     boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
     keep = boxes_per_worker > 1 and chunks * block * plane * 4 * lanes <= CACHE_BYTES * 5 // 4
 
     depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
     cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, lanes)
-    cycles += slab * ceil_div(layer.channels, lanes) * (1 if in_place else copy_cycles(layer.first_last))
+    cycles += chunks * slab * terms * copy_cycles(layer.first_last)
+    # Each panel reads the source again, and only a small box of it stays near.
+    cycles += (
+        boxes.mean_size * layer.channels / lanes * (2 + width / panel if boxes.size * chunk > 1 << 15 else 1)
+    )
     cycles += boxes.mean_size * phases * width * copy_cycles(layer.other_last)
     cycles += width * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)
 
-    scratch = (0 if in_place else ceil_div(chunk, lanes) * (ceil_div(slab, terms) | 1)) + plane * (
-        chunks * block if keep else panel
-    )
+    scratch = slab + plane * (chunks * block if keep else panel)
     scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
-    arguments = {"in_place": in_place, "keep": keep}
+    arguments = {"reading": reading, "keep": keep}
     return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, arguments)
 
 
@@ -161,6 +202,7 @@ def gradient_plan(
     box_cycles: float,
     scratch_vectors: int,
     columns: Columns,
+    **arguments: Argument,
 ) -> Plan:
     """The plan of csrc/cpu/gradient.h, given what one box of a task takes besides its sums."""
     panel, block, chunk, _, splits, _ = tiling
@@ -173,17 +215,17 @@ def gradient_plan(
         *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits),
         columns,
         boxes,
-        {},
+        arguments,
     )
 
 
-def _gradient_plan(layer: Layer, terms: int, tiling: Tiling) -> Plan:
+def _gradient_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
     boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box)
     vectors = ceil_div(layer.columns, lanes)
     width, channels = vectors / ceil_div(vectors, block), layer.channels / ceil_div(layer.channels, chunk)
-    x_slab, y_slab = ceil_div(chunk, lanes) * (layer.slab_pixels(boxes.box) | 1), block * (boxes.size | 1)
+    x_slab, y_slab = _staged_vectors(layer, reading, boxes.box, chunk), block * (boxes.size | 1)
     cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, lanes)
     cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
-    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, Columns.of(layer))
+    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, Columns.of(layer), reading=reading)

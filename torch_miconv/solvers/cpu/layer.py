@@ -45,6 +45,11 @@ class Layer(NamedTuple):
         axes = zip(box[1:], self.strides, self.reach, self.geometry.filter, strict=True)
         return box[0] * math.prod(min((size - 1) * u + reach, size * taps) for size, u, reach, taps in axes)
 
+    def addressable(self, strides: Sizes) -> bool:
+        """Whether a kernel can count its way through the padding of a tensor without overflow."""
+        g = self.geometry
+        return max(*g.stride, *self.reach, *g.pad_low) * max(strides) < 1 << 50
+
     def shaped(self, view: View) -> View:
         """A view of x or y, with the pixels merged as in `geometry`."""
         g = self.geometry

@@ -60,9 +60,9 @@ class Boxes(NamedTuple):
     mean_size: float
 
     @staticmethod
-    def of(cells: Sizes, target: int, widest: int = 0) -> "Boxes":
+    def of(cells: Sizes, target: int, widest: int = 0, multiple: int = 1) -> "Boxes":
         """Boxes of at most `target` cells, which fill the innermost axes first."""
-        box = [even_part(cells[3], min(target, widest or target))]
+        box = [even_part(cells[3], min(target, widest or target), multiple)]
         for extent in cells[2::-1]:
             target //= box[0]
             box.insert(0, even_part(extent, target))
