@@ -122,8 +122,7 @@ class Writer {
     }
   }
 
-  // Asks for the residual of these channels-last sums. The result's own lines need no asking: stores do not
-  // wait.
+  // Asks for the residual of these channels-last sums.
   MICONV_INLINE void prefetch_residual(const Sums& sums, int64_t channel) const {
     if (!epilogue_.residual) return;
     const Element* residual =

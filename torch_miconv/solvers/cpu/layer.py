@@ -8,15 +8,11 @@ from typing import NamedTuple
 import torch
 
 from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes
+from torch_miconv.layout import Sizes, ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import View
 
 LANES = {"avx512": 16, "avx2": 8, "portable": 4}
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def even_part(total: int, most: int, multiple: int = 1) -> int:

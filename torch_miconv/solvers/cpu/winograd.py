@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_miconv.layout import Sizes
+from torch_miconv.layout import Sizes, ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
-from torch_miconv.solvers.cpu.layer import Layer, ceil_div, even_part
+from torch_miconv.solvers.cpu.layer import Layer, even_part
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
