@@ -158,9 +158,10 @@ def test_the_backend_joins_a_residual_blocks_gradients(device):
 
     stock = lively(nn.Sequential(Block(), Block())).to(device, torch.float64).eval()
     model, x = copy.deepcopy(stock), torch.randn(2, 4, 5, 5, device=device, dtype=torch.float64)
-    model.to(memory_format=torch.channels_last).compile(backend=(capture := Joining(lower=True)))
+    capture = Joining(lower=True)
+    run = torch.compile(model.to(memory_format=torch.channels_last), backend=capture, fullgraph=True)
     x = x.contiguous(memory_format=torch.channels_last)
-    assert_close(train_step(model, x), train_step(stock, x), 1e-10)
+    assert_close(train_step(run, x), train_step(stock, x), 1e-10)
     assert_same_state(model, stock, 1e-10)
     backward = operator_counts(capture.graphs[1])
     assert (backward["miconv.fused_forward"], backward["aten.add"]) == (1, 0)

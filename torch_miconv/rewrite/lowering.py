@@ -11,6 +11,7 @@ from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.chain import Chain, ConvSettings, Nonlinearity, Running, Tensors
 from torch_miconv.fused.compute import Packed
 from torch_miconv.fused.function import run_chain, run_forking_chain
+from torch_miconv.fused.pool import max_pool2d
 from torch_miconv.layout import suggests_channels_last
 from torch_miconv.rewrite.matcher import Match, may_mutate
 
@@ -94,6 +95,13 @@ def lower(match: Match) -> None:
     )
     for node in reversed(interior):
         last.graph.erase_node(node)
+
+
+def lower_pooling(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.max_pool2d):
+        kwargs = dict(node.kwargs)
+        if kwargs.pop("return_indices", False) is False and len(node.args) < 7:
+            node.target, node.kwargs = max_pool2d, kwargs
 
 
 def fork(node: fx.Node) -> None:

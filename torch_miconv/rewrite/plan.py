@@ -9,7 +9,7 @@ from torch import fx, nn
 
 from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
-from torch_miconv.rewrite.lowering import fork, lower
+from torch_miconv.rewrite.lowering import fork, lower, lower_pooling
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.tracer import Trace
 
@@ -29,6 +29,7 @@ def make_plan(name: str, trace: Trace, freeze: bool = False) -> Plan:
             lower(match)
         for match in () if freeze else matches:
             fork(match.nodes[-1])
+        lower_pooling(graph)
         body = list(_statements(graph, guards))
         inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}
     variables = "".join(f"{name}, " for name in inputs if name not in guards.namespace)
