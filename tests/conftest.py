@@ -1,6 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from torch_miconv import extension, toolchain
+from torch_miconv.selection import database, dispatch
+from torch_miconv.solvers.registry import units_for
 
 pytest.register_assert_rewrite("forcing", "reference")
 
@@ -8,6 +14,26 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Before a run of the whole suite, compile side by side what the tests would compile one by one."""
+    config = session.config
+    if (
+        config.option.file_or_dir
+        or config.option.keyword
+        or config.option.collectonly
+        or hasattr(config, "workerinput")
+    ):
+        return
+    extension.build(unit for device in toolchain.build_targets() for unit in units_for(device))
+
+
+def pytest_configure(config):
+    """xdist's workers share the cores, so each gets few threads, which sleep while they wait."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, which start after this
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(2)
 
 
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
@@ -20,3 +46,16 @@ def seeded_and_strict():
     """Each test starts from the same seed, with float32 meaning float32. A test of TF32 asks for it."""
     torch.manual_seed(0)
     torch._C._set_cudnn_allow_tf32(False)  # importing PyTorch's test samples freezes torch.backends
+
+
+@pytest.fixture
+def empty_database(tmp_path, monkeypatch):
+    """A cache of the test's own, for child processes too, that shares only the compiled kernels."""
+    kernels = extension.kernel_folder()
+    kernels.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("MICONV_CACHE_DIR", str(tmp_path))
+    dispatch.forget_launches()
+    yield
+    database.clear()
+    dispatch.forget_launches()

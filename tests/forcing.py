@@ -81,6 +81,10 @@ def make_problem(direction, geometry, precision, device, layouts, **fields):
     return Problem(direction, geometry, dtype, device, *strides, last, tf32=precision == "tf32", **fields)
 
 
+def all_configs(solver, problem):
+    return list(dict.fromkeys([*solver.primary_configs(problem), *solver.spare_configs(problem)]))
+
+
 def guarded(sizes, strides, dtype, device, offset=0):
     """A poisoned tensor in the middle of a poisoned buffer, and that buffer."""
     size_bytes = (offset + extent(sizes, strides)) * dtype.itemsize

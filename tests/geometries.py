@@ -90,6 +90,8 @@ DEPTHWISE = [
     depthwise(2, 16, (10, 11), 3, padding=2, dilation=2),
     depthwise(2, 16, (9, 10), (2, 4), padding="same"),
     depthwise(2, 8, (9, 9), 3, stride=(1, 3), padding=4, multiplier=3),
+    depthwise(2, 16, (8, 19), 2, stride=2),
+    depthwise(2, 16, (7, 29), 1, stride=3),
     depthwise(2, 32, (257,), 31, padding=15),
     depthwise(2, 264, (31,), 4, stride=2, padding=3),
     depthwise(1, 24, (4, 6, 7), 3, stride=(1, 2, 2), padding=1),

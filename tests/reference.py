@@ -4,6 +4,8 @@ import copy
 
 import torch
 
+from torch_miconv import accuracy
+
 BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
 TF32_BOUND = 1e-3
 DTYPES = tuple(BOUNDS)
@@ -24,11 +26,8 @@ def reference(function, *args, **kwargs):
 
 
 def relative_error(result, expected):
-    """‖result − expected‖ / ‖expected‖."""
     assert result.shape == expected.shape
-    expected = expected.detach().double()
-    difference = (result.detach().to(expected) - expected).norm()
-    return 0.0 if difference == 0 else (difference / expected.norm()).item()
+    return accuracy.relative_error(result, expected.double())
 
 
 def assert_close(result, expected, bound=None, what=""):

@@ -8,7 +8,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from forcing import Trials, assert_equal, exact, make_problem, operands, place, run, sample
+from forcing import Trials, all_configs, assert_equal, exact, make_problem, operands, place, run, sample
 from geometries import EDGES, FAMILIES, LARGE, geometries
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -56,10 +56,6 @@ def precisions(device):
 
 def solvers_on(device):
     return [solver for solver in SOLVERS if device.type in solver.device_types and solver.name != "torch"]
-
-
-def all_configs(solver, problem):
-    return list(dict.fromkeys([*solver.primary_configs(problem), *solver.spare_configs(problem)]))
 
 
 def takes(solver, problem):

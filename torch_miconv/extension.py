@@ -155,7 +155,7 @@ def libraries(units: list[Unit]) -> list[str]:
     """The path of each unit's library, built first where need be."""
     if new := [unit for unit in (BINDING, *units) if unit not in _libraries]:
         build(new)
-        _libraries.update((unit, str(built(unit))) for unit in new)
+        _libraries.update((unit, os.path.realpath(str(built(unit)))) for unit in new)
     return [_libraries[unit] for unit in units]
 
 
