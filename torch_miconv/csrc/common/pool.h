@@ -20,73 +20,89 @@ struct PoolTensors {
   T *image, *pooled, *taps;  // forward, `taps` may be null
 };
 
-// `spot(pixel)` gives the place of the caller's channels in a pixel of either image.
+// A job is made for one pixel of the image that it writes, and then run on each vector of that pixel.
+// `spot(pixel)` gives the place of the vector's channels in any pixel of either image.
 template <class Access, int window>
-struct MaxPool : PoolTensors<typename Access::Element> {
-  using Vector = typename Access::Vector;
+class MaxPool {
+ public:
   static constexpr bool kWritesPooled = true;
 
-  template <class Locate>
-  MICONV_INLINE void operator()(int n, int p, int q, Locate spot) const {
-    const PoolShape& s = this->shape;
+  MICONV_INLINE MaxPool(const PoolShape& s, int n, int p, int q)
+      : written_((n * s.pooled_height + p) * s.pooled_width + q) {
     const int top = p * kPoolStride - s.padding, left = q * kPoolStride - s.padding;
     // A position in the padding reads its neighbour again, which changes nothing and needs no branch.
     const auto inside = [](int at, int size) { return at < 0 ? 0 : at < size ? at : size - 1; };
-    typename Access::Raw values[window * window];
-    int taps[window * window];
-    for (int i = 0; i < window * window; ++i) {
+    for (int i = 0; i < kTaps; ++i) {
       const int h = inside(top + i / window, s.height), w = inside(left + i % window, s.width);
-      values[i] = Access::fetch(this->image, spot((n * s.height + h) * s.width + w));
-      taps[i] = (h - top) * window + w - left;
+      pixels_[i] = (n * s.height + h) * s.width + w;
+      taps_[i] = (h - top) * window + w - left;
     }
+  }
+
+  template <class Locate>
+  MICONV_INLINE void operator()(const PoolTensors<typename Access::Element>& tensors, Locate spot) const {
+    typename Access::Raw values[kTaps];
+    for (int i = 0; i < kTaps; ++i) values[i] = Access::fetch(tensors.image, spot(pixels_[i]));
     // As in PyTorch, the first of equal values wins, and so does a NaN.
     const auto pick = [](auto v, auto best, auto then, auto otherwise) {
       return ((v > best) | (v != v)) ? then : otherwise;
     };
-    Vector best = Access::widen(values[0]), tap = Access::splat(taps[0]);
-    for (int i = 1; i < window * window; ++i) {
-      const Vector v = Access::widen(values[i]);
-      tap = Access::lanewise(pick, v, best, Access::splat(taps[i]), tap);
+    auto best = Access::widen(values[0]), tap = Access::splat(taps_[0]);
+    for (int i = 1; i < kTaps; ++i) {
+      const auto v = Access::widen(values[i]);
+      tap = Access::lanewise(pick, v, best, Access::splat(taps_[i]), tap);
       best = Access::lanewise(pick, v, best, v, best);
     }
-    const auto out = spot((n * s.pooled_height + p) * s.pooled_width + q);
-    Access::put(this->pooled, out, best);
-    if (this->taps) Access::put(this->taps, out, tap);
+    Access::put(tensors.pooled, spot(written_), best);
+    if (tensors.taps) Access::put(tensors.taps, spot(written_), tap);
   }
+
+ private:
+  static constexpr int kTaps = window * window;
+  int written_, pixels_[kTaps];
+  typename Access::S taps_[kTaps];
 };
 
 // Each pixel gathers from the windows that hold it, so nothing is added in a varying order.
 template <class Access, int window>
-struct MaxPoolGradient : PoolTensors<typename Access::Element> {
-  using Vector = typename Access::Vector;
+class MaxPoolGradient {
+ public:
   static constexpr bool kWritesPooled = false;
 
-  template <class Locate>
-  MICONV_INLINE void operator()(int n, int h, int w, Locate spot) const {
-    constexpr int reach = (window + kPoolStride - 1) / kPoolStride;
-    const PoolShape& s = this->shape;
+  MICONV_INLINE MaxPoolGradient(const PoolShape& s, int n, int h, int w)
+      : written_((n * s.height + h) * s.width + w) {
     const unsigned row = h + s.padding, column = w + s.padding;
-    typename Access::Raw gradients[reach * reach]{}, chosen[reach * reach]{};
-    int taps[reach * reach];
-    for (int i = 0; i < reach * reach; ++i) {
-      const int p = row / kPoolStride - i / reach, q = column / kPoolStride - i % reach;
+    for (int i = 0; i < kWindows; ++i) {
+      const int p = row / kPoolStride - i / kReach, q = column / kPoolStride - i % kReach;
       const int r = row - p * kPoolStride, t = column - q * kPoolStride;
-      const bool held =
-          r < window && t < window && p >= 0 && q >= 0 && p < s.pooled_height && q < s.pooled_width;
-      taps[i] = held ? r * window + t : -1;
-      if (!held) continue;
-      const auto at = spot((n * s.pooled_height + p) * s.pooled_width + q);
-      gradients[i] = Access::fetch(this->pooled, at), chosen[i] = Access::fetch(this->taps, at);
+      const bool exists = p >= 0 && q >= 0 && p < s.pooled_height && q < s.pooled_width;
+      pixels_[i] = exists && r < window && t < window ? (n * s.pooled_height + p) * s.pooled_width + q : -1;
+      taps_[i] = r * window + t;
+    }
+  }
+
+  template <class Locate>
+  MICONV_INLINE void operator()(const PoolTensors<typename Access::Element>& tensors, Locate spot) const {
+    typename Access::Raw gradients[kWindows], chosen[kWindows];
+    for (int i = 0; i < kWindows; ++i) {
+      const typename Access::Raw none{};
+      gradients[i] = pixels_[i] < 0 ? none : Access::fetch(tensors.pooled, spot(pixels_[i]));
+      chosen[i] = pixels_[i] < 0 ? none : Access::fetch(tensors.taps, spot(pixels_[i]));
     }
     const auto gather = [](auto sum, auto gradient, auto a, auto b) { return a == b ? sum + gradient : sum; };
-    Vector sum = Access::splat(0);
-    for (int i = 0; i < reach * reach; ++i) {
-      if (taps[i] < 0) continue;
+    auto sum = Access::splat(0);
+    for (int i = 0; i < kWindows; ++i) {
+      if (pixels_[i] < 0) continue;
       sum = Access::lanewise(gather, sum, Access::widen(gradients[i]), Access::widen(chosen[i]),
-                             Access::splat(taps[i]));
+                             Access::splat(taps_[i]));
     }
-    Access::put(this->image, spot((n * s.height + h) * s.width + w), sum);
+    Access::put(tensors.image, spot(written_), sum);
   }
+
+ private:
+  static constexpr int kReach = (window + kPoolStride - 1) / kPoolStride, kWindows = kReach * kReach;
+  int written_, pixels_[kWindows];  // the latter are negative where no window is
+  typename Access::S taps_[kWindows];
 };
 
 struct PoolArguments {

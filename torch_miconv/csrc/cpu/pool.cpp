@@ -15,17 +15,21 @@ struct RowWalk {
     using Job = JobOver<Access, window>;
     const View& written = Job::kWritesPooled ? pool.pooled : pool.image;
     return [pool, height = int(written.size[3]), width = int(written.size[4])](const Call& call) {
-      const int channels = pool.shape.channels;
-      const int64_t grain = ceil_div(kGrainElements, width * channels);
-      call.parallel_for(pool.shape.batch * height, grain, [&](int begin, int end) {
-        const Job job{pool.bind<T>(call)};
-        for (int row = begin; row < end; ++row)
-          for (int column = 0; column < width; ++column)
-            for (int first = 0; first < channels; first += Access::kLanes)
-              job(row / height, row % height, column, [=](int64_t pixel) {
-                return typename Access::Spot{pixel * channels + first,
-                                             std::min(Access::kLanes, channels - first), kAheadElements};
+      const int64_t grain = ceil_div(kGrainElements, width * pool.shape.channels);
+      call.parallel_for(pool.shape.batch * height, grain, [=, &call](int begin, int end) {
+        const PoolTensors<T> tensors = pool.bind<T>(call);
+        const int channels = tensors.shape.channels;
+        for (int row = begin; row < end; ++row) {
+          for (int n = row / height, h = row % height, w = 0; w < width; ++w) {
+            const Job job(tensors.shape, n, h, w);
+            for (int first = 0; first < channels; first += Access::kLanes) {
+              const int lanes = std::min(Access::kLanes, channels - first);
+              job(tensors, [=](int64_t pixel) {
+                return typename Access::Spot{pixel * channels + first, lanes, kAheadElements};
               });
+            }
+          }
+        }
       });
     };
   }

@@ -8,21 +8,22 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class Job>
+template <class T>
 struct Parameters {
-  Job job;
+  PoolTensors<T> tensors;
   Divisor vectors, width, height;
   int count;
 };
 
-template <class Job>
-__global__ void __launch_bounds__(kThreads) max_pool_kernel(const Parameters<Job> given) {
+template <class Job, class T>
+__global__ void __launch_bounds__(kThreads) max_pool_kernel(const Parameters<T> given) {
   await_previous_kernel();
   int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= given.count) return;
   const int vector = given.vectors.peel(index), column = given.width.peel(index),
             row = given.height.peel(index);
-  given.job(index, row, column, [&](int pixel) { return pixel * given.vectors.value + vector; });
+  const Job job(given.tensors.shape, index, row, column);
+  job(given.tensors, [&](int pixel) { return pixel * given.vectors.value + vector; });
 }
 
 struct VectorWalk {
@@ -34,8 +35,8 @@ struct VectorWalk {
     const Divisor vectors(written.size[1] / Access::kLanes), width(written.size[4]), height(written.size[3]);
     const int count = int(written.numel() / Access::kLanes);
     return [=](const Call& call) {
-      launch(call, max_pool_kernel<Job>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)},
-             Parameters<Job>{{pool.bind<T>(call)}, vectors, width, height, count});
+      launch(call, max_pool_kernel<Job, T>, {dim3(ceil_div(count, kThreads)), dim3(kThreads)},
+             Parameters<T>{pool.bind<T>(call), vectors, width, height, count});
     };
   }
 };
