@@ -1,8 +1,9 @@
 """Times whole models against stock PyTorch. Each figure is the fastest stock route's time over the route's.
 
 Times are wall clock, and the routes take turns. Stock runs with cudnn.benchmark on and, when compiled for
-inference, with freezing; ours with the heuristic. Each route's results are first compared with those in a
-wider dtype. Training is forward and backward, under autocast if the dtype has 16 bits.
+inference, with freezing; ours with the heuristic and no stored tuning. Each route's results are first
+compared with those in a wider dtype. Training is forward and backward, under autocast if the dtype has 16
+bits.
 """
 
 import argparse
@@ -23,6 +24,11 @@ from torch.profiler import ProfilerActivity, profile
 import torch_miconv as mc
 from torch_miconv import text
 from torch_miconv.accuracy import error_bound, relative_error
+from torch_miconv.cli import zoo
+from torch_miconv.cli.common import UsageError, add_device, open_device, positive
+from torch_miconv.selection import database
+from torch_miconv.selection.options import default_solvers
+from torch_miconv.torch_state import tensors_in
 
 STOCK = ("eager", "compiled", "onnxruntime")
 OURS = ("converted", "fused", "frozen", "tuned", "fused-compiled", "backend")
@@ -38,16 +44,6 @@ class Route(NamedTuple):
     name: str
     step: Step
     errors: list[float]  # of the output and, in training, of the gradients
-
-
-def load(name: str) -> nn.Module:
-    import torchvision
-
-    if name in torchvision.models.list_models(torchvision.models):
-        return torchvision.models.get_model(name)
-    import timm
-
-    return timm.create_model(name.removeprefix("timm/"))
 
 
 def condition(model: nn.Module, x: Tensor) -> None:
@@ -100,21 +96,24 @@ def rewritten(name: str, model: nn.Module, x: Tensor, train: bool) -> Callable[[
 def make_step(
     model: Callable[[Tensor], Tensor], x: Tensor, train: bool, autocast: torch.dtype | None
 ) -> Step:
+    def first_output() -> Tensor:
+        y = model(x)
+        return y if isinstance(y, Tensor) else next(iter(tensors_in(y)))
+
     def infer() -> Tensor:
         with torch.no_grad():
-            return model(x)
+            return first_output()
 
     def forward_and_backward() -> Tensor:
         for parameter in parameters:
             parameter.grad = None
         with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-            y = model(x)
-            loss = nn.functional.cross_entropy(y, labels)
+            y = first_output()
+            loss = nn.functional.cross_entropy(y, torch.zeros_like(y[:, 0], dtype=torch.int64))
         loss.backward()
         return y
 
     parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
-    labels = torch.arange(len(x), device=x.device) % 2
     return forward_and_backward if train else infer
 
 
@@ -129,11 +128,10 @@ def results(step: Step, model: nn.Module, train: bool) -> list[Tensor]:
 def prepare(arguments: argparse.Namespace) -> list[Route]:
     train, device = arguments.train, arguments.device
     dtype = getattr(torch, arguments.dtype.replace("tf32", "float32"))
-    layout = torch.channels_last if arguments.layout == "channels_last" else torch.contiguous_format
-    torch.manual_seed(0)
-    with device:
-        original = load(arguments.model).to(memory_format=layout)
-    x = torch.randn(max(arguments.batch, 2), 3, arguments.size, arguments.size, device=device)
+    channels_last = torch.channels_last if len(arguments.shape) == 3 else torch.channels_last_3d
+    layout = channels_last if arguments.layout == "channels_last" else torch.contiguous_format
+    original = arguments.network.model.to(device, memory_format=layout)
+    x = torch.randn(max(arguments.batch, 2), *arguments.shape, device=device)
     torch.backends.cudnn.allow_tf32 = False
     condition(original, x)
     x = x[: arguments.batch].contiguous(memory_format=layout)
@@ -161,7 +159,7 @@ def prepare(arguments: argparse.Namespace) -> list[Route]:
 
 
 def with_options(step: Step, name: str) -> Step:
-    solvers = [solver for solver in mc.solver_names() if solver != "torch"]
+    solvers = default_solvers()
 
     def ours() -> Tensor:
         with mc.options(solvers=solvers, find="search" if name == "tuned" else "heuristic"):
@@ -227,28 +225,31 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("model", help="a torchvision or timm name; timm/NAME where both have it")
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add_device(parser)
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
     add("--layout", choices=("channels_last", "nchw"), default="channels_last")
-    add("--batch", type=int, help="default: 128 on a GPU, 8 on the CPU")
-    add("--size", type=int, default=224, help="of the square images")
+    add("--batch", type=positive, help="default: 128 on a GPU, 8 on the CPU")
+    add("--size", type=positive, help="of the square images (default: the model's own)")
     add("--train", action="store_true")
     add(
         "--routes", nargs="+", choices=STOCK + OURS, help="default: the stock ones, fused, frozen and backend"
     )
     add("--profile", type=int, nargs="?", const=20, metavar="ROWS", help="print our routes' time per kernel")
     arguments = parser.parse_args()
+    torch.manual_seed(0)
+    try:
+        arguments.device, arguments.network = open_device(arguments.device), zoo.load(arguments.model)
+    except UsageError as error:
+        parser.error(str(error))
+    shape = arguments.network.sample_shape
+    arguments.shape = (*shape[:-2], arguments.size, arguments.size) if arguments.size else shape
     cpu = arguments.device.type == "cpu"
     arguments.dtype = arguments.dtype or ("float32" if cpu else "bfloat16")
-    arguments.batch = (8 if cpu else 128) if arguments.batch is None else arguments.batch
+    arguments.batch = arguments.batch or (8 if cpu else 128)
     unfit = set(INFERENCE_ONLY if arguments.train else ())
     unfit.update(() if cpu and arguments.dtype == "float32" else ["onnxruntime"])
     if unfit.intersection(arguments.routes or ()):
         parser.error("frozen is for inference, and onnxruntime for float32 inference on the CPU")
-    if min(arguments.batch, arguments.size) < 1:
-        parser.error("--batch and --size must be positive")
-    if not cpu and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU")
     if cpu and arguments.dtype == "tf32":
         parser.error("tf32 needs a GPU")
     chosen = arguments.routes or [
@@ -261,8 +262,6 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     arguments = parse()
     device, dtype = arguments.device, getattr(torch, arguments.dtype.replace("tf32", "float32"))
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
     routes = prepare(arguments)
     times = median_times(routes, device)
     fastest = min(seconds for route, seconds in zip(routes, times, strict=True) if route.name in STOCK)
@@ -281,7 +280,7 @@ def main() -> int:
     )
     print(
         f"{arguments.model} {'training' if arguments.train else 'inference'}, batch {arguments.batch}, "
-        f"{arguments.size}x{arguments.size}, {arguments.dtype}, {arguments.layout}; "
+        f"{'x'.join(map(str, arguments.shape))}, {arguments.dtype}, {arguments.layout}; "
         f"{where}, torch {torch.__version__}"
     )
     print(ceilings(device, dtype), text.table(rows), sep="\n")
@@ -292,4 +291,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with database.ignored():
+        sys.exit(main())

@@ -8,13 +8,14 @@ import pickle
 import pytest
 import torch
 from networks import FAMILIES, assert_same_state, is_fused, lively, operators, train_step
-from reference import assert_close
+from reference import assert_close, reference
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import torch_miconv as mc
-from torch_miconv.rewrite import fusing
+from torch_miconv.rewrite import fusing, lowering
+from torch_miconv.selection import dispatch
 
 
 class Block(nn.Module):
@@ -37,6 +38,9 @@ def assert_alike(model, stock, x):
     for training in (True, False):
         assert_close(train_step(model.train(training), x), train_step(stock.train(training), x), 1e-10)
         assert_same_state(model, stock, 1e-10)
+    with torch.no_grad():
+        for _ in range(3):  # by the third call each chain repeats its launch
+            assert_close(model(x), stock(x), 1e-10)
 
 
 def test_the_model_keeps_its_identity():
@@ -253,6 +257,49 @@ def test_functions_fuse_as_modules_do(device):
     model, x = mc.fuse(copy.deepcopy(stock)), torch.randn(2, 4, 6, device=device, dtype=torch.float64)
     assert_alike(model, stock, x)
     assert "fused: conv + batch norm + gelu_tanh + add" in mc.report(model)
+
+
+def misaligned(x):
+    return x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_a_repeated_launch_is_taken_only_for_tensors_like_the_last(device, freeze, monkeypatch):
+    stock, x = lively(Block()).to(device).eval(), torch.randn(2, 4, 6, 6, device=device)
+    model, checked = mc.fuse(copy.deepcopy(stock), freeze), []
+    monkeypatch.setattr(
+        lowering, "run_chain", lambda *a, run=lowering.run_chain: checked.append(1) or run(*a)
+    )
+    for other in (x[:1], x.mT, x[..., :4], misaligned(x), torch._neg_view(x), x[:0], x[:1].expand_as(x)):
+        for _ in range(3):
+            checked.clear()
+            assert_close(model(x), reference(stock, x))
+        assert not checked
+        for _ in range(3):
+            assert_close(model(other), reference(stock, other))
+    for other in (x.mT, x[:1], x.double(), x.cos()):
+        for given in (x, x, x, other, other, other):
+            y, expected = model(x, shortcut=given), stock(x, shortcut=given)
+            assert y.dtype == expected.dtype
+            assert_close(y, expected, 1e-5)
+
+
+@torch.no_grad()
+def test_a_repeated_launch_follows_the_settings(device):
+    model, x = mc.fuse(Block().to(device).eval()), torch.randn(2, 4, 6, 6, device=device)
+    assert [model(x).dtype for _ in range(3)] == [torch.float32] * 3
+    with mc.options(solvers=["naive"]):
+        assert operators(model, x).count("miconv::naive.forward") == 2
+    with dispatch.watch() as selections:
+        model(x)
+    assert len(selections) == 2
+    with torch.autocast(device, torch.bfloat16):
+        assert model.stem(x).dtype == model(x, shortcut=x.bfloat16()).dtype == torch.bfloat16
+    model(x), model(x), model(x)
+    model.norm.running_mean.data = torch.zeros(3, device=device)
+    with pytest.raises(RuntimeError, match="expected mean to hold 4"):
+        model(x)
 
 
 @torch.no_grad()

@@ -35,6 +35,13 @@ def lowering_for_compiler(tensor: torch.Tensor) -> bool:
     return compiling and isinstance(tensor, FunctionalTensor)
 
 
+def layout_check(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
+    """A native test that others have the same types, devices, dtypes, dispatch keys, sizes and strides."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
 def constant_under_dynamo(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

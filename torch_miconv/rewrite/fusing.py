@@ -14,6 +14,7 @@ from torch_miconv.fusion import FusedConv
 from torch_miconv.rewrite.classes import class_of, derived_class, set_class
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.plan import Plan, make_plan
+from torch_miconv.rewrite.shortcut import autocast_state
 from torch_miconv.rewrite.survey import holds_layers, trace_with_tensors
 from torch_miconv.rewrite.tracer import trace
 from torch_miconv.rewrite.values import NeedsArguments
@@ -72,8 +73,8 @@ class Plans:
 
     def __init__(self, freeze: Freeze) -> None:
         self.freeze = freeze
-        self.live: list[Plan] = []
-        self.frozen: list[Plan] = []
+        self.general: list[Plan] = []
+        self.inference: list[Plan] = []
         self.misses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -81,42 +82,36 @@ class Plans:
 
     def thaw(self) -> None:
         self.freeze.active = False
-        self.frozen = []
+        self.inference = [plan for plan in self.inference if not vars(plan)["frozen"]]
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        frozen = self.freeze.active and _may_use_frozen()
-        plans = self.frozen if frozen else self.live
-        for plan in plans:
+        watched = torch.compiler.is_compiling() or torch_state.recording() or torch_state.under_transform()
+        inference = not (watched or torch.is_grad_enabled())
+        for plan in self.inference if inference else self.general:
             if (outcome := plan(module, args, kwargs)) is not None:
                 return outcome
         if self.freeze.active and any(each.training for each in module.modules()):  # statistics may move
             self.thaw()
-            frozen, plans = False, self.live
+        if self.freeze.active and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            inference = False  # folded now, the weights would hold nothing until the graph is replayed
+        plans = self.inference if inference else self.general
         self.misses += 1
         if len(plans) >= KEPT_PLANS and self.misses % MISSES_PER_TRACE:
             return ()
-        if frozen and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            frozen, plans = False, self.live  # folded now, the weights would hold nothing until a replay
-        plan = _hidden_from_dynamo(_plan)(module, args, kwargs, frozen)
+        plan = _hidden_from_dynamo(self._make)(module, args, kwargs, inference)
         plans[:] = [plan, *plans[: KEPT_PLANS - 1]]
         return plan(module, args, kwargs) or ()
 
-
-def _may_use_frozen() -> bool:
-    watched = torch.compiler.is_compiling() or torch_state.recording() or torch_state.under_transform()
-    return not (watched or torch.is_grad_enabled())
-
-
-def _plan(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], frozen: bool) -> Plan:
-    result = trace(module, args, kwargs)
-    if frozen:
-        result.guards.equal(f"{result.guards.name(_autocast_state)}()", _autocast_state())
-    return make_plan(type(module).__name__, result, frozen)
-
-
-def _autocast_state() -> tuple[torch.dtype | None, ...]:
-    kinds = ("cpu", "cuda")
-    return tuple(torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds)
+    def _make(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool
+    ) -> Plan:
+        result = trace(module, args, kwargs)
+        if frozen := inference and self.freeze.active:
+            result.guards.equal(f"{result.guards.name(self.freeze)}.active", True)
+            result.guards.equal(f"{result.guards.name(autocast_state)}()", autocast_state())
+        plan = make_plan(type(module).__name__, result, inference, frozen)
+        vars(plan)["frozen"] = frozen
+        return plan
 
 
 def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:

@@ -11,6 +11,7 @@ from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
 from torch_miconv.rewrite.lowering import fork, lower, lower_pooling
 from torch_miconv.rewrite.matcher import find_chains
+from torch_miconv.rewrite.shortcut import add_shortcuts
 from torch_miconv.rewrite.tracer import Trace
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
@@ -18,7 +19,8 @@ from torch_miconv.rewrite.tracer import Trace
 Plan = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
 
 
-def make_plan(name: str, trace: Trace, freeze: bool = False) -> Plan:
+def make_plan(name: str, trace: Trace, inference: bool = False, freeze: bool = False) -> Plan:
+    """A plan for `inference` may run only with gradients off and nothing tracing or transforming."""
     guards, graph = trace.guards, trace.graph
     body, inputs = ["return ()"], {}
     if graph is not None:
@@ -27,8 +29,11 @@ def make_plan(name: str, trace: Trace, freeze: bool = False) -> Plan:
             if freeze:
                 fold(match, trace.state, guards)
             lower(match)
-        for match in () if freeze else matches:
-            fork(match.nodes[-1])
+        if inference:
+            add_shortcuts(graph, guards.namespace)
+        else:
+            for match in matches:
+                fork(match.nodes[-1])
         lower_pooling(graph)
         body = list(_statements(graph, guards))
         inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}

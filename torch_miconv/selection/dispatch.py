@@ -17,7 +17,7 @@ from torch_miconv.program import Launch
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.command_log import log_command
-from torch_miconv.selection.options import Options
+from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers.base import Packing
 
 CACHED_LAUNCHES = 4096
@@ -31,6 +31,7 @@ class Selection(NamedTuple):
 
 
 _watchers: dict[object, list[Selection]] = {}
+_epoch = object()
 
 
 def launch_for(
@@ -111,7 +112,16 @@ def _prepare(
     return (frozen and solver.packing(problem, config)) or solver.prepare(problem, config)
 
 
-forget_launches = _prepare.cache_clear
+def forget_launches() -> None:
+    global _epoch
+    _prepare.cache_clear()
+    _epoch = object()
+
+
+def ambient() -> Hashable:
+    """For a caller that keeps a launch: it stands for as long as this stays equal and the tensors alike."""
+    settings = (torch_state.tf32_allowed(), torch_state.cudnn_benchmark(), torch_state.deterministic())
+    return _epoch, current_options(), torch.get_num_threads(), settings
 
 
 @contextlib.contextmanager
