@@ -227,8 +227,10 @@ Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm>)) {
 
 template <class Tile>
 void add_variant(Kernels& kernels, const char* name) {
-  using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient<T>, Gather<T>>;
-  if constexpr (sizeof(S) == 4 || Tile::kSquaresM * Tile::kSquaresN == 1)
+  constexpr bool kSmall = Tile::kSquaresM * Tile::kSquaresN == 1;
+  using Offset = std::conditional_t<kSmall, int64_t, uint32_t>;
+  using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient<T, Offset>, Gather<T, Offset>>;
+  if constexpr (sizeof(S) == 4 || kSmall)
     kernels[name] = [](const Arguments& arguments) { return prepare(arguments, igemm_tiled<Gemm, Tile>); };
 }
 

@@ -46,14 +46,14 @@ Step step_for(const Job& prepared, void (*kernel)(Job), Grid grid) {
   };
 }
 
-// To channels-last. A thread transposes, in registers, 16 bytes of channels by kRun pixels that are
-// adjacent in the source. `lanes` neighbouring threads take neighbouring channels.
+// To channels-last, or with kUndo from it. A thread transposes, in registers, 16 bytes of channels by kRun
+// pixels that are adjacent in the loose tensor. `lanes` neighbouring threads take neighbouring channels.
 struct Transpose : Pair {
   using Pair::Pair;
   Divisor lanes, channel_blocks;
 };
 
-template <class Bits, int kRun>
+template <class Bits, bool kUndo, int kRun>
 __global__ void __launch_bounds__(kThreads) repack_channels_last(const Transpose job) {
   constexpr int kChannels = 16 / sizeof(Bits);
   int thread = threadIdx.x, block = blockIdx.x, at[3];
@@ -62,22 +62,28 @@ __global__ void __launch_bounds__(kThreads) repack_channels_last(const Transpose
   await_previous_kernel();
   if (pixel >= job.pixels || channels <= 0) return;
   const int n = job.locate(pixel, at);
-  const Bits* from = static_cast<const Bits*>(job.loose_data) + job.loose_offset(n, c, at);
+  Bits* loose = static_cast<Bits*>(job.loose_data) + job.loose_offset(n, c, at);
+  Bits* packed = static_cast<Bits*>(job.packed_data) + pixel * job.packed.stride[4] + c;
   Pack<Bits, kRun> runs[kChannels];
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i)  // past the last channel it repeats that one, which nothing reads
-    runs[i] = *reinterpret_cast<const Pack<Bits, kRun>*>(from + min(i, channels - 1) * job.loose.stride[1]);
+  for (int i = 0; i < kChannels && !kUndo;
+       ++i)  // past the last channel it repeats that one, which nothing reads
+    runs[i] = Pack<Bits, kRun>::of(loose + min(i, channels - 1) * job.loose.stride[1]);
 #pragma unroll
   for (int j = 0; j < kRun; ++j) {
-    Pack<Bits, kChannels> out;
+    auto& stored = Pack<Bits, kChannels>::of(packed + j * job.packed.stride[4]);
+    Pack<Bits, kChannels> vector;
+    if (kUndo) vector = stored;
 #pragma unroll
-    for (int i = 0; i < kChannels; ++i) out.at[i] = runs[i].at[j];
-    *reinterpret_cast<decltype(out)*>(static_cast<Bits*>(job.packed_data) +
-                                      (pixel + j) * job.packed.stride[4] + c) = out;
+    for (int i = 0; i < kChannels; ++i) kUndo ? runs[i].at[j] = vector.at[i] : vector.at[i] = runs[i].at[j];
+    if (!kUndo) stored = vector;
   }
+#pragma unroll
+  for (int i = 0; i < kChannels && kUndo; ++i)
+    if (i < channels) Pack<Bits, kRun>::of(loose + i * job.loose.stride[1]) = runs[i];
 }
 
-template <class Bits>
+template <class Bits, bool kUndo>
 Step channels_last(const Arguments& arguments) {
   Transpose job(arguments);
   const int run = int(arguments.integer("run")), lanes = int(arguments.integer("lanes"));
@@ -86,9 +92,9 @@ Step channels_last(const Arguments& arguments) {
   const Grid grid{dim3(ceil_div(job.pixels, kThreads / lanes * run) * job.channel_blocks.value),
                   dim3(kThreads)};
   return step_for(job,
-                  run == 1   ? repack_channels_last<Bits, 1>
-                  : run == 4 ? repack_channels_last<Bits, 4>
-                             : repack_channels_last<Bits, 16 / sizeof(Bits)>,
+                  run == 1   ? repack_channels_last<Bits, kUndo, 1>
+                  : run == 4 ? repack_channels_last<Bits, kUndo, 4>
+                             : repack_channels_last<Bits, kUndo, 16 / sizeof(Bits)>,
                   grid);
 }
 
@@ -193,7 +199,8 @@ Step diagonal(const Arguments& arguments) {
 template <class Bits>
 void add_kernels(Kernels& kernels) {
   const std::string bits = std::to_string(8 * sizeof(Bits));
-  kernels["repack_channels_last_" + bits] = channels_last<Bits>;
+  kernels["repack_to_channels_last_" + bits] = channels_last<Bits, false>;
+  kernels["repack_from_channels_last_" + bits] = channels_last<Bits, true>;
   kernels["repack_fold_" + bits] = fold<Bits, false>;
   kernels["repack_unfold_" + bits] = fold<Bits, true>;
   kernels["repack_to_diagonal_" + bits] = diagonal<Bits, false>;

@@ -4,7 +4,7 @@ from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.sm90.gemm import Gemm
+from torch_miconv.solvers.gpu.sm90.gemm import BAND, Gemm
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, readable, window_refusal
 
 _MERGED_CHANNELS = 64  # the narrowest tile
@@ -47,7 +47,9 @@ class Grouped(HopperSolver):
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return Gemm(problem.direction, merged, first, readable(program, problem, operands.y), w)
         repack.repack(program, problem.device, "to_diagonal", operands.w, w, group_k=g.k // g.groups)
-        return Gemm(problem.direction, merged, first, w, operands.result)
+        narrow = g.c == g.k and BAND % (g.c // g.groups) == 0 and g.c // merged.groups <= _MERGED_CHANNELS
+        banded = narrow and problem.dtype.itemsize == 2
+        return Gemm(problem.direction, merged, first, w, operands.result, banded=banded)
 
     def restore_weights(self, program: Program, operands: Operands, problem: Problem, lowered: View) -> None:
         g = problem.geometry

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,6 +70,11 @@ def _whole_runs(view: View, axis: int, channels: int) -> bool:
     return view.strides[axis] == 1 and channels % _RUN == 0 and repack.strides_divide(view, others, _RUN)
 
 
+def _needs_64_bit_offsets(problem: Problem) -> bool:
+    operands = zip(problem.shapes, (problem.first_strides, problem.second_strides), strict=False)
+    return any(sum(map(operator.mul, sizes, strides)) >= 2**32 for sizes, strides in operands)
+
+
 class IgemmTiled(GpuSolver[TiledConfig]):
     name = "igemm_tiled"
 
@@ -84,9 +90,10 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         steps, cores, wide = ceil_div(gemm_k, _DEPTH), problem.device.cores, problem.dtype == torch.float64
         partial_bytes = math.prod(problem.shapes[2]) * accumulator_dtype(problem.dtype).itemsize
         most_splits = max(min(steps // _LEAST_STEPS_PER_SPLIT, common.PARTIAL_SUMS_BYTES // partial_bytes), 1)
+        huge = _needs_64_bit_offsets(problem)
         memory, found = common.memory_seconds(problem), {}
         for tile_m, tile_n, squares_m, squares_n in extension.variants("gpu/igemm_tiled.def"):
-            if wide and squares_m * squares_n > 1:
+            if (wide or huge) and squares_m * squares_n > 1:
                 continue
             tiles = ceil_div(gemm_m, tile_m) * ceil_div(gemm_n, tile_n) * phases * problem.geometry.groups
             step = (
@@ -105,6 +112,10 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         return found
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: TiledConfig) -> None:
+        with repack.phases_in_channels_last(program, operands, problem):
+            self._emit_gemm(program, operands, problem, config)
+
+    def _emit_gemm(self, program: Program, operands: Operands, problem: Problem, config: TiledConfig) -> None:
         g, sizes, (tile_m, tile_n, splits) = problem.geometry, _Sizes.of(problem), config
         c, k = g.c // g.groups, g.k // g.groups
         backward_data = problem.direction is Direction.BACKWARD_DATA

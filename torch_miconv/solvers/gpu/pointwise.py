@@ -14,17 +14,30 @@ from torch_miconv.solvers.gpu.sm90.solver import gemm_in_place, readable
 _LEAST_PLANE = 48
 
 
+def _subsampled(program: Program, operands: Operands, problem: Problem) -> Gemm:
+    """A strided convolution whose x needs a repack, which then copies only the pixels that are read."""
+    g, x = problem.geometry.in_3d(), operands.x
+    steps = (stride * step for stride, step in zip(x.strides[2:], g.stride, strict=True))
+    x = x._replace(sizes=(*x.sizes[:2], *g.output), strides=(*x.strides[:2], *steps))
+    first, second = readable(program, problem, x), readable(program, problem, operands.second)
+    return Gemm(
+        problem.direction, g._replace(input=g.output, stride=(1, 1, 1)), first, second, operands.result
+    )
+
+
 class HopperPointwise(IgemmSm90):
     name = "pointwise"
 
     def shape_refusal(self, problem: Problem) -> str | None:
         g = problem.geometry
-        if g.taps > 1 or any(g.pad_low):
+        if g.taps > 1 or any(g.pad_low) or max(g.pad_high) > 0:
             return "needs a 1×1 filter and no padding"
         return super().shape_refusal(problem)
 
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
         g = problem.geometry
+        if max(g.stride) > 1 and operands.x is operands.first and not repack.has_aligned_pixels(operands.x):
+            return _subsampled(program, operands, problem)
         backward_weights = problem.direction is Direction.BACKWARD_WEIGHTS
         images = (operands.first, operands.second) if backward_weights else (operands.first,)
         planar = (

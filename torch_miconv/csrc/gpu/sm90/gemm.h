@@ -53,12 +53,14 @@ MICONV_INLINE void transpose_stages(const Job<Gemm, float>& job, Ring ring, int 
   }
 }
 
-// Multiplies the work's steps. `started` runs once the last is under way.
-template <class Tile, bool kAMnMajor, bool kBMnMajor, class Gemm, class Started>
+// Multiplies the work's steps. `started` runs once the last is under way. A banded B is zero but for 16 x 16
+// blocks on its diagonal, so each slice reaches only 16 columns.
+template <class Tile, bool kAMnMajor, bool kBMnMajor, bool kBanded, class Gemm, class Started>
 MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int first_row, bool transposed,
                             typename Tile::Sums& sums, Started started) {
   // A slice is 32 bytes of K: along a K-major line, or across 16 MN-major lines.
-  constexpr int kASlice = kAMnMajor ? 16 * kLineBytes : 32, kBSlice = kBMnMajor ? 16 * kLineBytes : 32;
+  constexpr int kASlice = kAMnMajor ? 16 * kLineBytes : 32,
+                kBSlice = (kBMnMajor || kBanded) * 16 * kLineBytes + (!kBMnMajor || kBanded) * 32;
   const int b_tap_bytes = ring.plan.b_bytes / Gemm::template kProductsPerStep<Tile>;
   const bool releases = threadIdx.x % 32 == 0;
   Barrier in_use{};
@@ -79,9 +81,10 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
             const int a_bytes =
                 (Tile::kTaps > 1 ? gemm.a_shift_bytes(tap) : 0) + m * 64 * kLineBytes + slice * kASlice;
             const int b_bytes = tap * b_tap_bytes + slice * kBSlice;
-            wgmma<typename Tile::T, kAMnMajor, kBMnMajor>(std::integral_constant<int, Tile::kN>(),
-                                                          sums + m * Tile::kN / 2, a + uint32_t(a_bytes) / 16,
-                                                          b + uint32_t(b_bytes) / 16);
+            wgmma<typename Tile::T, kAMnMajor, kBMnMajor>(
+                std::integral_constant<int, kBanded ? 16 : Tile::kN>(),
+                sums + m * Tile::kN / 2 + kBanded * 8 * slice, a + uint32_t(a_bytes) / 16,
+                b + uint32_t(b_bytes) / 16);
           }
       wgmma_commit();
       wgmma_wait<1>();
@@ -123,19 +126,22 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sums[i])::"memory");
     if (Tile::kTeams == 2) sync_threads(1 + team, kConsumerThreads);
-    const auto run = [&](auto a_mn_major, auto b_mn_major) {
-      multiply<Tile, a_mn_major(), b_mn_major()>(gemm, work, ring, first_row, transposed, sums, pass_turn);
+    const auto run = [&](auto a_mn_major, auto b_mn_major, auto banded) {
+      multiply<Tile, a_mn_major(), b_mn_major(), banded()>(gemm, work, ring, first_row, transposed, sums,
+                                                           pass_turn);
     };
     constexpr std::true_type yes;
     constexpr std::false_type no;
     if constexpr (sizeof(typename Tile::T) == 4) {
-      run(no, no);
+      run(no, no, no);
     } else if constexpr (!Gemm::kHasEpilogue) {
-      Tile::kTaps > 1 || gemm.a_mn_major ? run(yes, yes) : run(no, no);
+      Tile::kTaps > 1 || gemm.a_mn_major ? run(yes, yes, no) : run(no, no, no);
+    } else if (Tile::kN == 64 && gemm.banded) {
+      if constexpr (Tile::kN == 64) gemm.b_mn_major ? run(no, yes, yes) : run(no, no, yes);
     } else if (Tile::kTaps == 1 && gemm.a_mn_major) {
-      gemm.b_mn_major ? run(yes, yes) : run(yes, no);
+      gemm.b_mn_major ? run(yes, yes, no) : run(yes, no, no);
     } else {
-      gemm.b_mn_major ? run(no, yes) : run(no, no);
+      gemm.b_mn_major ? run(no, yes, no) : run(no, no, no);
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");

@@ -23,6 +23,7 @@ MICONV_INLINE void wgmma_wait() {
 }
 
 // Operands %0 and %1 are the descriptors, and the sums follow.
+#define MICONV_NAMES_16 "%2,%3,%4,%5,%6,%7,%8,%9"
 #define MICONV_NAMES_64                                      \
   "%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17," \
   "%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
@@ -43,6 +44,7 @@ MICONV_INLINE void wgmma_wait() {
   "%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
 #define MICONV_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MICONV_SIXTEEN(i) MICONV_FOUR(i), MICONV_FOUR(i + 4), MICONV_FOUR(i + 8), MICONV_FOUR(i + 12)
+#define MICONV_SUMS_16 MICONV_FOUR(0), MICONV_FOUR(4)
 #define MICONV_SUMS_64 MICONV_SIXTEEN(0), MICONV_SIXTEEN(16)
 #define MICONV_SUMS_128 MICONV_SUMS_64, MICONV_SIXTEEN(32), MICONV_SIXTEEN(48)
 #define MICONV_SUMS_192 MICONV_SUMS_128, MICONV_SIXTEEN(64), MICONV_SIXTEEN(80)
@@ -67,8 +69,9 @@ MICONV_INLINE void wgmma_wait() {
     }                                                                                             \
   }
 
-// Lane l of warp w holds, in sums[i], row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i
-// % 2.
+// In sums[i], lane l of warp w holds
+// row 16 w + l / 4 + 8 (i / 2 % 2) and column 8 (i / 4) + 2 (l % 4) + i % 2.
+MICONV_WGMMA(16, ", %10, %11")
 MICONV_WGMMA(64, ", %34, %35")
 MICONV_WGMMA(128, ", %66, %67")
 MICONV_WGMMA(192, ", %98, %99")

@@ -18,10 +18,11 @@ struct Place {
   int row, column, group, phase;
 };
 
-template <class T>
+// An `Offset` of 32 bits may wrap on its way, as long as the element that it finally names is in range.
+template <class T, class Offset>
 struct Operand {
   const T* data;
-  int64_t stride[5], run_stride;
+  Offset stride[5], run_stride;
   bool whole_runs;  // whether every run is complete, adjacent and aligned
 
   Operand(const Arguments& arguments, const std::string& name, int run_axis)
@@ -32,14 +33,14 @@ struct Operand {
   }
 
   // The first `count` elements of a run; the rest are zero.
-  MICONV_INLINE Pack<T, kRun> run(int64_t offset, int count) const {
+  MICONV_INLINE Pack<T, kRun> run(Offset offset, int count) const {
     Pack<T, kRun> values = {};
     if (whole_runs) {
       if (count > 0) values = Pack<T, kRun>::of(data + offset);
     } else {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        if (i < count) values.at[i] = data[offset + i * run_stride];
+        if (i < count) values.at[i] = data[Offset(offset + i * run_stride)];
     }
     return values;
   }
@@ -53,14 +54,15 @@ struct Column {
 
 // Forward and backward-data. Rows are the result's pixels and columns its channels; the depth is the taps
 // times the source's channels, padded to whole runs.
-template <class T>
+template <class T, class Offset>
 struct Gather {
   static constexpr bool kHasEpilogue = true;
-  Operand<T> first, second;  // the pixels and the weights
+  Operand<T, Offset> first, second;  // the pixels and the weights
   AxisWalk axes[3];
   Divisor runs_per_tap;
   int batch, summed, made;  // channels of a group in the source and in the result
-  int64_t result_stride[5], column_stride, weight_column_stride, weight_group_stride;
+  int64_t result_stride[5], column_stride;
+  Offset weight_column_stride, weight_group_stride;
 
   explicit Gather(const Arguments& arguments)
       : first(arguments, "first", 1),
@@ -102,48 +104,27 @@ struct Gather {
     static constexpr int kRows = kM / 64, kColumns = (kN + 63) / 64;
 
    public:
-    MICONV_INLINE Loader(const Gather& gemm, const Place& place)
-        : g_(gemm), run_(threadIdx.x % 4), line_(threadIdx.x / 4) {
-      int number = place.phase, origin[3];
-      weights_ = place.group * g_.weight_group_stride + (place.column + line_) * g_.weight_column_stride;
-      columns_left_ = line_ < kN ? g_.made - place.column - line_ : 0;
+    MICONV_INLINE Loader(const Gather& gemm, const Place& place) : g_(gemm), place_(place) {
+      int number = place.phase;
 #pragma unroll
-      for (int i = 2; i >= 0; --i) {
-        const Phase phase = g_.axes[i].peel_phase(number);
-        taps_[i] = phase.taps, origin[i] = phase.origin;
-        weights_ += phase.first_tap * g_.second.stride[2 + i];
-      }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        int row = place.row + line_ + 64 * r;
-        pixels_[r] = int64_t(place.group) * g_.summed * g_.first.run_stride;
-#pragma unroll
-        for (int i = 2; i >= 0; --i) {
-          corner_[r][i] = origin[i] + g_.axes[i].positions.peel(row) * g_.axes[i].position_step;
-          pixels_[r] += corner_[r][i] * g_.first.stride[2 + i];
-        }
-        pixels_[r] += row * g_.first.stride[0];
-        if (row >= g_.batch) corner_[r][0] = g_.axes[0].source_size;
-      }
+      for (int i = 2; i >= 0; --i) phase_[i] = g_.axes[i].peel_phase(number);
     }
 
     MICONV_INLINE int steps() const {
-      return (taps_[0] * taps_[1] * taps_[2] * g_.runs_per_tap.value + 3) / 4;
+      return (phase_[0].taps * phase_[1].taps * phase_[2].taps * g_.runs_per_tap.value + 3) / 4;
     }
 
     MICONV_INLINE void fetch(int step) {
-      int tap = 4 * step + run_;
-      const int channel = kRun * g_.runs_per_tap.peel(tap);
+      int tap = 4 * step + run();
+      const int channel = kRun * g_.runs_per_tap.peel(tap), count = g_.summed - channel;
       if (tap != tap_) enter_tap(tap);
-      const int count = g_.summed - channel;
-      const int64_t pixel = pixel_shift_ + channel * g_.first.run_stride,
-                    weight = weight_shift_ + channel * g_.second.run_stride;
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) a_[r] = g_.first.run(pixels_[r] + pixel, inside_ >> r & 1 ? count : 0);
+      for (int r = 0; r < kRows; ++r)
+        a_[r] = g_.first.run(pixels_[r] + channel * g_.first.run_stride, inside_ >> r & 1 ? count : 0);
 #pragma unroll
       for (int c = 0; c < kColumns; ++c)
-        b_[c] = g_.second.run(weight + 64 * c * g_.weight_column_stride,
-                              inside_ >> kRows && 64 * c < columns_left_ ? count : 0);
+        b_[c] = g_.second.run(weights_ + channel * g_.second.run_stride + 64 * c * g_.weight_column_stride,
+                              inside_ >> (kRows + c) & 1 ? count : 0);
     }
 
     template <class S>
@@ -151,45 +132,65 @@ struct Gather {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) a[kRun * run_ + i][line_ + 64 * r] = widen(a_[r].at[i]);
+        for (int r = 0; r < kRows; ++r) a[kRun * run() + i][line() + 64 * r] = widen(a_[r].at[i]);
 #pragma unroll
         for (int c = 0; c < kColumns; ++c)
-          if (kN >= 64 || line_ < kN) b[kRun * run_ + i][line_ + 64 * c] = widen(b_[c].at[i]);
+          if (kN >= 64 || line() < kN) b[kRun * run() + i][line() + 64 * c] = widen(b_[c].at[i]);
       }
     }
 
    private:
+    static MICONV_INLINE int run() { return threadIdx.x % 4; }
+    static MICONV_INLINE int line() { return threadIdx.x / 4; }
+
+    // Works everything out afresh: registers to keep it in are dearer than the time.
     MICONV_INLINE void enter_tap(int tap) {
       tap_ = tap;
-      const int j[3] = {tap / taps_[2] / taps_[1], tap / taps_[2] % taps_[1], tap % taps_[2]};
-      pixel_shift_ = 0, weight_shift_ = weights_;
-      inside_ = j[0] < taps_[0] ? (2 << kRows) - 1 : 0;
+      int corner[3];
+      weights_ = place_.group * g_.weight_group_stride + (place_.column + line()) * g_.weight_column_stride;
 #pragma unroll
-      for (int i = 0; i < 3; ++i) {
-        const int distance = j[i] * g_.axes[i].source_step;
-        pixel_shift_ += distance * g_.first.stride[2 + i];
-        weight_shift_ += j[i] * g_.axes[i].tap_step * g_.second.stride[2 + i];
-#pragma unroll
-        for (int r = 0; r < kRows; ++r)
-          if (!g_.axes[i].reads(corner_[r][i] + distance)) inside_ &= ~(1 << r);
+      for (int i = 2; i >= 0; --i) {
+        const int j = unsigned(tap) % phase_[i].taps;
+        tap = unsigned(tap) / phase_[i].taps;
+        corner[i] = phase_[i].origin + j * g_.axes[i].source_step;
+        weights_ += (phase_[i].first_tap + j * g_.axes[i].tap_step) * g_.second.stride[2 + i];
       }
+      inside_ = 0;
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        int row = place_.row + line() + 64 * r;
+        bool inside = true;
+        pixels_[r] = place_.group * g_.summed * g_.first.run_stride;
+#pragma unroll
+        for (int i = 2; i >= 0; --i) {
+          const int at = corner[i] + g_.axes[i].positions.peel(row) * g_.axes[i].position_step;
+          inside &= g_.axes[i].reads(at);
+          pixels_[r] += at * g_.first.stride[2 + i];
+        }
+        pixels_[r] += row * g_.first.stride[0];
+        inside_ |= (inside && row < g_.batch) << r;
+      }
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c)
+        inside_ |= (line() < kN && place_.column + line() + 64 * c < g_.made) << (kRows + c);
+      if (tap > 0) inside_ = 0;
     }
 
     const Gather& g_;
-    const int run_, line_;
-    int taps_[3], corner_[kRows][3], columns_left_, tap_ = -1;
-    int inside_;  // a bit for each row whose pixel exists under this tap, then one for the tap itself
-    int64_t pixels_[kRows], weights_, pixel_shift_, weight_shift_;
+    const Place place_;
+    Phase phase_[3];
+    int tap_ = -1, inside_;  // a bit for each row, then each column, that exists under this tap
+    Offset pixels_[kRows], weights_;
     Pack<T, kRun> a_[kRows], b_[kColumns];
   };
 };
 
 // Backward-weights. Rows are y's channels; columns are the taps times x's channels, padded to whole runs; the
 // depth is y's pixels.
-template <class T>
+template <class T, class Offset>
 struct WeightGradient {
   static constexpr bool kHasEpilogue = false;
-  Operand<T> first, second;  // x and y
+  Operand<T, Offset> first, second;  // x and y
   AxisWalk axes[3];
   Divisor runs_per_tap, filter[3];
   int batch, k, c, pixels;  // channels are per group
@@ -255,7 +256,7 @@ struct WeightGradient {
 
     MICONV_INLINE void fetch(int step) {
       int n = kDepth * step + pixel_, corner[3];
-      int64_t x = 0, y = y_;
+      Offset x = 0, y = y_;
 #pragma unroll
       for (int i = 2; i >= 0; --i) {
         const int at = g_.axes[i].positions.peel(n);
@@ -293,7 +294,7 @@ struct WeightGradient {
     const WeightGradient& g_;
     const int pixel_, line_;
     int rows_left_, count_[kColumns], distance_[kColumns][3];
-    int64_t y_, x_[kColumns];
+    Offset y_, x_[kColumns];
     Pack<T, kRun> a_[kRows], b_[kColumns];
   };
 };

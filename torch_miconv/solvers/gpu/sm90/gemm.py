@@ -19,6 +19,7 @@ from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
+BAND = 16
 SOURCE = "gpu/igemm_sm90.cu"
 # The approximate exponential and division err far less than a TF32 or 16-bit product.
 FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=2")
@@ -48,13 +49,22 @@ def windows_of(direction: Direction, g: Geometry) -> list[Window]:
 class Gemm:
     """Over operands that the copy engine can read: with aligned pixels or, if `planar`, aligned planes.
 
-    `g` is 3-D. In a planar GEMM each image's pixels are padded to whole lines.
+    `g` is 3-D. In a planar GEMM each image's pixels are padded to whole lines. In a banded one each group
+    has at most 64 channels of 16 bits, and its weights are zero but for BAND × BAND blocks on the diagonal.
     """
 
     def __init__(
-        self, direction: Direction, g: Geometry, first: View, second: View, result: View, planar: bool = False
+        self,
+        direction: Direction,
+        g: Geometry,
+        first: View,
+        second: View,
+        result: View,
+        planar: bool = False,
+        banded: bool = False,
     ) -> None:
         self.g, self.first, self.second, self.result, self.planar = g, first, second, result, planar
+        self.banded = banded
         self.backward_data = direction is Direction.BACKWARD_DATA
         self.backward_weights = direction is Direction.BACKWARD_WEIGHTS
         self.line = tensor_map.LINE_BYTES // result.dtype.itemsize
@@ -193,6 +203,7 @@ class Gemm:
             "summed": self.summed,
             "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
             "even_rows": self.positions(1) if even else 0,
+            "banded": self.banded,
             "transposed": self.backward_data,
             "storing": self._storing(
                 self.made, Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS

@@ -62,7 +62,9 @@ class HopperSolver(GpuSolver[GemmConfig]):
 
     def estimate(self, problem: Problem) -> dict[GemmConfig, float]:
         program = Program()
-        gemm = self.lower(program, Operands(program, problem), problem)
+        operands = Operands(program, problem)
+        with repack.phases_in_channels_last(program, operands, problem):
+            gemm = self.lower(program, operands, problem)
         repacking = (
             len(program.steps) * common.LAUNCH_SECONDS
             + 2 * program.workspace_bytes / common.MEMORY_BYTES_PER_SECOND
@@ -71,8 +73,9 @@ class HopperSolver(GpuSolver[GemmConfig]):
         return {config: seconds + repacking for config, seconds in found.items()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
-        gemm = self.lower(program, operands, problem)
-        gemm.emit(program, operands, problem, config)
+        with repack.phases_in_channels_last(program, operands, problem):
+            gemm = self.lower(program, operands, problem)
+            gemm.emit(program, operands, problem, config)
         if gemm.result is not operands.result:
             self.restore_weights(program, operands, problem, gemm.result)
 
