@@ -1,6 +1,6 @@
 """The convolutions of torch.nn.functional, with the same arguments."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -135,9 +135,10 @@ def _indirect(
     output_padding: PerAxis | None,
 ) -> Tensor:
     """A call that is being traced or transformed, or whose tensors the kernels cannot read as they are."""
-    tensors = (input, weight, bias)
+    tensors: tuple[Any, ...] = (input, weight, bias)
     if input is not None and weight is not None and ops.takes(*tensors):
         return ops.convolution(axes, *tensors, stride, padding, dilation, groups, output_padding)
+    settings: tuple[Any, ...]
     if output_padding is None:
         name, settings = f"conv{axes}d", (stride, padding, dilation, groups)
     else:
