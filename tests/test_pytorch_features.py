@@ -231,7 +231,7 @@ def test_a_cuda_graph_captures_a_training_step():
 
 
 @needs_gpu
-def test_kernels_run_on_the_current_stream(rewrite):
+def test_kernels_run_on_the_current_cuda_stream(rewrite):
     stock = lively(Block()).cuda()
     model, source = rewrite(copy.deepcopy(stock)), torch.randn(3, 4, 5, 5, device="cuda")
     x = torch.zeros_like(source)
