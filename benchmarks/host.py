@@ -1,14 +1,16 @@
 """Measures what torch_miconv costs besides its kernels: calls, new shapes, import, builds and workspace."""
 
 import argparse
+import contextlib
 import functools
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -17,11 +19,13 @@ from layer_list import describe, read_layers
 
 import torch_miconv as mc
 from torch_miconv import extension, text
+from torch_miconv.cli import zoo
 from torch_miconv.device import Device
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection import dispatch
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import current_options
+from torch_miconv.selection.search import EFFORTS, units_to_time
 
 _IMPORT = "import time, torch; t = time.perf_counter(); import torch_miconv; print(time.perf_counter() - t)"
 _WORKSPACE_ALLOWANCE_BYTES = 64 * 2**20
@@ -82,15 +86,41 @@ def workspace(device: torch.device, dtype: torch.dtype) -> None:
     print(f"largest workspace: {max(shares):.0%} of input + weight + output + 64 MiB ({shares[max(shares)]})")
 
 
-def cold_build(device: torch.device, dtype: torch.dtype) -> None:
-    import torchvision
+def resnet50(batch: int, device: torch.device, dtype: torch.dtype) -> tuple[torch.nn.Module, torch.Tensor]:
+    place = {"device": device, "dtype": dtype, "memory_format": torch.channels_last}
+    return mc.fuse(zoo.load("resnet50").model.to(**place)), torch.randn(batch, 3, 224, 224).to(**place)
 
-    model = mc.fuse(torchvision.models.resnet50().eval().to(device, dtype, memory_format=torch.channels_last))
-    with torch.no_grad(), dispatch.watch() as selections:
-        model(torch.randn(1, 3, 224, 224).to(device, dtype, memory_format=torch.channels_last))
+
+def measuring(device: torch.device, dtype: torch.dtype) -> None:
+    model, x = resnet50(128 if device.type == "cuda" else 8, device, dtype)
+
+    def step() -> None:
+        model(x).sum().backward()
+        model.conv1.weight.grad.sum().item()  # waits for the GPU
+
+    with dispatch.watch() as selections:
+        step()
+    units = (units_to_time(one.problem, one.options, EFFORTS["measure"]) for one in selections)
+    extension.libraries(list(itertools.chain.from_iterable(units)))
+    with empty_cache(), mc.options(find="measure"):
+        first, warm = (text.duration(host_seconds(step, device)) for _ in range(2))
+    print(f'ResNet-50 training step with find="measure", {len(selections)} problems: {first}, then {warm}')
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MICONV_CACHE_DIR=folder):
+        yield
+
+
+def cold_build(device: torch.device, dtype: torch.dtype) -> None:
+    """This comes first, since it builds again whatever the process has loaded."""
+    model, x = resnet50(1, device, dtype)
+    with torch.no_grad():
+        model.eval()(x)
     total = 0.0
-    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, MICONV_CACHE_DIR=empty):
-        for unit in dict.fromkeys(unit for one in selections for unit in one.choice.units(one.problem)):
+    with empty_cache():
+        for unit in extension.loaded_units():
             seconds = host_seconds(functools.partial(extension.build, [unit]), device)
             print(f"cold build of {unit.name}: {text.duration(seconds)}")
             total += seconds
@@ -98,11 +128,12 @@ def cold_build(device: torch.device, dtype: torch.dtype) -> None:
 
 
 PARTS = {
+    "build": cold_build,
     "warm": warm_calls,
     "new": new_shapes,
     "import": import_time,
     "workspace": workspace,
-    "build": cold_build,
+    "measure": measuring,
 }
 
 
@@ -114,8 +145,9 @@ def main() -> None:
     dtype = torch.bfloat16 if arguments.device.type == "cuda" else torch.float32
     print(f"{Device.of(arguments.device)}, torch {torch.__version__}, {dtype}, channels-last")
     with mc.options(find="heuristic"):
-        for part in arguments.only:
-            PARTS[part](arguments.device, dtype)
+        for name, part in PARTS.items():
+            if name in arguments.only:
+                part(arguments.device, dtype)
 
 
 if __name__ == "__main__":

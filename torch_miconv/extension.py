@@ -159,6 +159,10 @@ def libraries(units: list[Unit]) -> list[str]:
     return [_libraries[unit] for unit in units]
 
 
+def loaded_units() -> list[Unit]:
+    return list(_libraries)
+
+
 @functools.cache
 def binding() -> ModuleType:
     spec = importlib.util.spec_from_file_location(BINDING.name, libraries([BINDING])[0])
