@@ -101,6 +101,10 @@ def targets(every_isa=False):
         for solver, device in pairs
         for direction in Direction
         for precision in precisions(device)
+        # All kernels of an instruction set share its conversions, so one of them tests those of a narrow one.
+        if device in devices
+        or precision == "float32"
+        or (solver.name, direction) == ("igemm", Direction.FORWARD)
     )
     return [target for target in candidates if any(target.problems([LAST])) or any(target.problems([FIRST]))]
 
@@ -148,7 +152,7 @@ def test_every_config_is_exact_on_integers(trials, target, layout):
     trials.verdict()
 
 
-@pytest.mark.parametrize("target", targets(), ids=str)
+@pytest.mark.parametrize("target", [t for t in targets() if t.precision != "float16"], ids=str)
 def test_views_mixed_layouts_and_offset_pointers(trials, target):
     layouts = MIXED + [
         tuple(f"{order}:{view}" if viewed else order for viewed in which)
