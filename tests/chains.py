@@ -30,7 +30,7 @@ ACTIVATIONS = {
     "silu": ({}, F.silu),
     "gelu": ({}, F.gelu),
     "gelu_tanh": ({}, lambda x: F.gelu(x, approximate="tanh")),
-    "hardswish": ({}, F.hardswish),
+    "hardswish": ({}, lambda x: x * F.relu6(x + 3) / 6),
     "hardsigmoid": ({}, lambda x: F.relu6(x + 3) / 6),
     "mish": ({}, F.mish),
 }

@@ -10,8 +10,10 @@ from reference import DTYPES, assert_close, in_float64
 from torch import nn
 
 import torch_miconv as mc
+from torch_miconv.fused import function
 from torch_miconv.fused.chain import Chain, ConvSettings, Tensors, nonlinearity_of
 from torch_miconv.fused.function import run_forking_chain
+from torch_miconv.fused.replay import Recorder
 from torch_miconv.fusion import Activation
 
 NORMS = ("none", "inference", "training")
@@ -213,6 +215,48 @@ def test_the_result_may_be_overwritten(device, norm):
     for block in (fused, unfused):
         block(x).mul_(2).square().sum().backward()
     assert_close(fused.conv.weight.grad, unfused.conv.weight.grad)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_only_a_like_call_replays_the_launches(device, norm, monkeypatch):
+    fused, unfused, x, residual = small_block(device, norm, "relu", "before")
+    recorded = []
+    monkeypatch.setattr(function, "Recorder", lambda given: recorded.append(1) or Recorder(given))
+
+    def check(*inputs):
+        recorded.clear()
+        fused.zero_grad()
+        assert_same_step(fused, unfused, *inputs)
+        unfused(*inputs)
+        return len(recorded)
+
+    check(x, residual)
+    assert check(x.cos(), residual.sin()) == 0
+    shifted = x.new_empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()).copy_(x)
+    for others in (
+        (x[:2], residual[:2]),
+        (x.contiguous(), residual),
+        (x, shifted),
+        (shifted, residual),
+        (x,),
+    ):
+        check(*others)
+        check(*others)
+    assert check(x, residual) == 0
+    for block in (fused, unfused):
+        block.conv.weight.requires_grad_(False)
+    check(x, residual)
+    with mc.options(solvers="naive"):
+        assert profiled(lambda: fused(x.requires_grad_(), residual.requires_grad_()))[0][0] == "naive.forward"
+
+
+def test_second_derivatives_under_autocast(device):
+    fused, unfused, x = small_block(device, "none", "tanh")
+    exact = penalty_gradients(in_float64(unfused), x.double(), False)
+    with torch.autocast(device, torch.bfloat16):
+        for ours, expected in zip(penalty_gradients(fused, x, False), exact, strict=True):
+            assert ours.dtype == torch.float32
+            assert_close(ours, expected, 2e-2)
 
 
 def test_parameters_are_read_at_each_call(device):

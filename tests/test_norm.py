@@ -10,6 +10,7 @@ from torch_miconv.device import supported_cpu_isas
 from torch_miconv.fused import passes
 from torch_miconv.fused.block import run_block
 from torch_miconv.fused.chain import Nonlinearity
+from torch_miconv.selection import dispatch
 
 # Shape, and whether it is channels-last.
 WALKS = {
@@ -72,17 +73,17 @@ def test_each_activation(device, mode, dtype):
 
 
 @pytest.mark.parametrize("isa", supported_cpu_isas()[1:])
-def test_narrower_instruction_sets(isa, monkeypatch):
-    launches = (passes.forward_launch, passes.backward_launch)
+def test_narrower_instruction_sets(isa, monkeypatch, request):
+    def forget():
+        passes.forward_launch.cache_clear()
+        passes.backward_launch.cache_clear()
+        dispatch.forget_launches()
+
     monkeypatch.setenv("MICONV_CPU_ISA", isa)
-    try:
-        for launch in launches:
-            launch.cache_clear()
-        for walk in WALKS.values():
-            check("cpu", *walk, torch.float32, "gelu", "before")
-    finally:
-        for launch in launches:
-            launch.cache_clear()
+    forget()
+    request.addfinalizer(forget)
+    for walk in WALKS.values():
+        check("cpu", *walk, torch.float32, "gelu", "before")
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -40,6 +40,13 @@ def has_kernels(input: Tensor) -> bool:
     return (input.is_cpu or input.is_cuda) and input.dtype in FLOAT_DTYPES
 
 
+def autocast_state() -> tuple[torch.dtype | None, ...]:
+    if not torch_state.any_autocast_enabled():
+        return ()
+    cpu = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return cpu, torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which autocast would hand the tensor to a convolution."""
     kind = "cuda" if tensor.is_cuda else tensor.device.type

@@ -84,7 +84,9 @@ class Program:
 
     def output(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes | None = None) -> View:
         """Declare the launch's next output."""
-        self._outputs.append((sizes, dense_strides(sizes) if strides is None else strides, dtype))
+        self._outputs.append(
+            (tuple(sizes), tuple(dense_strides(sizes) if strides is None else strides), dtype)
+        )
         return _view(_FIRST_OUTPUT_SLOT + len(self._outputs) - 1, 0, dtype, sizes, strides)
 
     def scratch(self, dtype: torch.dtype, sizes: Sizes, channels_last: bool = False) -> View:
@@ -136,12 +138,13 @@ class NativeLaunch(NamedTuple):
     def __call__(
         self,
         inputs: tuple[torch.Tensor, ...],
-        scalars: tuple[float, ...] = Scalars(),  # noqa: B008
+        scalars: tuple[float, ...] = Scalars(),
     ) -> list[torch.Tensor]:
         label, _, run, layouts, workspace_bytes = self
         first = inputs[0]
-        outputs = [first.new_empty_strided(sizes, strides, dtype=dtype) for sizes, strides, dtype in layouts]
-        workspace = first.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
+        allocate = torch_state.allocator(first)
+        outputs = [allocate(*layout) for layout in layouts]
+        workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
         index = first.get_device()
         stream = torch_state.current_stream(index) if index >= 0 else 0
         if torch_state.profiling():

@@ -42,6 +42,17 @@ def layout_check(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
+def allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Makes uninitialised tensors beside `like`. Where it can, it skips the dispatcher, as Inductor does."""
+    guards: Any = torch._C._dynamo.guards
+    if not torch._C._is_torch_function_mode_enabled():
+        if like.is_cpu:
+            return guards._empty_strided_cpu
+        if like.get_device() == torch._C._cuda_getDevice():
+            return guards._empty_strided_cuda
+    return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)
+
+
 def constant_under_dynamo(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

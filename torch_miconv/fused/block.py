@@ -67,6 +67,8 @@ def run_block(
             x, padding = nn.functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
         extra = conv.output_padding if conv.transposed else None
         settings = ConvSettings(conv.stride, padding, conv.dilation, conv.groups, extra)
+        if list in map(type, settings):  # assigned after the module was made
+            settings = ConvSettings._make(tuple(v) if isinstance(v, list) else v for v in settings)
     if norm is not None:
         kind, eps = "inference", norm.eps
         scale, shift, mean, variance = norm.weight, norm.bias, norm.running_mean, norm.running_var

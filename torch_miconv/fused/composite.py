@@ -31,7 +31,7 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "hardswish": F.hardswish,
+    "hardswish": lambda x: torch.where(x >= 3, x, x * F.relu6(x + 3) / 6),  # F.hardswish rounds 1/6 on a GPU
     "hardsigmoid": lambda x: F.relu6(x + 3) / 6,  # F.hardsigmoid has no second derivative
     "mish": F.mish,
 }

@@ -13,6 +13,7 @@ from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
 from torch_miconv.fused import passes
 from torch_miconv.fused.chain import Chain, Running, Tensors
 from torch_miconv.fused.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
+from torch_miconv.fused.replay import Launcher
 from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import FLOAT_DTYPES, Direction
@@ -23,7 +24,9 @@ Packed = dict[Hashable, Tensor]
 
 _SCALE = Tensors._fields.index("scale")
 WITH_MOMENTS = Epilogue(statistics=True)
+_PLAIN = Epilogue()
 _WITH_RESIDUAL = Epilogue(add="before")
+_DIRECTLY = Launcher()
 _NOTHING = Evidence()
 
 
@@ -117,6 +120,7 @@ def forward(
     wanted: Wanted | None = None,
     running: Running | None = None,
     packed: Packed | None = None,
+    run: Launcher = _DIRECTLY,
 ) -> Forward:
     """Run a chain whose result is not empty. Nothing is changed but `running`, and that only on success."""
     x, weight = tensors[:2]
@@ -133,7 +137,7 @@ def forward(
         launch = launch_for(
             call.direction, call.geometry, inputs, channels_last, epilogue, call.options, packed
         )
-        return Forward(*launch(inputs, chain.scalars))
+        return Forward(*run(launch, inputs, chain.scalars))
 
     buffers = _buffers(running, shape[1], x.device) if running else ()
     if training:
@@ -143,7 +147,7 @@ def forward(
     else:
         inputs = (x, weight)
         launch = launch_for(call.direction, call.geometry, inputs, channels_last, WITH_MOMENTS, call.options)
-        z, *moments = launch(inputs)
+        z, *moments = run(launch, inputs)
     batch = None
     scalars: tuple[float, ...] = chain.scalars
     if running and buffers:
@@ -155,9 +159,11 @@ def forward(
         batch = Batch(moments[0].shape[0] if moments else 0)
     launch = passes.forward_launch(Frame.of(z, channels_last), epilogue, batch, evidence.mask)
     if batch and batch.cumulative:
+        run.spoil()
         buffers[2].add_(1)
-    outputs = launch((z, *given, *moments, *buffers), scalars)
+    outputs = run(launch, (z, *given, *moments, *buffers), scalars)
     if running and not buffers:
+        run.spoil()
         update_running(running, outputs[-1])
     sums = z if call is not None and evidence.x else None
     return Forward(outputs[0], sums, outputs[1] if evidence.mask else None, outputs[-1] if training else None)
@@ -229,6 +235,7 @@ def tail_backward(
     gradient: Tensor,
     wanted: Wanted,
     channels_last: bool | None = None,
+    run: Launcher = _DIRECTLY,
 ) -> Tensors:
     """The gradients of all but the convolution, given what `kept` left. That of its output stands for x's.
 
@@ -262,20 +269,11 @@ def tail_backward(
             z is not None, result.y is not None, result.mask is not None, chain.norm == "training"
         )
         launch = passes.backward_launch(Frame.of(dy, channels_last), epilogue, evidence, gradients)
-        outputs = iter(launch((*inputs, *given), chain.scalars))
+        outputs = iter(run(launch, (*inputs, *given), chain.scalars))
         dx, t, dbias, dscale, dshift = [next(outputs) if want else None for want in gradients]
     if want_residual and chain.scalars.residual_scale != 1:
         t = (dense(gradient, channels_last) if t is None else t) * chain.scalars.residual_scale
     return Tensors(dx, None, dbias, dscale, dshift, None, None, t)
-
-
-def joined_input_gradient(call: Call, gradient: Tensor, weight: Tensor, joining: Tensor) -> Tensor:
-    """The gradient of a convolution's input, plus another of the same shape and dtype."""
-    direction = Direction.BACKWARD_DATA if call.direction is Direction.FORWARD else Direction.FORWARD
-    inputs = (gradient, weight, dense(joining, call.channels_last))
-    return launch_for(direction, call.geometry, inputs, call.channels_last, _WITH_RESIDUAL, call.options)(
-        inputs
-    )[0]
 
 
 def backward(
@@ -286,19 +284,26 @@ def backward(
     gradient: Tensor,
     wanted: Wanted,
     joining: Tensor | None = None,
+    run: Launcher = _DIRECTLY,
 ) -> Tensors:
     """The wanted gradients, given what `kept` left. With a convolution, `joining` is added to that of x."""
+
+    def convolve(way: Call, *inputs: Tensor) -> Tensor:
+        epilogue = _PLAIN
+        if joining is not None and way.direction is not Direction.BACKWARD_WEIGHTS:
+            inputs, epilogue = (*inputs, dense(joining, way.channels_last)), _WITH_RESIDUAL
+        return run(
+            launch_for(way.direction, way.geometry, inputs, way.channels_last, epilogue, way.options), inputs
+        )[0]
+
     channels_last = None if call is None else call.channels_last
-    dx, dweight, *vectors, dresidual = tail_backward(chain, tensors, result, gradient, wanted, channels_last)
+    dx, dweight, *vectors, dresidual = tail_backward(
+        chain, tensors, result, gradient, wanted, channels_last, run
+    )
     if dx is None:
         dx = gradient
     if call is not None:
-        dz = dx
-        dx, dweight = operand_gradients(
-            call, tensors.x, tensors.weight, dz, (wanted[0] and joining is None, wanted[1])
-        )
-        if joining is not None:
-            dx = joined_input_gradient(call, dz, tensors.weight, joining)
+        dx, dweight = operand_gradients(call, tensors.x, tensors.weight, dx, (wanted[0], wanted[1]), convolve)
     if dresidual is None and wanted[-1]:
         dresidual = gradient
     return Tensors._make((dx if wanted[0] else None, dweight, *vectors, dresidual))

@@ -1,22 +1,37 @@
 """A chain on tensors, differentiable to any order."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_miconv import functional, ops
+from torch_miconv import functional, ops, torch_state
 from torch_miconv.autograd import Call, check_saved, readable
-from torch_miconv.checks import check_call, runs_eagerly
+from torch_miconv.checks import autocast, autocast_dtype, autocast_state, check_call, runs_eagerly
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Packed, Wanted
 from torch_miconv.fused.recorded import recorded_backward
+from torch_miconv.fused.replay import Recorder, Replays, Slots
+from torch_miconv.problem import ALIGNMENT_BYTES
+from torch_miconv.selection import dispatch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_TENSORS = len(Tensors._fields)
+_forwards = Replays()
 
 Result = tuple[Tensor, Tensor | None]  # y, and the batch's statistics as in Forward
+
+
+class _Backward(NamedTuple):
+    """What the backward passes of like calls share."""
+
+    call: Call | None
+    chain: Chain
+    wanted: Wanted
+    replays: Replays
 
 
 def run_forking_chain(
@@ -40,41 +55,94 @@ def run_chain(
 ) -> Result:
     """`packed` is as in `launch_for`, for a frozen weight. `branch` belongs to `run_forking_chain`."""
     x, weight = tensors[:2]
-    if not (runs_eagerly(x, x if conv is None else weight) and _PLAIN_TYPES.issuperset(map(type, tensors))):
+    if not (
+        runs_eagerly(x, x if conv is None else weight)
+        and _PLAIN_TYPES.issuperset(types := tuple(map(type, tensors)))
+    ):
         if ops.takes(*tensors) and (conv is None or x.dim() == weight.dim()):
             return fused_ops.run(conv, chain, tensors, running)
         return _run_unfused(conv, chain, tensors, running)
-    call = None
+    if conv is not None and x.dim() != weight.dim():  # with no batch axis, what follows has other channels
+        x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
+        return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
+    if conv is not None and torch_state.any_autocast_enabled() and (cast := autocast(x)) is not x:
+        tensors, branch = Tensors(cast, *tensors[1:]), None
+        x, types = cast, (type(cast), *types[1:])
+
+    given = (*tensors, *running[:3]) if running else tensors
+    key = (
+        conv,
+        chain,
+        types,
+        running and (running.momentum, running.count is None),
+        x.shape,
+        conv and weight.shape,
+        torch.is_grad_enabled(),
+        autocast_state(),
+        dispatch.ambient(),
+    )
+    aligned = _aligned((x, weight, tensors.residual))
+    if packed is None and aligned and (replay := _forwards.find(key, given)):
+        (y, statistics, *saved), backward = replay.run(given), replay.note
+    else:
+        recorder = Recorder(given)
+        outcome = _forward(conv, chain, tensors, running, packed, recorder)
+        if outcome is None:
+            return _run_in_parts(conv, chain, tensors, running, packed)
+        (y, statistics, *saved), backward = outcome
+        if packed is None and aligned:  # a replay would keep the packed weight alive
+            _forwards.keep(key, recorder, *outcome)
+    if backward is None:
+        return y, statistics
+    if branch and conv is not None and backward.wanted[0]:
+        y, branch[0] = _Forked.apply((backward, y, saved), *tensors)
+        return y, statistics
+    return _Fused.apply((backward, y, saved), *tensors), statistics
+
+
+def _aligned(tensors: Slots) -> bool:
+    addresses = 0
+    for tensor in tensors:
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    return addresses % ALIGNMENT_BYTES == 0
+
+
+def _cast(dtype: torch.dtype, inputs: tuple[Tensor, ...], scalars: Any = ()) -> list[Tensor]:
+    return [inputs[0].detach().to(dtype)]
+
+
+def _forward(
+    conv: ConvSettings | None,
+    chain: Chain,
+    tensors: Tensors,
+    running: Running | None,
+    packed: Packed | None,
+    recorder: Recorder,
+) -> tuple[Slots, _Backward | None] | None:
+    """y, the statistics and what to save; and the backward pass. None if no kernel takes the chain."""
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
+    x, weight, residual, call = tensors.x, tensors.weight, tensors.residual, None
     if conv is not None:
-        if x.dim() != weight.dim():  # with no batch axis, what follows takes another axis for the channels
-            x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
-            return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
-        call, cast_x, cast_weight, _ = check_call(x.dim() - 2, x, weight, None, *conv)
-        if cast_x is not x or cast_weight is not weight:
-            tensors = Tensors(cast_x, cast_weight, *tensors[2:])
-            packed = packed if cast_weight is weight else None
-    x, residual = tensors.x, tensors.residual
+        # The weight is cast outside autograd, which casts a gradient back by itself and so needs no node.
+        if (dtype := autocast_dtype(weight)) != weight.dtype:
+            (weight,) = recorder(functools.partial(_cast, dtype), (weight,))
+            tensors, packed = tensors._replace(weight=weight), None
+        call = check_call(x.dim() - 2, x, weight, None, *conv)[0]
     shape = compute.result_shape(call, x)
-    if 0 in shape or not 2 <= len(shape) <= 5:
-        return _run_unfused(conv, chain, tensors, running)
+    if 0 in shape or not 2 <= len(shape) <= 5 or wanted[5] or wanted[6]:  # given statistics are constants
+        return None
     if residual is not None and (residual.shape != shape or residual.dtype != x.dtype):
         _check_broadcast(residual, shape, x.device)
-        head = chain._replace(add=None, activation="identity")
-        y, statistics = run_chain(conv, head, tensors._replace(residual=None), running, packed)
-        return composite.add_and_activate(chain, y, residual), statistics
-    if torch.is_grad_enabled():
-        wanted = [tensor is not None and tensor.requires_grad for tensor in tensors]
-        if wanted[5] or wanted[6]:  # the kernels treat given statistics as constants
-            return _run_unfused(conv, chain, tensors, running)
-        if True in wanted:
-            result = compute.forward(call, chain, tensors, wanted, running)
-            run = (call, chain, wanted, result)
-            if branch and branch[0] is x and call is not None and wanted[0]:
-                y, branch[0] = _Forked.apply(run, *tensors)
-                return y, result.statistics
-            return _Fused.apply(run, *tensors), result.statistics
-    result = compute.forward(call, chain, tensors, None, running, packed)
-    return result.y, result.statistics
+        return None
+    if True not in wanted:
+        result = compute.forward(call, chain, tensors, None, running, packed, recorder)
+        return (result.y, result.statistics), None
+    result = compute.forward(call, chain, tensors, wanted, running, None, recorder)
+    kept_tensors, kept_result = compute.kept(chain, tensors, result, wanted)
+    return (result.y, result.statistics, *kept_tensors, *kept_result), _Backward(
+        call, chain, wanted, Replays()
+    )
 
 
 def _check_broadcast(residual: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
@@ -85,6 +153,17 @@ def _check_broadcast(residual: Tensor, shape: tuple[int, ...], device: torch.dev
             f"Add: cannot add a residual {list(residual.shape)} on {residual.device} "
             f"to a result {list(shape)} on {device}"
         )
+
+
+def _run_in_parts(
+    conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None, packed: Packed | None
+) -> Result:
+    """The kernels may still take all that comes before the residual."""
+    if tensors.residual is None:
+        return _run_unfused(conv, chain, tensors, running)
+    head = chain._replace(add=None, activation="identity")
+    y, statistics = run_chain(conv, head, tensors._replace(residual=None), running, packed)
+    return composite.add_and_activate(chain, y, tensors.residual), statistics
 
 
 def _run_unfused(
@@ -108,22 +187,22 @@ class _Fused(torch.autograd.Function):
     """Records a result that has been computed already."""
 
     @staticmethod
-    def forward(ctx: Any, run: tuple[Call | None, Chain, Wanted, Forward], *tensors: Any) -> Tensor:
-        ctx.call, ctx.chain, wanted, result = run
-        kept_tensors, kept_result = compute.kept(ctx.chain, Tensors._make(tensors), result, wanted)
-        ctx.save_for_backward(*kept_tensors, *kept_result)
-        return result.y
+    def forward(ctx: Any, run: tuple[_Backward, Tensor, Slots], *tensors: Any) -> Tensor:
+        ctx.shared, y, saved = run
+        ctx.uncast_weight = None if saved[1] is tensors[1] else tensors[1]
+        ctx.save_for_backward(*saved)
+        return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, gradient)
+        return None, *_gradients(ctx, gradient, None)
 
 
 class _Forked(torch.autograd.Function):
     """The same, and x passes through it as a second result."""
 
     @staticmethod
-    def forward(ctx: Any, run: tuple[Call, Chain, Wanted, Forward], *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: tuple[_Backward, Tensor, Slots], *tensors: Any) -> tuple[Tensor, Tensor]:
         return _Fused.forward(ctx, run, *tensors), tensors[0]
 
     @staticmethod
@@ -131,16 +210,28 @@ class _Forked(torch.autograd.Function):
         return None, *_gradients(ctx, gradient, joining)
 
 
-def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None = None) -> Tensors:
-    saved, count, wanted = ctx.saved_tensors, len(Tensors._fields), ctx.needs_input_grad[1:]
-    call, tensors, result = ctx.call, Tensors._make(saved[:count]), Forward._make(saved[count:])
+def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:
+    call, chain, wanted, replays = ctx.shared
+    saved, plain = ctx.saved_tensors, readable(gradient)
+    joins = None if joining is None else readable(joining)
+    by_kernels = plain is not None and (joining is None or joins is not None) and not torch.is_grad_enabled()
+    if by_kernels:
+        given = (*saved, plain, joins)
+        key = (joins is None, dispatch.ambient())
+        aligned = _aligned((*saved[:2], *saved[_TENSORS - 1 : _TENSORS + 2], plain, joins))
+        if aligned and (replay := replays.find(key, given)):
+            return replay.run(given)
+    tensors, result = Tensors._make(saved[:_TENSORS]), Forward._make(saved[_TENSORS:])
     if call is not None:
         check_saved(call, tensors.x, tensors.weight, gradient)
-    plain = readable(gradient)
-    if plain is None or torch.is_grad_enabled():
-        gradients = recorded_backward(call, ctx.chain, tensors, result, gradient, wanted)
-    elif joining is not None and (joins := readable(joining)) is not None:
-        return compute.backward(call, ctx.chain, tensors, result, plain, wanted, joins)
-    else:
-        gradients = compute.backward(call, ctx.chain, tensors, result, plain, wanted)
+    if by_kernels and plain is not None:
+        recorder = Recorder(given)
+        gradients = compute.backward(call, chain, tensors, result, plain, wanted, joins, recorder)
+        if aligned:
+            replays.keep(key, recorder, gradients)
+        return gradients
+    if ctx.uncast_weight is not None:
+        with torch_state.without_transforms(), torch.enable_grad():
+            tensors = tensors._replace(weight=ctx.uncast_weight.to(tensors.weight.dtype))
+    gradients = recorded_backward(call, chain, tensors, result, gradient, wanted)
     return gradients if joining is None else gradients._replace(x=gradients.x + joining)

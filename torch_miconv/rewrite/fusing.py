@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch_miconv import torch_state
+from torch_miconv.checks import autocast_state
 from torch_miconv.fusion import FusedConv
 from torch_miconv.rewrite.classes import class_of, derived_class, set_class
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.plan import Plan, make_plan
-from torch_miconv.rewrite.shortcut import autocast_state
 from torch_miconv.rewrite.survey import holds_layers, trace_with_tensors
 from torch_miconv.rewrite.tracer import trace
 from torch_miconv.rewrite.values import NeedsArguments

@@ -6,11 +6,10 @@ A small batch on a GPU waits for the host, where the usual checks of a chain cos
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, fx
 
 from torch_miconv import torch_state
-from torch_miconv.checks import check_call, runs_eagerly
+from torch_miconv.checks import autocast_state, check_call, runs_eagerly
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.fused.chain import Tensors
 from torch_miconv.fused.compute import Packed, result_shape
@@ -20,11 +19,6 @@ from torch_miconv.program import Launch
 from torch_miconv.rewrite.guards import is_constant
 from torch_miconv.rewrite.lowering import Block, run_fused
 from torch_miconv.selection import dispatch
-
-
-def autocast_state() -> tuple[torch.dtype | None, ...]:
-    kinds = ("cpu", "cuda") if torch_state.any_autocast_enabled() else ()
-    return tuple(torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds)
 
 
 def _ambient() -> Hashable:

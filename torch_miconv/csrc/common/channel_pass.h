@@ -25,6 +25,8 @@ struct Sums {
   static constexpr int kFields = count;
   S values[count];
 
+  MICONV_INLINE S field(int index) const { return values[index]; }
+
   MICONV_INLINE Sums operator+(Sums other) const {
     for (int i = 0; i < count; ++i) other.values[i] += values[i];
     return other;
@@ -53,7 +55,7 @@ template <class Partial, class S>
 MICONV_INLINE void write_partial(const Partial& partial, S* partials, int64_t row, int64_t column,
                                  int64_t columns) {
   for (int field = 0; field < Partial::kFields; ++field)
-    partials[(row * Partial::kFields + field) * columns + column] = partial.values[field];
+    partials[(row * Partial::kFields + field) * columns + column] = partial.field(field);
 }
 
 // Where a channel's partials are: `per_row` of them in each row, either side by side or `channels` apart.

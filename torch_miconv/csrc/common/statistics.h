@@ -6,6 +6,22 @@
 
 namespace miconv {
 
+// Moments of the values less `anchor`, which is one of them. Merging these rounds no large mean on the way.
+template <class S>
+struct AnchoredMoments {
+  static constexpr int kFields = Moments<S>::kFields;
+  S anchor;
+  Moments<S> moments;
+
+  MICONV_INLINE S field(int index) const { return moments.values[index] + (index == 1 ? anchor : 0); }
+
+  // An empty set has no anchor, so it must not come first.
+  MICONV_INLINE AnchoredMoments operator+(AnchoredMoments other) const {
+    other.moments.values[1] += other.anchor - anchor;
+    return {anchor, moments + other.moments};
+  }
+};
+
 // A pass over one tensor, with no constants.
 template <class Access>
 struct PlainPass {
@@ -47,11 +63,11 @@ struct MomentsPass : PlainPass<Access> {
 
   // Each lane measures from the first value that it meets, so a large mean cancels before it is squared.
   struct Tally {
-    using Partial = Moments<S>;
+    using Partial = AnchoredMoments<S>;
     Vector count, first, sum, squares;
 
     MICONV_INLINE Partial lane(int i) const {
-      return Partial::around(first[i], count[i], sum[i], squares[i]);
+      return {first[i], Moments<S>::around(0, count[i], sum[i], squares[i])};
     }
   };
 

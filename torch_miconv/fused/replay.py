@@ -1,0 +1,107 @@
+"""Records the launches that a call makes, so that a call like it need only repeat them.
+
+Checking a chain's tensors and finding its launches takes Python several times as long as making them, and a
+GPU would wait for it. A replay has one lookup and one native check instead.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torch_miconv import torch_state
+from torch_miconv.epilogue import Scalars
+from torch_miconv.program import Launch
+
+_KEPT_KEYS = 4096
+_KEPT_PER_KEY = 4
+
+Slots = Sequence[Any]  # tensors, and None for each absent one
+Pick = Callable[[Slots], tuple[Any, ...]]
+
+
+def _pick(indices: Sequence[int]) -> Pick:
+    return operator.itemgetter(*indices) if len(indices) > 1 else lambda slots: (slots[indices[0]],)
+
+
+class Launcher:
+    """Makes launches."""
+
+    def __call__(
+        self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()
+    ) -> list[Tensor]:
+        return launch(inputs, scalars)
+
+    def spoil(self) -> None:
+        """Tells of a tensor that was changed by other means than a launch."""
+
+
+class Replay(NamedTuple):
+    present: Pick
+    alike: Callable[..., bool]
+    steps: list[tuple[Launch, Pick, tuple[float, ...]]]
+    results: Pick
+    note: Any  # whatever else the call worked out
+
+    def run(self, given: Slots) -> tuple[Any, ...]:
+        slots = [*given, None]
+        for launch, inputs, scalars in self.steps:
+            slots += launch(inputs(slots), scalars)
+        return self.results(slots)
+
+
+class Recorder(Launcher):
+    """Notes where each input comes from. One that is neither given nor a launch's output spoils it all."""
+
+    def __init__(self, given: Slots) -> None:
+        self._present = [index for index, tensor in enumerate(given) if tensor is not None]
+        self._slots = [*given, None]  # which also keeps each id in use
+        self._places = {id(tensor): index for index, tensor in enumerate(self._slots)}
+        self._steps: list[tuple[Launch, Pick, tuple[float, ...]]] = []
+        self._spoiled = len(self._places) <= len(self._present)  # one tensor is given twice
+
+    def __call__(
+        self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()
+    ) -> list[Tensor]:
+        self._steps.append((launch, self._find(inputs), scalars))
+        outputs = launch(inputs, scalars)
+        self._places.update((id(tensor), index) for index, tensor in enumerate(outputs, len(self._slots)))
+        self._slots += outputs
+        return outputs
+
+    def spoil(self) -> None:
+        self._spoiled = True
+
+    def _find(self, tensors: Slots) -> Pick:
+        indices = [self._places.get(id(tensor), -1) for tensor in tensors]
+        self._spoiled |= -1 in indices
+        return _pick(indices)
+
+    def replay(self, results: Slots, note: Any) -> Replay | None:
+        pick, present = self._find(results), _pick(self._present)
+        if self._spoiled:
+            return None
+        return Replay(present, torch_state.layout_check(present(self._slots)), self._steps, pick, note)
+
+
+class Replays:
+    """A key holds all that the launches depend on, but the given tensors' dtypes, devices, sizes and strides.
+
+    That includes which of those tensors are present. Their alignment is the caller's to check.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, tuple[Replay, ...]] = {}
+
+    def find(self, key: Hashable, given: Slots) -> Replay | None:
+        for replay in self._kept.get(key, ()):
+            if replay.alike(*replay.present(given)):
+                return replay
+        return None
+
+    def keep(self, key: Hashable, recorder: Recorder, results: Slots, note: Any = None) -> None:
+        if replay := recorder.replay(results, note):
+            if len(self._kept) >= _KEPT_KEYS:
+                self._kept.clear()
+            self._kept[key] = (replay, *self._kept.get(key, ()))[:_KEPT_PER_KEY]
