@@ -18,8 +18,10 @@ void add_variant(Kernels& kernels, const char* name) {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv::depthwise;
-#define VARIANT(taps, step, filter_rows)                                                      \
-  add_variant<Shape<taps, step, filter_rows, 1>>(kernels, "depthwise_" #taps "_" #step "_1"); \
-  add_variant<Shape<taps, step, filter_rows, 2>>(kernels, "depthwise_" #taps "_" #step "_2");
+#define VARIANT(taps, step, filter_rows, height, width)          \
+  add_variant<Shape<taps, step, filter_rows, height, width, 1>>( \
+      kernels, "depthwise_" #taps "_" #step "_" #height "_1");   \
+  add_variant<Shape<taps, step, filter_rows, height, width, 2>>( \
+      kernels, "depthwise_" #taps "_" #step "_" #height "_2");
 #include "gpu/depthwise.def"
 }

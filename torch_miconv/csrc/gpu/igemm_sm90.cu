@@ -50,7 +50,7 @@ Step prepare(const Arguments& arguments) {
 template <bool kBackwardWeights, class Tile>
 void add_variant(Kernels& kernels, const char* name) {
   // TF32 transposes the weight gradient's pixels in place, so its taps cannot share them.
-  if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS &&
+  if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS && Tile::kBanded == MICONV_BANDED &&
                 !(kBackwardWeights && sizeof(T) == 4 && Tile::kTaps > 1))
     kernels[name] = prepare<Tile>;
 }
@@ -60,8 +60,8 @@ void add_variant(Kernels& kernels, const char* name) {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv::sm90;
-#define VARIANT(backward_weights, m, n, teams, taps)                 \
-  add_variant<backward_weights, Tile<T, m, n, teams, taps>>(kernels, \
-                                                            "igemm_sm90_" #m "x" #n "_" #teams "_" #taps);
+#define VARIANT(backward_weights, m, n, teams, taps, banded)         \
+  add_variant<backward_weights, Tile<T, m, n, teams, taps, banded>>( \
+      kernels, "igemm_sm90_" #m "x" #n "_" #teams "_" #taps);
 #include "gpu/igemm_sm90.def"
 }

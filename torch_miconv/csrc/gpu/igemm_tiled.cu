@@ -55,11 +55,11 @@ struct Square {
 #pragma unroll
     for (int u = 0; u < kRun; ++u) {
       if (storing == Storing::rows) {
-        if (has(u, 0))
-          Pack<E, kRun>::of(tensor + offset(u, 0)) = {value(u, 0), value(u, 1), value(u, 2), value(u, 3)};
+        store_if(has(u, 0), tensor + offset(u, 0),
+                 Pack<E, kRun>{value(u, 0), value(u, 1), value(u, 2), value(u, 3)});
       } else if (storing == Storing::columns) {
-        if (has(0, u))
-          Pack<E, kRun>::of(tensor + offset(0, u)) = {value(0, u), value(1, u), value(2, u), value(3, u)};
+        store_if(has(0, u), tensor + offset(0, u),
+                 Pack<E, kRun>{value(0, u), value(1, u), value(2, u), value(3, u)});
       } else {
 #pragma unroll
         for (int i = 0; i < kRun; ++i)

@@ -13,6 +13,27 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   static MICONV_INLINE Pack& of(T* first) { return *reinterpret_cast<Pack*>(first); }
 };
 
+// Stores a Pack or a vector type in global memory. Left to itself, nvcc may split it into narrow stores.
+template <class V>
+MICONV_INLINE void store_if(bool wanted, void* to, const V& value) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof(V) == 16) {
+    const uint4 v = bit_cast<uint4>(value);
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+                     int(wanted)),
+                 "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));
+    return;
+  } else if constexpr (sizeof(V) == 8) {
+    const uint2 v = bit_cast<uint2>(value);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
+        "l"(to), "r"(v.x), "r"(v.y));
+    return;
+  }
+#endif
+  if (wanted) *static_cast<V*>(to) = value;
+}
+
 // Element i of a 32-bit word.
 template <class T>
 MICONV_INLINE float unpack(uint32_t word, int i) {

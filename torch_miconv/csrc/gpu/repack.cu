@@ -76,11 +76,11 @@ __global__ void __launch_bounds__(kThreads) repack_channels_last(const Transpose
     if (kUndo) vector = stored;
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) kUndo ? runs[i].at[j] = vector.at[i] : vector.at[i] = runs[i].at[j];
-    if (!kUndo) stored = vector;
+    if (!kUndo) store_if(true, &stored, vector);
   }
 #pragma unroll
   for (int i = 0; i < kChannels && kUndo; ++i)
-    if (i < channels) Pack<Bits, kRun>::of(loose + i * job.loose.stride[1]) = runs[i];
+    store_if(i < channels, loose + i * job.loose.stride[1], runs[i]);
 }
 
 template <class Bits, bool kUndo>
@@ -130,8 +130,8 @@ __global__ void __launch_bounds__(kThreads) repack_fold(const Fold job) {
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) at[axis] = at[axis] * job.step[axis] - job.pad[axis];
     Bits* loose = static_cast<Bits*>(job.loose_data) + job.loose_offset(n, 0, at);
-    auto& packed = *reinterpret_cast<Pack<Bits, kCount>*>(static_cast<Bits*>(job.packed_data) +
-                                                          pixel * job.packed.stride[4] + first);
+    auto& packed =
+        Pack<Bits, kCount>::of(static_cast<Bits*>(job.packed_data) + pixel * job.packed.stride[4] + first);
     Pack<Bits, kCount> values = {};
     if (kUndo) values = packed;
 #pragma unroll
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads) repack_fold(const Fold job) {
         inside &= unsigned(at[axis] + within[i][axis]) < unsigned(job.loose.size[2 + axis]);
       if (inside) kUndo ? loose[offsets[i]] = values.at[i] : values.at[i] = loose[offsets[i]];
     }
-    if (!kUndo) packed = values;
+    if (!kUndo) store_if(true, &packed, values);
   }
 }
 

@@ -11,7 +11,7 @@ from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.layout import ceil_div
-from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Config, NativeSolver
 
@@ -42,9 +42,9 @@ def kernel_unit(source: str, device: Device, dtype: torch.dtype, backward_weight
     return unit._replace(name=f"{unit.name}_weights") if backward_weights else unit
 
 
-def kernel_units(source: str, device: Device, dtypes: Sequence[torch.dtype], *flags: str) -> list[Unit]:
+def kernel_units(source: str, device: Device) -> list[Unit]:
     return [
-        kernel_unit(source, device, dtype, weights, *flags) for dtype in dtypes for weights in (False, True)
+        kernel_unit(source, device, dtype, weights) for dtype in FLOAT_DTYPES for weights in (False, True)
     ]
 
 

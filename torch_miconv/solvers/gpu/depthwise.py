@@ -1,7 +1,8 @@
 """Convolutions with one input channel to a group, on any GPU. csrc/gpu/depthwise/patch.h tells how."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import ceil_div
-from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
+from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Program
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
@@ -20,18 +21,27 @@ from torch_miconv.solvers.gpu.common import GpuSolver
 
 _SOURCE = "gpu/depthwise.cu"
 _THREADS = 128
-_PATCH = (1, 4, 8)  # one row high where a chunk is one tap
 _TABLE_BYTES = 62 << 10
 _MOST_ROWS_APART = 4
+_PATCH_INSTRUCTIONS, _BLOCK_INSTRUCTIONS, _SLOWDOWN_PER_LINE = 200, 1000, 0.025
 _UNROLLED_TAPS = 3  # chunks up to this size take a whole block of filter rows at once
 
 
 class DepthwiseConfig(NamedTuple):
     taps: int  # in a chunk of a filter row
     step: int  # in taps, from one pixel of a patch to the next
+    height: int  # of a patch
     channels: int  # to a thread
     lanes: int  # threads across the channels
-    blocks: int  # to a multiprocessor
+    waves: int  # of thread blocks
+
+
+class _Variant(NamedTuple):
+    taps: int
+    step: int
+    filter_rows: int
+    height: int
+    width: int
 
 
 class _Axis(NamedTuple):
@@ -56,36 +66,61 @@ class _Axis(NamedTuple):
 class _Plan:
     """How one variant covers a problem."""
 
-    def __init__(self, problem: Problem, axes: Sequence[_Axis], taps: int, filter_rows: int) -> None:
-        g = problem.geometry
+    def __init__(self, problem: Problem, axes: Sequence[_Axis], variant: _Variant) -> None:
+        g, (depth, height, width) = problem.geometry, axes
+        self.variant, self._height, self._cores = variant, height, problem.device.cores
         self.backward_weights = problem.direction is Direction.BACKWARD_WEIGHTS
         self.channels = g.c if problem.direction is Direction.BACKWARD_DATA else g.k
-        self.patch = (1, 1, _PATCH[2]) if taps == 1 else _PATCH
-        self.interleave = [1, 1, 1] if taps == 1 else [1, axes[1].interleave, axes[2].interleave]
+        self.interleave = [
+            1,
+            height.interleave if variant.height > 1 else 1,
+            width.interleave if variant.taps > 1 else 1,
+        ]
         self.patches = [
             ceil_div(axis.positions, extent * strands) * strands
-            for axis, extent, strands in zip(axes, self.patch, self.interleave, strict=True)
+            for axis, extent, strands in zip(
+                axes, (1, variant.height, variant.width), self.interleave, strict=True
+            )
         ]
-        self.all_patches = g.n * math.prod(self.patches)
-        self.chunks = ceil_div(axes[2].taps, taps)
-        self.planes = axes[0].taps * (g.k // self.channels)
+        self._all_patches = g.n * math.prod(self.patches)
+        chunks = ceil_div(width.taps, variant.taps)
+        small = variant.taps <= _UNROLLED_TAPS
         if self.backward_weights:
-            self.parts, self.table_bytes = axes[0].taps * ceil_div(axes[1].taps, filter_rows) * self.chunks, 0
+            self.parts = depth.taps * ceil_div(height.taps, variant.filter_rows) * chunks
+            self._chunks, self._tap_rows, self.table_bytes = 1, min(variant.filter_rows, height.taps), 0
         else:
             self.parts = math.prod(axis.phases for axis in axes)
-            rows = max(axes[1].taps, filter_rows if taps <= _UNROLLED_TAPS else 0)
-            entries = self.planes * rows * self.chunks * taps
+            self._chunks, self._tap_rows = depth.taps * (g.k // self.channels) * chunks, height.taps
+            entries = self._chunks * max(height.taps, small * variant.filter_rows) * variant.taps
             self.table_bytes = entries * accumulator_dtype(problem.dtype).itemsize
+        # Blocks that a multiprocessor has registers for.
+        self._resident = (
+            2 if self.backward_weights and variant.height > 1 and (variant.step > 1 or not small) else 3
+        )
         self._most_workers = max(common.PARTIAL_SUMS_BYTES // (8 * math.prod(g.w_shape)), 1)
-        self._cores = problem.device.cores
 
     def grid(self, config: DepthwiseConfig) -> tuple[int, int, int]:
         """The blocks across the channels, the workers for each of those, and each worker's rounds."""
         channel_blocks = ceil_div(self.channels, config.lanes * config.channels)
-        all_rounds = ceil_div(self.all_patches, _THREADS // config.lanes)
-        workers = max(config.blocks * self._cores // (channel_blocks * self.parts), 1)
+        all_rounds = ceil_div(self._all_patches, _THREADS // config.lanes)
+        workers = max(config.waves * self._resident * self._cores // (channel_blocks * self.parts), 1)
         rounds = ceil_div(all_rounds, min(workers, self._most_workers))
         return channel_blocks, ceil_div(all_rounds, rounds), rounds
+
+    def busy_seconds(self, config: DepthwiseConfig) -> float:
+        """From the instructions of the busiest multiprocessor."""
+        taps, step, _, height, width = self.variant
+        rows = min(height, self._height.positions)
+        loads = ((rows - 1) * self._height.taps_apart + self._tap_rows) * ((width - 1) * step + taps)
+        chunk = rows * self._tap_rows * taps * width * config.channels + loads * (3 + config.channels)
+        patch = chunk * self._chunks + _PATCH_INSTRUCTIONS + 6 * rows * width
+        block = _BLOCK_INSTRUCTIONS + self.table_bytes * config.lanes * config.channels / 16
+        channel_blocks, workers, rounds = self.grid(config)
+        full, left = divmod(ceil_div(channel_blocks * self.parts * workers, self._cores), self._resident)
+        # Fewer blocks than fit hide less latency, and a warp's load is slower the more lines it touches.
+        blocks = full * self._resident + (left and (left + self._resident) / 2)
+        scatter = 1 + _SLOWDOWN_PER_LINE * 32 / config.lanes
+        return blocks * _THREADS * (rounds * patch * scatter + block) / common.FMAS_PER_CORE_SECOND / 0.7
 
 
 def _axes(problem: Problem) -> list[_Axis]:
@@ -93,21 +128,28 @@ def _axes(problem: Problem) -> list[_Axis]:
     return [_Axis.of(g, axis, problem.direction is Direction.BACKWARD_DATA) for axis in range(3)]
 
 
-def _variants(problem: Problem, axes: Sequence[_Axis]) -> Iterator[tuple[int, ...]]:
+def _all_variants() -> list[_Variant]:
+    return [_Variant(*row) for row in extension.variants("gpu/depthwise.def")]
+
+
+def _variants(problem: Problem, axes: Sequence[_Axis]) -> list[_Variant]:
     """The general variant, and those that pad this filter's rows the least."""
-    general, *blocked = extension.variants("gpu/depthwise.def")
-    yield general
+    general, *blocked = _all_variants()
+    if problem.dtype == torch.float64:
+        return [general]
     _, height, width = axes
+    backward_weights = problem.direction is Direction.BACKWARD_WEIGHTS
     rows_fit = (
-        height.taps_apart == width.taps_apart
-        if problem.direction is Direction.BACKWARD_WEIGHTS
-        else height.taps_apart <= _MOST_ROWS_APART
+        height.taps_apart == width.taps_apart if backward_weights else height.taps_apart <= _MOST_ROWS_APART
     )
-    if problem.dtype != torch.float64 and (rows_fit or height.positions == 1):
-        fitting = (variant for variant in blocked if variant[1] == width.taps_apart)
-        yield from sorted(fitting, key=lambda variant: ceil_div(width.taps, variant[0]) * (variant[0] + 2))[
-            :2
-        ]
+    fitting = [
+        v
+        for v in blocked
+        if v.step == width.taps_apart and (v.height == 1 or rows_fit or height.positions == 1)
+    ]
+    tall = rows_fit and height.positions > 1
+    fitting.sort(key=lambda v: ((v.height > 1) != tall, ceil_div(width.taps, v.taps) * (v.taps + 2)))
+    return [general, *fitting[:2]]
 
 
 class Depthwise(GpuSolver[DepthwiseConfig]):
@@ -117,7 +159,7 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         g = problem.geometry
         if g.c != g.groups:
             return f"needs one input channel to a group, got {g.c // g.groups}"
-        if _Plan(problem, _axes(problem), 1, 1).table_bytes > _TABLE_BYTES:
+        if _Plan(problem, _axes(problem), _all_variants()[0]).table_bytes > _TABLE_BYTES:
             return f"needs one channel's weights to fit {_TABLE_BYTES >> 10} KiB of shared memory"
         pixel_strides = (problem.first_strides[-1], problem.second_strides[-1], problem.result_strides[-1])
         if max(pixel_strides) * g.stride[-1] * g.dilation[-1] * problem.dtype.itemsize >= 2**31:
@@ -136,45 +178,29 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
                 for view in (operands.x, operands.y)
             )
         )
-        fits_pairs = 2 * _Plan(problem, axes, 1, 1).table_bytes <= _TABLE_BYTES
+        fits_pairs = 2 * _Plan(problem, axes, _all_variants()[0]).table_bytes <= _TABLE_BYTES
         channels = 2 if in_pairs and fits_pairs else 1
         memory, found = common.memory_seconds(problem), {}
-        for taps, step, filter_rows in _variants(problem, axes):
-            plan = _Plan(problem, axes, taps, filter_rows)
-            rows = min(plan.patch[1], axes[1].positions)
-            tap_rows = min(filter_rows, axes[1].taps) if plan.backward_weights else axes[1].taps
-            loads = ((rows - 1) * axes[1].taps_apart + tap_rows) * ((_PATCH[2] - 1) * step + taps)
-            chunk = rows * tap_rows * taps * _PATCH[2] * channels + loads * (2 + channels)
-            patch = (
-                chunk * (1 if plan.backward_weights else plan.planes * plan.chunks)
-                + 150
-                + 50 * rows * channels
-            )
+        for variant in _variants(problem, axes):
+            plan = _Plan(problem, axes, variant)
             options = (32, 16, 8, 4, 2, 1) if along_channels else (1,)
             fitting = [lanes for lanes in options if lanes * channels * plan.table_bytes <= _TABLE_BYTES]
-            for lanes in [count for count in fitting if count < 2 * plan.channels][:3]:
-                # A warp's load is slower the more lines it touches.
-                scatter = 1 + 0.03 * 32 / lanes if along_channels else 1.5
-                for per_core in (2, 3, 6):
-                    config = DepthwiseConfig(taps, step, channels, lanes, per_core)
-                    channel_blocks, workers, rounds = plan.grid(config)
-                    blocks = ceil_div(channel_blocks * plan.parts * workers, problem.device.cores)
-                    instructions = max(blocks, 2) * _THREADS * (rounds * patch * scatter + 400)
-                    busy = instructions / common.FMAS_PER_CORE_SECOND / 0.7
-                    found[config] = common.LAUNCH_SECONDS * (1 + plan.backward_weights) + common.overlapped(
-                        busy, memory
-                    )
+            for lanes, waves in itertools.product(
+                [count for count in fitting if count < 2 * plan.channels][:3], (1, 2)
+            ):
+                config = DepthwiseConfig(variant.taps, variant.step, variant.height, channels, lanes, waves)
+                launches = common.LAUNCH_SECONDS * (1 + plan.backward_weights)
+                found[config] = launches + common.overlapped(plan.busy_seconds(config), memory)
         return found
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: DepthwiseConfig) -> None:
-        g, table = problem.geometry, extension.variants("gpu/depthwise.def")
-        plan = _Plan(
-            problem, _axes(problem), config.taps, next(row[2] for row in table if row[:2] == config[:2])
-        )
+        g = problem.geometry
+        variant = next(v for v in _all_variants() if (v.taps, v.step, v.height) == config[:3])
+        plan = _Plan(problem, _axes(problem), variant)
         channel_blocks, workers, _ = plan.grid(config)
         program.step(
             common.kernel_unit(_SOURCE, problem.device, problem.dtype, plan.backward_weights),
-            f"depthwise_{config.taps}_{config.step}_{config.channels}",
+            f"depthwise_{config.taps}_{config.step}_{config.height}_{config.channels}",
             geometry=g,
             backward_data=problem.direction is Direction.BACKWARD_DATA,
             first=operands.first,
@@ -197,4 +223,4 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return common.kernel_units(_SOURCE, device, FLOAT_DTYPES)
+        return common.kernel_units(_SOURCE, device)

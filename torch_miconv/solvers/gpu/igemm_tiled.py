@@ -13,7 +13,7 @@ from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.layout import ceil_div
-from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
+from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
@@ -164,4 +164,4 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return (repack.repack_unit(device), *common.kernel_units(_SOURCE, device, FLOAT_DTYPES))
+        return (repack.repack_unit(device), *common.kernel_units(_SOURCE, device))

@@ -21,12 +21,12 @@ struct GatherJob {
 };
 
 template <class Shape>
-using Sums = S[Shape::kHeight * kWidth * Shape::kChannels];
+using Sums = S[Shape::kHeight * Shape::kWidth * Shape::kChannels];
 
 // Takes a thread's sums through the epilogue to the result.
 template <class Shape>
 class PatchStore {
-  static constexpr int kChannels = Shape::kChannels, kRowSums = kWidth * kChannels;
+  static constexpr int kChannels = Shape::kChannels, kRowSums = Shape::kWidth * kChannels;
 
  public:
   MICONV_INLINE PatchStore(const GatherJob& job, int channel)
@@ -72,7 +72,7 @@ class PatchStore {
  private:
   MICONV_INLINE void write_row(T* first, uint32_t mask, const S* values) const {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
+    for (int i = 0; i < Shape::kWidth; ++i) {
       Word<kChannels>& to = word_at<kChannels>(first, i, job_.result.step_bytes);
       const Word<kChannels> word = rounded(values + i * kChannels);
       if (mask >> i & 1) to = word;
@@ -91,7 +91,7 @@ class PatchStore {
   }
 
   MICONV_INLINE void add_residual(int64_t offset, uint32_t mask, S* values) const {
-    Row<kWidth, kChannels> added;
+    Row<Shape::kWidth, kChannels> added;
     added.load(static_cast<const T*>(job_.epilogue.residual) + offset, job_.result.step_bytes, mask);
 #pragma unroll
     for (int e = 0; e < kRowSums; ++e)
@@ -123,7 +123,7 @@ MICONV_INLINE void stage_weights(const GatherJob& job, const Thread& thread, con
   const Layout& layout = job.layout;
   const int64_t* stride = job.weights.stride;
   const int entries = job.fan_in * phase[0].taps * rows * padded;
-#pragma unroll 2
+#pragma unroll 3
   for (unsigned entry = layout.lanes.quotient(threadIdx.x); entry < entries;
        entry += layout.lanes.quotient(kThreads)) {
     const unsigned row = entry / padded, plane = row / rows;
@@ -143,7 +143,7 @@ MICONV_INLINE void stage_weights(const GatherJob& job, const Thread& thread, con
 // One chunk of every filter row, under one patch.
 template <class Shape>
 struct Chunk {
-  static constexpr int kChannels = Shape::kChannels, kRowSums = kWidth * kChannels;
+  static constexpr int kChannels = Shape::kChannels, kRowSums = Shape::kWidth * kChannels;
   using SourceRow = Row<Shape::kSpan, kChannels>;
   const GatherJob& job;
   const T* source;  // the column under the chunk's first tap, at row 0
@@ -153,7 +153,7 @@ struct Chunk {
   int row_pitch;
 
   MICONV_INLINE void add_to(Sums<Shape>& sums) const {
-    if constexpr (Shape::kTaps == 2 || Shape::kTaps == 3) {
+    if constexpr (Shape::kTaps <= 3 && Shape::kHeight > 1) {
       if (taps <= Shape::kFilterRows && rows > 1 && job.layout.axes[1].taps_apart == Shape::kStep)
         return add_unrolled(sums);
     }
@@ -205,16 +205,24 @@ struct Chunk {
     const PatchAxis& height = job.layout.axes[1];
     int row = 0, end = (rows - 1) * height.taps_apart + taps;
     if (height.source_step == 1) row = max(-first_row, 0), end = min(end, height.source_size - first_row);
+    const int64_t row_stride = height.source_step * job.source.stride[3];
+    const T* next_row = source + first_row * job.source.stride[3] + row * row_stride;
     SourceRow next;
-    load(row, row < end, next);
+    const auto load_next = [&](int index) {
+      const bool exists = index < end && height.reads(first_row + index * height.source_step);
+      if (exists) next.load(next_row, job.source.step_bytes, mask);
+      next_row += row_stride;
+      return exists ? rows : 0;
+    };
 #pragma unroll 1
-    for (; row < end; ++row) {
+    for (int next_reaches = load_next(row); row < end; ++row) {
       S pixels[Shape::kSpan * kChannels];
       next.widen_to(pixels);
-      load(row + 1, row + 1 < end, next);
+      const int reaches = next_reaches;
+      next_reaches = load_next(row + 1);
 #pragma unroll
       for (int i = 0; i < Shape::kHeight; ++i)
-        if (const int tap = row - i * height.taps_apart; unsigned(tap) < unsigned(taps) && i < rows)
+        if (const int tap = row - i * height.taps_apart; unsigned(tap) < unsigned(taps) && i < reaches)
           multiply(pixels, tap, sums + i * kRowSums);
     }
   }
@@ -246,7 +254,8 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob 
 
   for (int patch = thread.first_patch; active && patch < layout.patches; patch += thread.patch_step) {
     int n = patch;
-    const int q = width.peel_patch(n, kWidth), p = height.peel_patch(n, kHeight), o = depth.peel_patch(n, 1);
+    const int q = width.peel_patch(n, Shape::kWidth), p = height.peel_patch(n, kHeight),
+              o = depth.peel_patch(n, 1);
     const int w = q * width.phases.value + phase[2].index, h = p * height.phases.value + phase[1].index,
               d = o * depth.phases.value + phase[0].index;
     const int rows = __popc(inside_mask<kHeight>(h, height.store_step(), height.result_size));
@@ -281,7 +290,7 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob 
 
     const int64_t* stride = job.result.stride;
     store.store(n * stride[0] + channel * stride[1] + d * stride[2] + h * stride[3] + w * stride[4], rows,
-                inside_mask<kWidth>(w, width.store_step(), width.result_size), sums);
+                inside_mask<Shape::kWidth>(w, width.store_step(), width.result_size), sums);
   }
 
   if (!job.moments) return;

@@ -10,14 +10,15 @@ namespace miconv::depthwise {
 
 using T = MICONV_ELEMENT;
 using S = Accumulator<T>;
-constexpr int kThreads = 128, kWidth = 8;
+constexpr int kThreads = 128;
 
 // Neighbouring pixels of a patch lie kStep taps apart in the source. With one tap to a chunk, any step goes.
-template <int kTapsPerChunk, int kSourceStep, int kRowsPerPart, int kChannelsPerThread>
+template <int kTapsPerChunk, int kSourceStep, int kRowsPerPart, int kPatchHeight, int kPatchWidth,
+          int kChannelsPerThread>
 struct Shape {
   static constexpr int kTaps = kTapsPerChunk, kStep = kSourceStep, kChannels = kChannelsPerThread;
   static constexpr int kFilterRows = kRowsPerPart;  // that unrolled code takes at a time
-  static constexpr int kHeight = kTaps == 1 ? 1 : 4, kSpan = (kWidth - 1) * kStep + kTaps;
+  static constexpr int kHeight = kPatchHeight, kWidth = kPatchWidth, kSpan = (kWidth - 1) * kStep + kTaps;
 };
 
 // Under dilation, the pixels that share source pixels are `interleave` apart, and patches interleave.
@@ -112,16 +113,16 @@ MICONV_INLINE Word<kChannels>& word_at(const T* first, int index, int stride_byt
   return *reinterpret_cast<Word<kChannels>*>(bytes + int64_t(index) * stride_bytes);
 }
 
-// Some pixels of one row. Those whose bit of the mask is clear are zero.
+// Some pixels of one row.
 template <int kCount, int kChannels>
 struct Row {
-  Word<kChannels> words[kCount];
+  Word<kChannels> words[kCount] = {};
 
+  // Leaves alone the pixels whose bit of the mask is clear.
   MICONV_INLINE void load(const T* first, int stride_bytes, uint32_t mask) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Word<kChannels>& word = word_at<kChannels>(first, i, stride_bytes);
-      words[i] = {};
       if (mask >> i & 1) words[i] = word;
     }
   }

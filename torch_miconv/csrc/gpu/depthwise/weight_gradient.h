@@ -44,12 +44,13 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
   Sums<kTaps * kChannels> sums[kRows] = {};
   for (int patch = thread.first_patch; active && patch < layout.patches; patch += thread.patch_step) {
     int n = patch;
-    const int q = width.peel_patch(n, kWidth), p = height.peel_patch(n, kHeight), o = depth.peel_patch(n, 1);
+    const int q = width.peel_patch(n, Shape::kWidth), p = height.peel_patch(n, kHeight),
+              o = depth.peel_patch(n, 1);
     const int d = o * depth.position_step + t * depth.dilation - depth.pad;
     const int h = p * height.position_step + first_row * height.dilation - height.pad;
     const int w = q * width.position_step + first_tap * width.dilation - width.pad;
     const uint32_t x_mask = inside_mask<Shape::kSpan>(w, width.load_step<Shape>(), width.source_size);
-    const uint32_t y_mask = inside_mask<kWidth>(q, width.interleave.value, width.result_size);
+    const uint32_t y_mask = inside_mask<Shape::kWidth>(q, width.interleave.value, width.result_size);
     const int rows = __popc(inside_mask<kHeight>(p, height.interleave.value, height.result_size));
     constexpr int kSourceRows = (kHeight - 1) * Shape::kStep + kRows;
     const uint32_t row_mask = inside_mask<kSourceRows>(h, height.dilation, height.source_size) &
@@ -71,10 +72,10 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
     };
 #pragma unroll
     for (int row = 0; row < kAhead; ++row) load(row);
-    S gradients[kHeight][kWidth * kChannels];
+    S gradients[kHeight][Shape::kWidth * kChannels];
 #pragma unroll
     for (int i = 0; i < kHeight; ++i) {
-      Row<kWidth, kChannels> row;
+      Row<Shape::kWidth, kChannels> row;
       row.load(y + i * height.interleave.value * ys[3], job.y.step_bytes, i < rows ? y_mask : 0);
       row.widen_to(gradients[i]);
     }
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
         const int r = row - i * Shape::kStep;
         if (r < 0 || r >= kRows || (kTaps > 3 && (r >= filter_rows || i >= rows))) continue;
 #pragma unroll
-        for (int j = 0; j < kWidth; ++j)
+        for (int j = 0; j < Shape::kWidth; ++j)
 #pragma unroll
           for (int e = 0; e < kTaps * kChannels; ++e)
             sums[r].at[e] +=

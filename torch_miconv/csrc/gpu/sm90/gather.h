@@ -39,7 +39,7 @@ struct Gather {
   int even_rows;            // how many rows there are if they lie `row_stride` apart in the result, or else 0
   int b_box_bytes;          // of one tap. A box stops at the last channel: filling lines with zeros is slow.
   int64_t batch_stride, row_stride, column_stride;
-  bool a_mn_major, b_mn_major, banded;
+  bool a_mn_major, b_mn_major;
 
   Gather(const Arguments& arguments, int line)
       : positions(arguments),
@@ -56,8 +56,7 @@ struct Gather {
         row_stride(arguments.view("result").size[1]),
         column_stride(arguments.view("result").stride[1]),
         a_mn_major(source.kind == PixelReader::planes),
-        b_mn_major(arguments.integer("transposed")),
-        banded(arguments.integer("banded")) {
+        b_mn_major(arguments.integer("transposed")) {
     const View result = arguments.view("result");
     for (int i = 0; i < 3; ++i) {
       const std::vector<int64_t>& v = arguments.list("axis_" + std::to_string(i));

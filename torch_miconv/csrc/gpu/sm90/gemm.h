@@ -53,11 +53,23 @@ MICONV_INLINE void transpose_stages(const Job<Gemm, float>& job, Ring ring, int 
   }
 }
 
-// Multiplies the work's steps. `started` runs once the last is under way. A banded B is zero but for 16 x 16
-// blocks on its diagonal, so each slice reaches only 16 columns.
-template <class Tile, bool kAMnMajor, bool kBMnMajor, bool kBanded, class Gemm, class Started>
+// Two teams multiply in turn, as named barriers 1 and 2 let them.
+template <class Tile>
+struct Turn {
+  int team;
+
+  MICONV_INLINE void await() const {
+    if (Tile::kTeams == 2) sync_threads(1 + team, kConsumerThreads);
+  }
+  MICONV_INLINE void pass() const {
+    if (Tile::kTeams == 2) signal_threads(2 - team, kConsumerThreads);
+  }
+};
+
+template <class Tile, bool kAMnMajor, bool kBMnMajor, class Gemm>
 MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int first_row, bool transposed,
-                            typename Tile::Sums& sums, Started started) {
+                            typename Tile::Sums& sums, Turn<Tile> turn) {
+  constexpr bool kBanded = Tile::kBanded;
   // A slice is 32 bytes of K: along a K-major line, or across 16 MN-major lines.
   constexpr int kASlice = kAMnMajor ? 16 * kLineBytes : 32,
                 kBSlice = (kBMnMajor || kBanded) * 16 * kLineBytes + (!kBMnMajor || kBanded) * 32;
@@ -71,6 +83,7 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
       const uint64_t a = matrix_descriptor(ring.a() + first_row * kLineBytes, Tile::kBlockBytes);
       const uint64_t b = matrix_descriptor(ring.b(step), gemm.template b_block_bytes<Tile>());
       (transposed ? ring.transposed() : ring.landed()).wait(ring.lap);
+      if (step + 1 == work.steps) turn.pass();  // early, since the other team takes a while to get going
       wgmma_begin();
 #pragma unroll
       for (int slice = 0; slice < slices(); ++slice)
@@ -92,10 +105,11 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
       in_use = ring.empty();
     }
   };
-  steps_until(min(work.steps, gemm.first_half_step(work.place) - work.first_step),
-              std::integral_constant<int, 4>());
+  const int full_steps = min(work.steps, gemm.first_half_step(work.place) - work.first_step);
+  turn.await();
+  steps_until(full_steps, std::integral_constant<int, 4>());
   if constexpr (Gemm::kHasEpilogue) steps_until(work.steps, std::integral_constant<int, 2>());
-  started();
+  if (work.steps == 0) turn.pass();
   wgmma_wait<0>();
   if (work.steps > 0 && releases) in_use.arrive();
 }
@@ -107,12 +121,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
   const Gemm& gemm = job.gemm;
   const int team = Tile::kTeams == 2 ? warp / 4 : 0,
             first_row = Tile::kTeams == 2 ? 0 : warp / 4 * Tile::kM / 2;
-  // Team t multiplies when named barrier 1 + t lets it.
-  const auto pass_turn = [&] {
-    if (Tile::kTeams == 2) signal_threads(2 - team, kConsumerThreads);
-  };
   TileStore<Gemm, Tile> store(gemm, job.to, store_buffers, warp);
-  if (team == 1) pass_turn();
+  if (team == 1) Turn<Tile>{team}.pass();
   for (int item = blockIdx.x, turn = 0; item < job.schedule.items;
        item += gridDim.x, turn ^= Tile::kTeams - 1) {
     const Work work = job.schedule.work(gemm, item);
@@ -125,23 +135,19 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
     // The volatile asm keeps the compiler's own use of the sums clear of the asynchronous one.
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(sums[i])::"memory");
-    if (Tile::kTeams == 2) sync_threads(1 + team, kConsumerThreads);
-    const auto run = [&](auto a_mn_major, auto b_mn_major, auto banded) {
-      multiply<Tile, a_mn_major(), b_mn_major(), banded()>(gemm, work, ring, first_row, transposed, sums,
-                                                           pass_turn);
+    const auto run = [&](auto a_mn_major, auto b_mn_major) {
+      multiply<Tile, a_mn_major(), b_mn_major()>(gemm, work, ring, first_row, transposed, sums, {team});
     };
     constexpr std::true_type yes;
     constexpr std::false_type no;
     if constexpr (sizeof(typename Tile::T) == 4) {
-      run(no, no, no);
+      run(no, no);
     } else if constexpr (!Gemm::kHasEpilogue) {
-      Tile::kTaps > 1 || gemm.a_mn_major ? run(yes, yes, no) : run(no, no, no);
-    } else if (Tile::kN == 64 && gemm.banded) {
-      if constexpr (Tile::kN == 64) gemm.b_mn_major ? run(no, yes, yes) : run(no, no, yes);
-    } else if (Tile::kTaps == 1 && gemm.a_mn_major) {
-      gemm.b_mn_major ? run(yes, yes, no) : run(yes, no, no);
+      Tile::kTaps > 1 || gemm.a_mn_major ? run(yes, yes) : run(no, no);
+    } else if (Tile::kTaps == 1 && !Tile::kBanded && gemm.a_mn_major) {
+      gemm.b_mn_major ? run(yes, yes) : run(yes, no);
     } else {
-      gemm.b_mn_major ? run(no, yes, no) : run(no, no, no);
+      gemm.b_mn_major ? run(no, yes) : run(no, no);
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");

@@ -63,8 +63,8 @@ __global__ void __launch_bounds__(kJoinThreads)
   const int64_t offset = row_offset + columns.offset + in_line * job.gemm.column_stride;
   const bool plain = !Gemm::kHasEpilogue || epilogue.is_identity();
   if (plain && job.to.storing == Storing::row_vectors) {
-    Pack<T, 4>::of(job.to.result + offset) = {narrow<T>(sums[0]), narrow<T>(sums[1]), narrow<T>(sums[2]),
-                                              narrow<T>(sums[3])};
+    store_if(true, job.to.result + offset,
+             Pack<T, 4>{narrow<T>(sums[0]), narrow<T>(sums[1]), narrow<T>(sums[2]), narrow<T>(sums[3])});
     return;
   }
 #pragma unroll 1

@@ -84,8 +84,7 @@ struct Patch {
       for (int i = 0; i < 4; ++i) vectors[i] = shared_at<uint4>(vector_address(i));
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (has_vector(i))
-          *reinterpret_cast<uint4*>(result + lane % 8 * kVector + rows.vectors[i]) = vectors[i];
+        store_if(has_vector(i), result + lane % 8 * kVector + rows.vectors[i], vectors[i]);
     } else if (storing == Storing::column_vectors) {
       copy_columns(result + rows.vectors[0] + lane / 4 * column_stride,
                    rows.vectors[0] < 0 ? 0 : columns.count - lane / 4);
@@ -135,15 +134,14 @@ struct Patch {
       if constexpr (sizeof(T) == 2) {
         const int line = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;  // transposed, these give those rows
         const uint4 words = load_matrices_transposed(swizzled(address, line, 32 * i + lane / 16 * 16));
-        if (16 * i < count) *reinterpret_cast<uint2*>(to + 16 * i * column_stride) = {words.x, words.y};
-        if (16 * i + 8 < count)
-          *reinterpret_cast<uint2*>(to + (16 * i + 8) * column_stride) = {words.z, words.w};
+        store_if(16 * i < count, to + 16 * i * column_stride, uint2{words.x, words.y});
+        store_if(16 * i + 8 < count, to + (16 * i + 8) * column_stride, uint2{words.z, words.w});
       } else {
         const auto at = [&](int line) {
           return shared_at<float>(swizzled(address, lane % 4 * 4 + line, 32 * i + lane / 4 * 4));
         };
         const float4 column = {at(0), at(1), at(2), at(3)};
-        if (8 * i < count) *reinterpret_cast<float4*>(to + 8 * i * column_stride) = column;
+        store_if(8 * i < count, to + 8 * i * column_stride, column);
       }
     }
   }

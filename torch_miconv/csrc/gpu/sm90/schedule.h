@@ -15,10 +15,12 @@ constexpr int kHaloLines = 8;
 
 // Two warpgroups multiply. As one team they share each tile's rows. As two they take tiles in turn, so that
 // one stores while the other multiplies.
-template <class Element, int kRows, int kColumns, int kTeamCount, int kTapsPerStep>
+template <class Element, int kRows, int kColumns, int kTeamCount, int kTapsPerStep, bool kIsBanded>
 struct Tile {
   using T = Element;
   static constexpr int kM = kRows, kN = kColumns, kTeams = kTeamCount, kTaps = kTapsPerStep;
+  // B is zero but for 16 x 16 blocks on its diagonal, so each slice of K reaches only 16 columns.
+  static constexpr bool kBanded = kIsBanded;
   static constexpr int kLine = kLineBytes / sizeof(T);  // elements in a line, and a step's depth
   static constexpr int kBlockBytes = kLine * kLineBytes;
   static constexpr int kTeamThreads = kConsumerThreads / kTeams;

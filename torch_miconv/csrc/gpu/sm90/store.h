@@ -172,13 +172,20 @@ class TileStore {
   }
 
   MICONV_INLINE void write(const Sums& sums, T* tensor, bool with_moments) {
+    // The same call thrice, so that the commonest cases compile to code with no branches.
+    if (to_.storing != Storing::row_vectors) return write_as(to_.storing, sums, tensor, with_moments);
+    if (with_moments) return write_as(Storing::row_vectors, sums, tensor, true);
+    write_as(Storing::row_vectors, sums, tensor, false);
+  }
+
+  MICONV_INLINE void write_as(Storing storing, const Sums& sums, T* tensor, bool with_moments) {
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
-      const PatchRows rows(own_row(m), to_.storing, lane_);
+      const PatchRows rows(own_row(m), storing, lane_);
       const uint32_t counted_rows = with_moments ? __ballot_sync(~0u, rows.own >= 0) & 0xffff : 0;
 #pragma unroll
       for (int block = 0; block < kColumnBlocks; ++block) {
-        const Patch<T> here = patch(m * kColumnBlocks + block, rows, to_.storing);
+        const Patch<T> here = patch(m * kColumnBlocks + block, rows, storing);
         here.write(sums + (m * kColumnBlocks + block) * kValues);
         here.copy_to(tensor);
         if (Gemm::kHasEpilogue && counted_rows) moments_[block].add(here, counted_rows, counted_ == 0);
@@ -197,8 +204,8 @@ class TileStore {
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         const float* four = sums + 4 * (m * kOctets + i);
-        if (8 * i % Tile::kLine < columns(8 * i / Tile::kLine).count)
-          to[32 * i] = {four[0], four[1], four[2], four[3]};
+        store_if(8 * i % Tile::kLine < columns(8 * i / Tile::kLine).count, to + 32 * i,
+                 float4{four[0], four[1], four[2], four[3]});
       }
     }
   }

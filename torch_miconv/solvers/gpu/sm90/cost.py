@@ -24,8 +24,8 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
     result_seconds = gemm.result.numel * gemm.result.dtype.itemsize / MEMORY_BYTES_PER_SECOND
     memory = result_seconds * (gemm.first.numel + gemm.second.numel + gemm.result.numel) / gemm.result.numel
     found = {}
-    for backward_weights, tile_m, tile_n, teams, taps in extension.variants("gpu/igemm_sm90.def"):
-        if backward_weights != gemm.backward_weights or (taps > 1 and not gemm.halo):
+    for backward_weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
+        if (backward_weights, banded) != (gemm.backward_weights, gemm.banded) or (taps > 1 and not gemm.halo):
             continue
         tiles = math.prod(gemm.tile_counts(tile_m, tile_n, taps)) * gemm.g.groups * gemm.phases
         steps = gemm.steps(taps) / gemm.phases

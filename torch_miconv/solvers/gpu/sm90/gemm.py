@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from torch_miconv.device import Device
+from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import ceil_div
 from torch_miconv.problem import Direction, Problem
@@ -20,9 +22,6 @@ HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
 BAND = 16
-SOURCE = "gpu/igemm_sm90.cu"
-# The approximate exponential and division err far less than a TF32 or 16-bit product.
-FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=2")
 
 
 class GemmConfig(NamedTuple):
@@ -39,6 +38,13 @@ class Storing(enum.IntEnum):
     ROW_ELEMENTS = 1
     COLUMN_VECTORS = 2
     COLUMN_ELEMENTS = 3
+
+
+def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool, banded: bool) -> Unit:
+    # The approximate exponential and division err far less than a TF32 or 16-bit product.
+    flags = (f"-DMICONV_BANDED={banded:d}", "--use_fast_math", "--ftz=false", "--split-compile=2")
+    unit = kernel_unit("gpu/igemm_sm90.cu", device, dtype, backward_weights, *flags)
+    return unit._replace(name=f"{unit.name}_banded") if banded else unit
 
 
 def windows_of(direction: Direction, g: Geometry) -> list[Window]:
@@ -148,7 +154,7 @@ class Gemm:
         if problem.epilogue.add and not problem.aligned and own["storing"] is Storing.ROW_VECTORS:
             own["storing"] = Storing.ROW_ELEMENTS  # the residual is read as the result is written
         program.step(
-            kernel_unit(SOURCE, device, self.result.dtype, self.backward_weights, *FLAGS),
+            gemm_unit(device, self.result.dtype, self.backward_weights, self.banded),
             f"igemm_sm90_{tile_m}x{tile_n}_{teams}_{taps}",
             tile_m=tile_m,
             tile_n=tile_n,
@@ -203,7 +209,6 @@ class Gemm:
             "summed": self.summed,
             "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
             "even_rows": self.positions(1) if even else 0,
-            "banded": self.banded,
             "transposed": self.backward_data,
             "storing": self._storing(
                 self.made, Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS

@@ -14,7 +14,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.sm90 import cost, tensor_map
-from torch_miconv.solvers.gpu.sm90.gemm import FLAGS, MAX_PHASES, SOURCE, Gemm, GemmConfig, windows_of
+from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_unit, windows_of
 
 
 def window_refusal(direction: Direction, g: Geometry) -> str | None:
@@ -83,4 +83,6 @@ class HopperSolver(GpuSolver[GemmConfig]):
         if device.architecture != "sm_90":
             return ()
         dtypes = (torch.bfloat16, torch.float16, torch.float32)
-        return (repack.repack_unit(device), *common.kernel_units(SOURCE, device, dtypes, *FLAGS))
+        gemms = [gemm_unit(device, dtype, weights, False) for dtype in dtypes for weights in (False, True)]
+        banded = [gemm_unit(device, dtype, False, True) for dtype in dtypes if dtype.itemsize == 2]
+        return (repack.repack_unit(device), *gemms, *banded)
