@@ -36,6 +36,7 @@ from torch_miconv.torch_state import tensors_in, tf32_allowed
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _BATCH = {"cpu": 8, "cuda": 64}
 _TIMING_SECONDS, _LEAST_ROUNDS = 3.0, 5
+_LOST = 0.5  # an error this large leaves no signal, as when random weights make the output underflow
 _CHECKED_SAMPLES = 2  # of an inference batch; float64 is slow
 
 
@@ -221,7 +222,12 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\n{text.table(rows)}\n")
     agree = our_error <= max(error_bound(dtype, _uses_tf32(device, dtype)), 2 * stock_error)
     difference = relative_error(outputs[1], outputs[0])
-    print(f"The outputs {'agree' if agree else 'DISAGREE'}: they differ by {difference:.1e} of their size.")
+    if stock_error < _LOST:
+        print(
+            f"The outputs {'agree' if agree else 'DISAGREE'}: they differ by {difference:.1e} of their size."
+        )
+    else:
+        print(f"The outputs cannot be compared: stock's is lost in {dtype_name}. Try --pretrained.")
     used = collections.Counter(selection.choice.solver.name for selection in selections).most_common()
     print("Solvers (distinct problems):", ", ".join(f"{name} ({count})" for name, count in used) or "none")
-    return 0 if agree else 1
+    return 0 if agree and stock_error < _LOST else 1
