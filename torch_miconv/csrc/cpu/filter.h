@@ -5,6 +5,7 @@
 // [chunk][vector].
 #pragma once
 
+#include "cpu/pages.h"
 #include "cpu/window.h"
 
 namespace miconv {
@@ -161,6 +162,7 @@ class Filter {
 inline Step pack_filter(const Arguments& arguments) {
   return [filter = Filter(arguments, axes_of(arguments.geometry(), arguments.integer("backward"))),
           columns = Columns(arguments), result = arguments.view("result")](const Call& call) {
+    prefer_huge_pages(result.data(call), result.numel() * sizeof(float));
     call.parallel_for(columns.blocks * filter.chunks, 1, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {
         const Block block = columns.at(item / filter.chunks);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/filter.h"
+#include "cpu/pages.h"
 #include "cpu/writer.h"
 
 namespace miconv {
@@ -39,6 +40,8 @@ struct Item {
 template <class Plan, class Worker>
 Step gather_step(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {
+    for (const View* view : {&plan.output.result, &plan.output.epilogue.sums})
+      prefer_huge_pages(view->data(call), view->numel() * sizeof(Element));
     const int64_t workers = plan.scratch.workers(), boxes = plan.grid.boxes,
                   items = plan.columns.blocks * boxes;
     run_workers(call, workers, [&](int64_t index) {

@@ -5,6 +5,7 @@
 // When there are too few tasks, each is split along the boxes; the splits' sums are then added in order.
 #pragma once
 
+#include "cpu/pages.h"
 #include "cpu/writer.h"
 
 namespace miconv {
@@ -111,6 +112,7 @@ struct Gradient {
 template <class Plan, class Worker>
 Step gradient_step(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {
+    prefer_huge_pages(plan.w.data(call), plan.w.numel() * sizeof(Element));
     const int64_t workers = plan.scratch.workers(), items = plan.tasks * plan.splits;
     run_workers(call, workers, [&](int64_t index) {
       Worker worker{plan, call, plan.scratch.of(call, index)};

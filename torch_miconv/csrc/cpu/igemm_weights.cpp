@@ -55,8 +55,10 @@ struct Worker {
     const int64_t vectors = ceil_div(task.block.count, kLanes);
     const int64_t ticks = Tiles<>(plan.panel_vectors).count(rows.size()) * plan.panels(task);
     prefetcher.start(ticks, box.cells());
-    prefetcher.add(operand.slab.region(x, next, task.channels));
-    prefetcher.add(y_slab.region(y, next, task.block.count));
+    for (int term = 0; term < kTermsPerLane; ++term) {
+      prefetcher.add(operand.slab.region(x, images(next, term), task.channels));
+      prefetcher.add(y_slab.region(y, images(next, term), task.block.count));
+    }
     for (int64_t vector = 0; vector < vectors; vector += plan.panel_vectors) {
       Tiles<>(std::min(plan.panel_vectors, vectors - vector)).multiply(product, rows.size(), [&] {
         prefetcher.aim(product.sweep);
@@ -64,6 +66,13 @@ struct Worker {
       product.b += plan.panel_vectors * plan.y_plane;
       product.c += plan.panel_sums;
     }
+  }
+
+  // The images of a box that give each lane its first or its second term.
+  Box images(Box box, int term) const {
+    box.first[0] += term * plan.grid.cells[0];
+    box.size[0] = std::min(box.size[0], plan.x.size[0] - box.first[0]);
+    return box;
   }
 
   void list_steps(const Box& box) {
@@ -74,14 +83,12 @@ struct Worker {
     for_each_position(box.size, [&](auto... cell) { steps.push_back(plan.operand.addressing.at(cell...)); });
   }
 
-  __attribute__((noinline)) const float* stage(const Slab& slab, const Element* data, Box box,
+  __attribute__((noinline)) const float* stage(const Slab& slab, const Element* data, const Box& box,
                                                int64_t channels, float* to, int64_t plane) const {
     for (int term = 0; term < kTermsPerLane; ++term) {
-      slab.read(data, box, channels, kLanes, [=](int64_t pixel, int64_t v, Floats values) {
+      slab.read(data, images(box, term), channels, kLanes, [=](int64_t pixel, int64_t v, Floats values) {
         store_term(to + v * plane + pixel * kLanes, values, term);
       });
-      box.first[0] += plan.grid.cells[0];
-      box.size[0] = std::min(box.size[0], plan.x.size[0] - box.first[0]);
     }
     return to;
   }

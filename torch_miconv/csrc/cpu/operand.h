@@ -37,8 +37,9 @@ class Operand {
       const bool adjacent = has_adjacent_channels(source);
       pixel_step = adjacent ? chunk : 1, channel_step_ = adjacent ? 1 : plane, planes = chunk;
     } else {
-      channel_step_ = source.stride[1], vector_step_ = kLanes * channel_step_;
+      channel_step_ = source.stride[1];
     }
+    if (reading != Reading::vectors) vector_step_ = kLanes * channel_step_;
     addressing.scale(pixel_step * sizeof(Staged));
     slab_at_ = scratch.reserve(planes * plane);
   }

@@ -86,8 +86,12 @@ MICONV_INLINE Vector<T> widen_lanes(Stored<T> stored) {
 template <class T>
 MICONV_INLINE Stored<T> narrow_lanes(Vector<T> v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
+    #if defined(__AVX512BF16__)
+    return HalfWords(_mm512_cvtneps_pbh(v));  // like the dot product, it flushes subnormals to zero
+#else
     const Words bits = Words(v), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
     return __builtin_convertvector(v != v ? Words{} + 0x7fc0 : rounded, HalfWords);
+#endif
   } else if constexpr (std::is_same_v<T, Half>) {
 #if defined(__AVX512F__)
     return HalfWords(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -3,12 +3,13 @@
 import enum
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from torch_miconv import extension
 from torch_miconv.device import Device
+from torch_miconv.extension import Unit
 from torch_miconv.layout import Sizes, ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument
@@ -23,6 +24,7 @@ from torch_miconv.solvers.cpu.tiled import (
     copy_cycles,
     share,
     shared_evenly,
+    unit_of,
 )
 
 _DEPTH = 512  # steps per product: enough to hide a tile's start and end, few enough to cache a panel
@@ -60,9 +62,9 @@ class Igemm(TiledSolver):
     def terms(self, problem: Problem) -> int:
         return 1 + uses_dot_product(problem)
 
-    def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
-        dot_product = ("-mavx512bf16",) if dtype == torch.bfloat16 and device.bf16_dot else ()
-        return (*super().flags(device, dtype), *dot_product)
+    def units(self, device: Device) -> Sequence[Unit]:
+        kernels = ("igemm", "igemm_weights") if device.bf16_dot else ()
+        return [*super().units(device), *(unit_of(kernel, device, torch.bfloat16, 2) for kernel in kernels)]
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
@@ -89,9 +91,13 @@ def _reading(problem: Problem, layer: Layer, terms: int) -> Reading:
     few = layer.channels <= layer.lanes // 2
     as_stored = layer.dtype.itemsize * terms == 4 and not layer.overhangs and layer.addressable(strides)
     if layer.direction is Direction.BACKWARD_WEIGHTS:
-        # Its steps go from pixel to pixel, so a wide pixel would cost a cache line for a few values.
-        as_stored &= terms == 1 and few and g.groups == 1
-    if as_stored and layer.channels % terms == 0 and (layer.first_last or (few and terms == 1)):
+        # Its steps go from pixel to pixel, so wide pixels would cost a cache line for a few values.
+        suits = terms == 1 and ((few and g.groups == 1) or not layer.first_last)
+    else:
+        # Planes that lie a multiple of 2 KiB apart would compete for the same few sets of the cache.
+        planes = terms == 1 and (few or (strides[-1] == 1 and strides[1] % 512 != 0))
+        suits = layer.channels % terms == 0 and (layer.first_last or planes)
+    if as_stored and suits:
         return Reading.IN_PLACE
     gapless = (
         strides[-1] == (layer.channels if layer.first_last else 1)
@@ -192,7 +198,14 @@ def _gradient_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     panel = panel_for(ceil_div(layer.columns, lanes), lanes)
     cells = ceil_div(layer.cells[0], terms) * math.prod(layer.cells[1:])
     blocks = (128 // lanes, 256 // lanes, 512 // lanes)
-    return gradient_tilings(layer, panel, blocks, CACHE_BYTES * 3 // 4 // (4 * lanes), cells, _GRADIENT_DEPTH)
+    return gradient_tilings(
+        layer,
+        panel,
+        blocks,
+        CACHE_BYTES * 3 // 4 // (4 * lanes),
+        cells,
+        _GRADIENT_DEPTH * (1 if layer.first_last else 2),
+    )
 
 
 def gradient_plan(

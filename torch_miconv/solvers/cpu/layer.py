@@ -76,7 +76,9 @@ def _evenly_spaced(sizes: Sizes, strides: Sizes) -> bool:
 
 
 def uses_dot_product(problem: Problem) -> bool:
-    return problem.dtype == torch.bfloat16 and problem.device.bf16_dot
+    """A stem would leave too many of the product's pairs half empty, and is widened instead."""
+    g = problem.geometry
+    return problem.dtype == torch.bfloat16 and problem.device.bf16_dot and g.c // g.groups > 4
 
 
 @functools.lru_cache(16)

@@ -124,10 +124,6 @@ class TiledSolver(NativeSolver[Tiling]):
         """How many terms of a sum share a lane."""
         return 1
 
-    def flags(self, device: Device, dtype: torch.dtype) -> tuple[str, ...]:
-        # The kernels unroll and vectorise by hand, so -O3 would only compile for longer.
-        return ("-O2",)
-
     def limits(self, problem: Problem) -> str | None:
         if problem.dtype not in self.dtypes:
             return f"has no kernel for {problem.dtype}"
@@ -179,7 +175,7 @@ class TiledSolver(NativeSolver[Tiling]):
             # The moments are taken before the residual and the activation, which no batch norm follows.
             if epilogue.statistics and not epilogue.add and epilogue.activation == "identity":
                 arguments["moments"] = operands.moments(plan.workers)
-        program.step(self._unit(kernel, problem.device, problem.dtype), kernel, **arguments)
+        program.step(unit_of(kernel, problem.device, problem.dtype, self.terms(problem)), kernel, **arguments)
 
     def packing(self, problem: Problem, config: Tiling) -> Packing | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:
@@ -199,17 +195,16 @@ class TiledSolver(NativeSolver[Tiling]):
         key = (unit, problem.direction, chunk, columns, g.stride, g.dilation, g.pad_low)
         return Packing(key, pack.load(f"{self.name}.pack"), program.load(f"{self.name}.{problem.direction}"))
 
-    def _unit(self, kernel: str, device: Device, dtype: torch.dtype) -> Unit:
-        return _unit(kernel, device, dtype, self.flags(device, dtype))
-
     def units(self, device: Device) -> Sequence[Unit]:
         kernels = (self.kernel, f"{self.kernel}_weights")
-        return [self._unit(kernel, device, dtype) for kernel in kernels for dtype in self.dtypes]
+        return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in self.dtypes]
 
 
 @functools.cache
-def _unit(kernel: str, device: Device, dtype: torch.dtype, flags: tuple[str, ...]) -> Unit:
-    return Unit.of(f"cpu/{kernel}.cpp", device, dtype, flags)
+def unit_of(kernel: str, device: Device, dtype: torch.dtype, terms: int) -> Unit:
+    # The kernels unroll and vectorise by hand, so -O3 would only compile for longer.
+    unit = Unit.of(f"cpu/{kernel}.cpp", device, dtype, ("-O2", "-mavx512bf16")[:terms])
+    return unit._replace(name=unit.name + "_dot" * (terms == 2))
 
 
 @functools.lru_cache(16)
