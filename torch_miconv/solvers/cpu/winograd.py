@@ -39,8 +39,8 @@ class Winograd(TiledSolver):
             return f"needs a filter that ends in 3×3, got {'×'.join(map(str, g.filter))}"
         if max(*g.stride, *g.dilation) > 1:
             return "needs a stride and a dilation of 1"
-        narrowest = min(g.c, g.k) // g.groups
-        return None if narrowest >= 8 else f"needs at least 8 channels per group, got {narrowest}"
+        channels = g.c // g.groups
+        return None if channels > 8 else f"needs more than 8 input channels per group, got {channels}"
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
         tilings = _gradient_tilings if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_tilings
