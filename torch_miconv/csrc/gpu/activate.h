@@ -35,9 +35,8 @@ MICONV_INLINE void activate_all(const ActivationFunction<S>& function, S (&value
   if (function.mode == A::identity) return;
   if (function.mode == A::relu) return map_all(Activate<A::relu, S>{}, values);
   if (function.mode == A::clipped_relu) return map_all(Activate<A::clipped_relu, S>{function.alpha}, values);
-  in_batches<(kCount > 64   ? 32
-              : kCount > 16 ? 16
-                            : kCount)>(values, [&](auto& batch) {
+  constexpr int kBatch = kCount > 64 ? 32 : kCount > 32 ? kCount / 2 : kCount;
+  in_batches<kBatch>(values, [&](auto& batch) {
     if (function.mode == A::silu) return map_all(Activate<A::silu, S>{}, batch);
     if (function.mode == A::hardswish) return map_all(Activate<A::hardswish, S>{}, batch);
     in_batches<4>(batch, [&](auto& few) { function.with([&](auto activate) { map_all(activate, few); }); });
