@@ -15,11 +15,14 @@ import torch
 from torch import Tensor
 
 from torch_miconv import torch_state
-from torch_miconv.autograd import Call, compute, operand_gradients
+from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.checks import CACHED_CALLS, PerAxis, autocast, batched, describe_call, has_kernels
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.fused.replay import Launcher
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import Direction
+from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import current_options
 
 library = torch.library.Library("miconv", "FRAGMENT")
@@ -32,6 +35,10 @@ RESOLVED = (
 )
 
 _TRACEABLE_TYPES = (Tensor, torch.nn.Parameter, type(None), *torch_state.TRACING_TENSOR_TYPES)
+# What each operator that does not decompose runs. It makes its launches through the keyword argument `run`.
+KERNELS: dict[Any, Callable[..., Any]] = {}
+DIRECTLY = Launcher()
+
 _flop_formulas: dict[Any, Callable[..., int]] = {}
 
 
@@ -98,6 +105,7 @@ def define_kernel(
         library.impl(name, real, key)
     torch.library.register_fake(f"miconv::{name}", fake, lib=library)
     packet = getattr(torch.ops.miconv, name)
+    KERNELS[packet.default] = real
     if flops:
         _flop_formulas[packet] = flops
     return packet.default
@@ -241,7 +249,7 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
 
 
 def _define_direction(direction: Direction, operands: str) -> Any:
-    def real(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
+    def real(first: Tensor, second: Tensor, *arguments: Any, run: Launcher = DIRECTLY) -> Tensor:
         call, bias = call_of(direction, first, second, *arguments[:6]), (*arguments, None)[6]
         check_operands(call, first, second)
         wanted = (result_shape(call)[1:2], first.dtype, first.device)
@@ -249,7 +257,11 @@ def _define_direction(direction: Direction, operands: str) -> Any:
             raise RuntimeError(
                 f"miconv::conv_{direction}: the bias should have (shape, dtype, device) {wanted}"
             )
-        return compute(call, first, second, bias)
+        inputs = (first, second) if bias is None else (first, second, bias.contiguous())
+        epilogue = Epilogue(None if bias is None else bias.dtype)
+        return run(
+            launch_for(direction, call.geometry, inputs, call.channels_last, epilogue, call.options), inputs
+        )[0]
 
     def fake(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
         call = call_of(direction, first, second, *arguments[:6])

@@ -60,7 +60,7 @@ def run_chain(
         and _PLAIN_TYPES.issuperset(types := tuple(map(type, tensors)))
     ):
         if ops.takes(*tensors) and (conv is None or x.dim() == weight.dim()):
-            return fused_ops.run(conv, chain, tensors, running)
+            return fused_ops.run_chain(conv, chain, tensors, running)
         return _run_unfused(conv, chain, tensors, running)
     if conv is not None and x.dim() != weight.dim():  # with no batch axis, what follows has other channels
         x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)

@@ -19,6 +19,7 @@ from torch_miconv.fused import composite, compute, passes
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
+from torch_miconv.fused.replay import Launcher
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 from torch_miconv.problem import Direction
 
@@ -31,7 +32,7 @@ _CHAIN = (
 _CHAIN_START, _CHAIN_END = 8, 17  # among the arguments; each operator begins with eight tensors
 
 
-def run(
+def run_chain(
     conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None
 ) -> tuple[Tensor, Tensor | None]:
     settings = ops.listed(*(conv or ConvSettings()))
@@ -119,7 +120,7 @@ def _check_chain(chain: Chain, tensors: Tensors, like: Tensor, shape: Sizes) -> 
         raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
 
 
-def _real_forward(*arguments: Any) -> list[Tensor]:
+def _real_forward(*arguments: Any, run: Launcher = ops.DIRECTLY) -> list[Tensor]:
     call, chain, tensors, wanted = _read(arguments)
     x, channels_last = tensors.x, arguments[-1]
     _check_chain(chain, tensors, x, compute.result_shape(call, x))
@@ -127,10 +128,10 @@ def _real_forward(*arguments: Any) -> list[Tensor]:
         raise RuntimeError("Add: a residual goes with an add")
     if call:
         ops.check_operands(call, x, tensors.weight)
-    else:  # the result's format is read from x, and Inductor is free to choose the strides of size-1 axes
-        x = passes.dense(x, channels_last).as_strided(x.shape, dense_strides(x.shape, channels_last))
-        tensors = tensors._replace(x=x)
-    return _present(compute.forward(call, chain, tensors, wanted))
+    elif x.stride() != (strides := dense_strides(x.shape, channels_last)):
+        # The result's format is read from x, and Inductor is free to choose the strides of size-1 axes.
+        tensors = tensors._replace(x=passes.dense(x, channels_last).as_strided(x.shape, strides))
+    return _present(compute.forward(call, chain, tensors, wanted, run=run))
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -196,7 +197,7 @@ def _computed(chain: Chain, wanted: Wanted) -> list[bool]:
     return [x, False, *wanted[2:5], False, False, wanted[7] and not residual_passes]
 
 
-def _real_backward(*arguments: Any) -> list[Tensor]:
+def _real_backward(*arguments: Any, run: Launcher = ops.DIRECTLY) -> list[Tensor]:
     (gradient, z, *rest), chain, (wanted, y, mask, statistics, channels_last) = _split(arguments)
     tensors, shape = Tensors(z, None, *rest), gradient.shape
     _check_chain(chain, tensors, gradient, shape)
@@ -212,7 +213,7 @@ def _real_backward(*arguments: Any) -> list[Tensor]:
     ):
         raise RuntimeError("miconv::fused_backward was not given what fused_forward keeps for this chain")
     result = Forward(y, None, mask, statistics)
-    return _present(compute.tail_backward(chain, tensors, result, gradient, wanted, channels_last))
+    return _present(compute.tail_backward(chain, tensors, result, gradient, wanted, channels_last, run))
 
 
 def _layout(tensor: Tensor | None, beside: Tensor) -> Any:
