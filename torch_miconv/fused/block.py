@@ -1,9 +1,7 @@
 """A chain described by modules. Their attributes are read at each call; the modules are never called."""
 
-import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from torch_miconv import modules
@@ -50,46 +48,44 @@ def run_block(
     residual: Tensor | None = None,
     add_after: bool = False,
 ) -> Tensor:
-    """activation(norm(conv(x)) + residual), or with the residual last. Any of the four may be None.
-
-    `conv` is one of torch.nn's convolutions. `norm` is one of its batch norms, or else a frozen one: any
-    object with the same tensors and `eps`.
-    """
+    """activation(norm(conv(x)) + residual), or with the residual last. Any of the four may be None."""
     if conv is None and norm is None and residual is None and (activation or _IDENTITY) == _IDENTITY:
         return x
-    settings = weight = bias = scale = shift = mean = variance = running = kind = None
-    eps = 0.0
+    settings = weight = bias = scale = shift = mean = variance = running = None
+    kind: Any = None
     if conv is not None:
-        weight, bias, padding = conv.weight, conv.bias, conv.padding
-        if conv.padding_mode != "zeros":
-            if conv.transposed:
-                raise ValueError(f"Only `zeros` padding mode is supported for {type(conv).__name__}")
-            x, padding = nn.functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
-        extra = conv.output_padding if conv.transposed else None
-        settings = ConvSettings(conv.stride, padding, conv.dilation, conv.groups, extra)
-        if list in map(type, settings):  # assigned after the module was made
-            settings = ConvSettings._make(tuple(v) if isinstance(v, list) else v for v in settings)
+        weight, bias = conv.weight, conv.bias
+        x, settings = _padded(x, conv)
     if norm is not None:
-        kind, eps = "inference", norm.eps
+        norm._check_input_dim(x)
         scale, shift, mean, variance = norm.weight, norm.bias, norm.running_mean, norm.running_var
-        if isinstance(norm, _BatchNorm):
-            norm._check_input_dim(x)
-            if norm.training or mean is None:
-                if norm.training and norm.track_running_stats and mean is not None:
-                    count, momentum = norm.num_batches_tracked, norm.momentum
-                    running = Running(mean, variance, count, momentum or 0.0 if count is None else momentum)
-                kind, mean, variance = "training", None, None
-    add = None if residual is None else "after" if add_after else "before"
-    describe = _chain if torch.compiler.is_compiling() else _cached_chain
-    chain = describe(kind, add, activation or _IDENTITY, eps)
-    return run_chain(
-        settings, chain, Tensors(x, weight, bias, scale, shift, mean, variance, residual), running
-    )[0]
+        kind = "training" if norm.training or mean is None else "inference"
+        if norm.training and norm.track_running_stats and mean is not None:
+            count = norm.num_batches_tracked
+            running = Running(
+                mean, variance, count, (norm.momentum or 0.0) if count is None else norm.momentum
+            )
+        if kind == "training":
+            mean = variance = None
+    add: Any = None if residual is None else "after" if add_after else "before"
+    mode, *parameters = activation or _IDENTITY
+    chain = Chain(kind, add, mode, Scalars(1.0, 1.0, 0.0 if norm is None else norm.eps, *parameters))
+    tensors = Tensors(x, weight, bias, scale, shift, mean, variance, residual)
+    return run_chain(settings, chain, tensors, running)[0]
 
 
-def _chain(norm: Any, add: Any, activation: Nonlinearity, eps: float) -> Chain:
-    mode, alpha, beta, gamma = activation
-    return Chain(norm, add, mode, Scalars(1.0, 1.0, eps, alpha, beta, gamma))
-
-
-_cached_chain = functools.lru_cache(256)(_chain)
+def _padded(x: Tensor, conv: Any) -> tuple[Tensor, ConvSettings]:
+    """The input with any padding but zeros, and the convolution that remains."""
+    padding = conv.padding
+    if conv.padding_mode != "zeros":
+        if conv.transposed:
+            raise ValueError(f"Only `zeros` padding mode is supported for {type(conv).__name__}")
+        x, padding = nn.functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
+    settings: tuple[Any, ...] = (
+        conv.stride,
+        padding,
+        conv.dilation,
+        conv.groups,
+        conv.output_padding if conv.transposed else None,
+    )
+    return x, ConvSettings(*[tuple(value) if isinstance(value, list) else value for value in settings])

@@ -1,6 +1,5 @@
 """A chain's forward and backward, outside autograd. `call` is its convolution, or None if it has none."""
 
-import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.torch_state import is_lazy
 
 Wanted = Sequence[bool]  # for each of Tensors, whether its gradient is needed
 Packed = dict[Hashable, Tensor]
@@ -68,7 +68,7 @@ def _checked(name: str, vector: Tensor, channels: int, device: torch.device) -> 
             f"{'Bias' if name == 'bias' else 'BatchNorm'}: expected {name} to hold {channels} floating-point "
             f"values on {device}, but got {list(vector.shape)} of {vector.dtype} on {vector.device}"
         )
-    return vector.resolve_neg() if vector.is_neg() else vector.contiguous()
+    return vector.clone() if is_lazy(vector) else vector.contiguous()
 
 
 def _full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_last: bool) -> Tensor:
@@ -78,9 +78,6 @@ def _full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_l
             f"but got {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
         )
     return dense(tensor, channels_last)
-
-
-_epilogue = functools.cache(Epilogue)  # faster than building one
 
 
 def _epilogue_inputs(
@@ -100,7 +97,7 @@ def _epilogue_inputs(
     if tensors.residual is not None:
         add = chain.add
         inputs.append(_full_size("residual", tensors.residual, shape, like, channels_last))
-    return _epilogue(*dtypes, add, chain.activation, keep_sums), inputs
+    return Epilogue._make((*dtypes, add, chain.activation, keep_sums, False)), inputs
 
 
 def check_batch(shape: Sizes, eps: float) -> None:
@@ -219,7 +216,7 @@ def kept(chain: Chain, tensors: Tensors, result: Forward, wanted: Wanted) -> tup
     )
 
 
-def passes_through(chain: Chain, tensors: Tensors) -> tuple[bool, bool]:
+def passes_through(chain: Chain) -> tuple[bool, bool]:
     """Whether the gradient of y is also that of the convolution's output, and that of the residual."""
     linear = chain.activation == "identity"
     return (
@@ -242,7 +239,7 @@ def tail_backward(
     Those that `passes_through` names are None. The format defaults to that of the kept tensors.
     """
     want_x, want_weight, want_bias, want_scale, want_shift, _, _, want_residual = wanted
-    x_passes, residual_passes = passes_through(chain, tensors)
+    x_passes, residual_passes = passes_through(chain)
     want_residual = want_residual and not residual_passes
     through_activation = chain.add == "before" and chain.activation != "identity"
     gradients = Gradients(

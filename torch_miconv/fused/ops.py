@@ -192,7 +192,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
 
 def _computed(chain: Chain, wanted: Wanted) -> list[bool]:
     """For each of Tensors, whether fused_backward returns its gradient."""
-    x_passes, residual_passes = compute.passes_through(chain, Tensors(None))
+    x_passes, residual_passes = compute.passes_through(chain)
     x = (wanted[0] or wanted[1]) and not x_passes
     return [x, False, *wanted[2:5], False, False, wanted[7] and not residual_passes]
 

@@ -47,10 +47,7 @@ class Frame(NamedTuple):
 
 
 def is_channels_last(x: Tensor) -> bool:
-    return _suggests_channels_last(x.shape, x.stride())
-
-
-_suggests_channels_last = functools.lru_cache(CACHED_PASSES)(suggests_channels_last)
+    return suggests_channels_last(x.shape, x.stride())
 
 
 def dense(x: Tensor, channels_last: bool) -> Tensor:
