@@ -3,6 +3,7 @@
 
 #include "common/channel_pass.h"
 #include "cpu/access.h"
+#include "cpu/pages.h"
 
 namespace miconv {
 
@@ -11,8 +12,13 @@ class CpuWalk {
   template <template <class> class Pass, class T>
   static Step pass(const Arguments& arguments) {
     using Access = CpuAccess<T>;
-    return [walk = CpuWalk(arguments), bind = Pass<Access>::prepare(arguments),
+    std::vector<View> written;
+    for (const char* name : {"y", "t", "dx"}) {
+      if (const View view = arguments.view(name); view.slot >= kFirstOutputSlot) written.push_back(view);
+    }
+    return [written, walk = CpuWalk(arguments), bind = Pass<Access>::prepare(arguments),
             partials = arguments.view("partials")](const Call& call) {
+      for (const View& view : written) prefer_huge_pages(view.data(call), view.numel() * sizeof(T));
       auto* sink = partials.data<typename Access::S>(call);
       const int64_t tasks = walk.chunks_ * walk.pieces_ * (walk.planes_ ? walk.channels_ : 1);
       const int64_t grain = ceil_div(kGrainElements * tasks, walk.rows_ * walk.width_);

@@ -2,6 +2,7 @@
 #include "common/pool.h"
 
 #include "cpu/access.h"
+#include "cpu/pages.h"
 
 namespace miconv {
 namespace {
@@ -14,7 +15,8 @@ struct RowWalk {
     using Access = CpuAccess<T>;
     using Job = JobOver<Access, window>;
     const View& written = Job::kWritesPooled ? pool.pooled : pool.image;
-    return [pool, height = int(written.size[3]), width = int(written.size[4])](const Call& call) {
+    return [pool, written, height = int(written.size[3]), width = int(written.size[4])](const Call& call) {
+      prefer_huge_pages(written.data(call), written.numel() * sizeof(T));
       const int64_t grain = ceil_div(kGrainElements, width * pool.shape.channels);
       call.parallel_for(pool.shape.batch * height, grain, [=, &call](int begin, int end) {
         const PoolTensors<T> tensors = pool.bind<T>(call);
