@@ -28,6 +28,7 @@ _CALL_CYCLES = 6000
 _LEAST_WORKER_CYCLES = 12000  # waking a thread takes about half of this
 _SCRATCH_BYTES = 64 * 1024 * 1024
 _MOST_PHASES = 1 << 15
+_LONGEST_SUM = 1 << 16  # of float32 terms, within the error bound
 
 
 class Tiling(NamedTuple):
@@ -129,7 +130,12 @@ class TiledSolver(NativeSolver[Tiling]):
             return f"has no kernel for {problem.dtype}"
         if reason := self.shape_limits(problem):
             return reason
-        if problem.direction is Direction.BACKWARD_DATA and math.prod(problem.geometry.stride) > _MOST_PHASES:
+        layer = layer_of(problem)
+        phases = math.prod(layer.phases)
+        unblocked = layer.geometry.taps * min(layer.channels, layer.lanes) // phases
+        if unblocked > _LONGEST_SUM and layer.direction is not Direction.BACKWARD_WEIGHTS:
+            return f"would add {unblocked} terms in one float32 sum"
+        if phases > _MOST_PHASES:
             return f"needs strides whose product is at most {_MOST_PHASES}"
         return None if _plans(self, problem) else "would need too much workspace"
 
