@@ -222,7 +222,7 @@ def test_a_copy_is_fused_and_uses_its_own_modules(pair, duplicate):
 
 @pytest.mark.parametrize("freeze", [False, True])
 def test_a_replica_uses_its_own_weights(pair, freeze):
-    model, stock, x = mc.fuse(pair[0].eval(), freeze), pair[1].eval(), pair[2]
+    model, stock, x = mc.fuse(pair[0].eval(), freeze=freeze), pair[1].eval(), pair[2]
     with torch.no_grad():
         model(x)
         assert_close(replicated(model)(x), replicated(stock)(x), 1e-10)
@@ -233,6 +233,17 @@ def test_a_pickle_holds_no_plan(pair):
     before = len(pickle.dumps(model))
     model(x)
     assert len(pickle.dumps(model)) == before
+
+
+def test_a_tensor_subclass_runs_the_original_forward(pair):
+    class Tagged(torch.Tensor):
+        pass
+
+    model, stock, x = pair
+    y = model(x.as_subclass(Tagged))
+    assert type(y) is Tagged
+    assert_close(y, stock(x), 1e-10)
+    assert is_fused(model, x)
 
 
 def test_a_slice_of_a_fused_sequential_works(pair):
@@ -267,7 +278,7 @@ def misaligned(x):
 @torch.no_grad()
 def test_a_repeated_launch_is_taken_only_for_tensors_like_the_last(device, freeze, monkeypatch):
     stock, x = lively(Block()).to(device).eval(), torch.randn(2, 4, 6, 6, device=device)
-    model, checked = mc.fuse(copy.deepcopy(stock), freeze), []
+    model, checked = mc.fuse(copy.deepcopy(stock), freeze=freeze), []
     monkeypatch.setattr(
         lowering, "run_chain", lambda *a, run=lowering.run_chain: checked.append(1) or run(*a)
     )
@@ -309,6 +320,7 @@ def test_freezing_snapshots_the_weights(pair):
     for each in (model, stock):
         each.conv.weight.data.mul_(2)
     assert_close(model(x), before, 1e-10)
+    assert "; frozen" in mc.report(model)
     assert_close(mc.fuse(model, freeze=True)(x), stock(x), 1e-10)
 
 

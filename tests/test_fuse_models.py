@@ -47,7 +47,7 @@ def test_inference_in_float32_is_as_accurate_as_stock(device, family, layout, fr
     x = torch.randn(2, 3, 32, 32, device=device)
     with torch.no_grad():
         exact, plain = reference(stock, x), stock(x)
-        model = mc.fuse(stock.to(memory_format=layout), freeze)
+        model = mc.fuse(stock.to(memory_format=layout), freeze=freeze)
         assert_close(
             model(x.contiguous(memory_format=layout)), exact, max(1e-5, 2 * relative_error(plain, exact))
         )

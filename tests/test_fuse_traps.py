@@ -46,6 +46,7 @@ class Base(nn.Module):
         self.conv, self.other = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
         self.norm, self.skip, self.drop = nn.BatchNorm2d(4), nn.Identity(), nn.Dropout(0.5)
         self.branching, self.maybe, self.popping = Branching(), Maybe(), Popping()
+        self.attention = nn.MultiheadAttention(4, 1)
         self.offset = nn.Parameter(torch.randn(4, 1, 1))
         self.cfg, self.log, self.calls = types.SimpleNamespace(k=2), [], 0
 
@@ -166,6 +167,12 @@ def gets_none_from_a_child(self, x):
     return F.relu(self.head(x)) if y is None else y * 2
 
 
+def gets_none_from_attention(self, x):
+    tokens = self.head(x).flatten(2).permute(2, 0, 1)
+    y, weights = self.attention(tokens, tokens, tokens, need_weights=False)
+    return y if weights is None else -y
+
+
 def lends_a_list(self, x):
     tensors = [x, self.head(x)]
     self.popping(tensors)
@@ -191,7 +198,8 @@ TRAPS = {
         added_in_place, added_into_the_input, added_into_an_alias, multiplied_in_place,
         activated_with_no_assignment, second_user, added_to_itself, norm_used_twice,
         statistics_read_before_the_add, without_grad, with_autocast, asks_for_a_type, logs, counts,
-        reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list, catches, branch_that_goes_unused,
+        reads_what_a_child_wrote, gets_none_from_a_child, gets_none_from_attention,
+        lends_a_list, catches, branch_that_goes_unused,
     )},
     "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
     "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),

@@ -42,6 +42,11 @@ DIRECTLY = Launcher()
 _flop_formulas: dict[Any, Callable[..., int]] = {}
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is of no subclass but PyTorch's own for tracing, and on a device that has kernels."""
+    return type(tensor) in _TRACEABLE_TYPES and (tensor.is_cpu or tensor.is_cuda)
+
+
 def takes(input: Tensor, *others: Tensor | None) -> bool:
     """Whether a call that cannot run eagerly belongs here, and not with PyTorch's own convolution."""
     traceable = all(type(tensor) in _TRACEABLE_TYPES for tensor in (input, *others))

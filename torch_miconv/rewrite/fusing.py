@@ -24,7 +24,7 @@ KEPT_PLANS = 8
 MISSES_PER_TRACE = 100
 
 
-def fuse(model: Model, freeze: bool = False, *, exclude: Iterable[str] = ()) -> Model:
+def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
     """`convert` the model, and run each chain of convolution, batch norm, add and activation as one.
 
     Works in place and returns `model`. With `freeze`, calls in eval mode that need no gradient use weights
@@ -85,8 +85,9 @@ class Plans:
         self.inference = [plan for plan in self.inference if not vars(plan)["frozen"]]
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        watched = torch.compiler.is_compiling() or torch_state.recording() or torch_state.under_transform()
-        inference = not (watched or torch.is_grad_enabled())
+        if torch_state.under_transform():  # which our kernels leave to PyTorch's
+            return ()
+        inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
         for plan in self.inference if inference else self.general:
             if (outcome := plan(module, args, kwargs)) is not None:
                 return outcome

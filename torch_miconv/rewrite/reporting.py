@@ -47,6 +47,8 @@ def report(model: nn.Module) -> str:
         f"{sum(m.add is not None for m in matches)} adds, "
         f"{sum(m.activation is not None for m in matches)} activations"
     )
+    if any(vars(module)[PLANS].freeze.active for module in names if PLANS in vars(module)):
+        summary += "; frozen"
     return "\n".join([summary, *(f"{names[module]:{width}}  {text}" for module, text in rows)])
 
 

@@ -20,7 +20,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
-from torch_miconv import modules
+from torch_miconv import modules, ops
 from torch_miconv.rewrite import known
 from torch_miconv.rewrite.classes import original_class
 from torch_miconv.rewrite.conversion import EXCLUDED, is_converted, is_convolution, obstacle
@@ -147,6 +147,10 @@ class Tracer:
         variable = guards.bind(expression)
         if isinstance(value, Tensor):
             guards.forbid(f"not isinstance({variable}, {guards.name(Tensor)})")
+            if argument and not guards.expect(
+                f"{guards.name(ops.is_ordinary)}({variable})", ops.is_ordinary(value)
+            ):
+                raise Untraceable("is given a tensor that the fused kernels do not take")
             tensor = self.recorder.placeholder(variable)
             tensor._node.meta["tensor"] = True
             self.state[tensor._node] = value
@@ -298,7 +302,8 @@ class Tracer:
         if not all(map(_is_immutable, (*args, *kwargs.values()))):
             raise Untraceable(f"passes a list or dict to a {type(module).__name__} that {reason}")
         self.called[module] = reason
-        if wrapped or not all(_is_library(type(each).__module__) for each in module.modules()):
+        harmless = all(_is_library(type(each).__module__) for each in module.modules())
+        if wrapped or not harmless or isinstance(module, nn.MultiheadAttention):  # its weights may be None
             self._opaque = f"a {type(module).__name__} that {reason}"
         return self.recorder.record(operator.call, self.recorder.placeholder(name), *args, **kwargs)
 
