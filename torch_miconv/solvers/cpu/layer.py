@@ -76,9 +76,10 @@ def _evenly_spaced(sizes: Sizes, strides: Sizes) -> bool:
 
 
 def uses_dot_product(problem: Problem) -> bool:
-    """A stem would leave too many of the product's pairs half empty, and is widened instead."""
+    """A stem with a small filter would spend more time on staging pairs than they save, and is widened."""
     g = problem.geometry
-    return problem.dtype == torch.bfloat16 and problem.device.bf16_dot and g.c // g.groups > 4
+    worthwhile = g.c // g.groups > 4 or g.taps > 16
+    return problem.dtype == torch.bfloat16 and problem.device.bf16_dot and worthwhile
 
 
 @functools.lru_cache(16)

@@ -67,9 +67,10 @@ def _boxes(layer: Layer, tiling: Tiling) -> tuple[Boxes, int]:
 def _gather_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     g, lanes, positions = layer.geometry, layer.lanes, (tile + 2) ** 2
     vectors, tiles = ceil_div(layer.columns, lanes), math.prod(_tiles(layer, tile))
-    panel = panel_for(vectors, lanes)
-    kept = positions * g.filter[0] * layer.channels * vectors * 4 * lanes <= _KEPT_BYTES
-    chunk = even_part(layer.channels, (128 if kept else 32) // g.filter[0], lanes)
+    kept = tiles > 64 and positions * g.filter[0] * layer.channels * vectors * 4 * lanes <= _KEPT_BYTES
+    # A narrow panel lets its weights and its products, at every position, share the cache.
+    panel = panel_for(vectors, lanes) if vectors <= 3 else 2
+    chunk = even_part(layer.channels, (128 if kept else 64) // g.filter[0], lanes)
     for block in (vectors, even_part(vectors, ceil_div(vectors * g.groups, layer.cores), panel)):
         box = shared_evenly(layer, tiles, 32 if kept else 64, g.groups * ceil_div(vectors, block))
         yield Tiling(panel, block, chunk, box)
@@ -94,7 +95,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
         slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform
     )
     cycles += boxes.mean_size * width * (transform + tile * tile * copy_cycles(layer.other_last))
-    cycles += width * depth * (9 * 8 + transform) / (boxes_per_worker if keep else 1)
+    cycles += width * depth * (9 * 8 + transform / 2) / (boxes_per_worker if keep else 1)
 
     scratch = _STAGED_VECTORS * (slab | 1) + (g.taps * chunk | 1) + (kept if keep else weights)
     scratch += positions * (
