@@ -89,11 +89,12 @@ struct Square {
   }
 };
 
+// Half of a step's depth, from `first` on.
 template <class Tile>
-MICONV_INLINE void multiply(const Panel<S, Tile::kM>& a, const Panel<S, Tile::kN>& b,
+MICONV_INLINE void multiply(const Panel<S, Tile::kM>& a, const Panel<S, Tile::kN>& b, int first,
                             typename Tile::Sums& sums) {
 #pragma unroll
-  for (int depth = 0; depth < kDepth; ++depth) {
+  for (int depth = first; depth < first + kDepth / 2; ++depth) {
 #pragma unroll
     for (int square = 0; square < Tile::kSquaresM * Tile::kSquaresN; ++square) {
       const auto rows = Pack<S, kRun>::of(&a[depth][square / Tile::kSquaresN * Tile::kSpanM + Tile::row()]);
@@ -148,12 +149,25 @@ __global__ void __launch_bounds__(kThreads, 2) igemm_tiled(const Job<Gemm> job) 
             end = min(begin + share, loader.steps());
   await_previous_kernel();
 
-  // While one step is multiplied, the next is on its way into registers.
+  // While each half of a step is multiplied, one operand of the next step is on its way through registers.
   typename Tile::Sums sums = {};
   for (int step = begin - 1; step < end; ++step) {
-    if (step + 1 < end) loader.fetch(step + 1);
-    if (step >= begin) multiply<Tile>(shared.panels.a[step & 1], shared.panels.b[step & 1], sums);
-    if (step + 1 < end) loader.put(shared.panels.a[~step & 1], shared.panels.b[~step & 1]);
+    const bool more = step + 1 < end;
+    const auto half = [&](int first, auto width, auto& next_panel, auto fetch) {
+      constexpr int kParts = (width() + 63) / 64;
+      Pack<T, kRun> runs[kParts];
+#pragma unroll
+      for (int part = 0; part < kParts && more; ++part) runs[part] = fetch(part);
+      if (step >= begin) multiply<Tile>(shared.panels.a[step & 1], shared.panels.b[step & 1], first, sums);
+#pragma unroll
+      for (int part = 0; part < kParts && more; ++part)
+        loader.template put<width()>(next_panel, part, runs[part]);
+    };
+    if (more) loader.enter(step + 1);
+    half(0, std::integral_constant<int, Tile::kM>(), shared.panels.a[~step & 1],
+         [&](int part) { return loader.fetch_a(part); });
+    half(kDepth / 2, std::integral_constant<int, Tile::kN>(), shared.panels.b[~step & 1],
+         [&](int part) { return loader.fetch_b(part); });
     __syncthreads();
   }
 

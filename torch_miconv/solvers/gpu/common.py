@@ -16,9 +16,9 @@ from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Config, NativeSolver
 
 # Of an H100 SXM. Estimates only rank one problem's candidates, so other cards need no figures of their own.
-MEMORY_BYTES_PER_SECOND = 2.9e12
+MEMORY_BYTES_PER_SECOND = 2.7e12
 FMAS_PER_CORE_SECOND = 2.2e11
-LAUNCH_SECONDS = 3e-6
+LAUNCH_SECONDS = 3.7e-6
 
 PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 
@@ -30,9 +30,9 @@ def memory_seconds(problem: Problem) -> float:
     return sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize / MEMORY_BYTES_PER_SECOND
 
 
-def overlapped(*seconds: float) -> float:
+def overlapped(a: float, b: float, c: float = 0.0) -> float:
     """The time of activities that run side by side, and hinder each other most when they are equal."""
-    return sum(time**4 for time in seconds) ** 0.25
+    return (a**4 + b**4 + c**4) ** 0.25
 
 
 @functools.cache

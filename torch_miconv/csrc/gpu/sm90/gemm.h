@@ -75,7 +75,9 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
                 kBSlice = (kBMnMajor || kBanded) * 16 * kLineBytes + (!kBMnMajor || kBanded) * 32;
   const int b_tap_bytes = ring.plan.b_bytes / Gemm::template kProductsPerStep<Tile>;
   const bool releases = threadIdx.x % 32 == 0;
-  Barrier in_use{};
+  // A short step ends before the next can be issued. The weight gradient's small tiles have stages to spare.
+  constexpr int kInFlight = !Gemm::kHasEpilogue && Tile::kM * Tile::kN < 128 * 128 ? 2 : 1;
+  Barrier in_use[kInFlight] = {};
   int step = 0;
   const auto steps_until = [&](int end, auto slices) {
 #pragma unroll 1
@@ -83,7 +85,6 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
       const uint64_t a = matrix_descriptor(ring.a() + first_row * kLineBytes, Tile::kBlockBytes);
       const uint64_t b = matrix_descriptor(ring.b(step), gemm.template b_block_bytes<Tile>());
       (transposed ? ring.transposed() : ring.landed()).wait(ring.lap);
-      if (step + 1 == work.steps) turn.pass();  // early, since the other team takes a while to get going
       wgmma_begin();
 #pragma unroll
       for (int slice = 0; slice < slices(); ++slice)
@@ -100,9 +101,11 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
                 b + uint32_t(b_bytes) / 16);
           }
       wgmma_commit();
-      wgmma_wait<1>();
-      if (step > 0 && releases) in_use.arrive();
-      in_use = ring.empty();
+      if (step + 1 == work.steps) turn.pass();
+      wgmma_wait<kInFlight>();
+      if (step >= kInFlight && releases) in_use[kInFlight - 1].arrive();
+      in_use[kInFlight - 1] = in_use[0];
+      in_use[0] = ring.empty();
     }
   };
   const int full_steps = min(work.steps, gemm.first_half_step(work.place) - work.first_step);
@@ -111,7 +114,9 @@ MICONV_INLINE void multiply(const Gemm& gemm, const Work& work, Ring& ring, int 
   if constexpr (Gemm::kHasEpilogue) steps_until(work.steps, std::integral_constant<int, 2>());
   if (work.steps == 0) turn.pass();
   wgmma_wait<0>();
-  if (work.steps > 0 && releases) in_use.arrive();
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i)
+    if (work.steps > i && releases) in_use[i].arrive();
 }
 
 template <class Gemm, class Tile>

@@ -114,29 +114,27 @@ struct Gather {
       return (phase_[0].taps * phase_[1].taps * phase_[2].taps * g_.runs_per_tap.value + 3) / 4;
     }
 
-    MICONV_INLINE void fetch(int step) {
+    MICONV_INLINE void enter(int step) {
       int tap = 4 * step + run();
-      const int channel = kRun * g_.runs_per_tap.peel(tap), count = g_.summed - channel;
+      channel_ = kRun * g_.runs_per_tap.peel(tap);
       if (tap != tap_) enter_tap(tap);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        a_[r] = g_.first.run(pixels_[r] + channel * g_.first.run_stride, inside_ >> r & 1 ? count : 0);
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c)
-        b_[c] = g_.second.run(weights_ + channel * g_.second.run_stride + 64 * c * g_.weight_column_stride,
-                              inside_ >> (kRows + c) & 1 ? count : 0);
     }
 
-    template <class S>
-    MICONV_INLINE void put(Panel<S, kM>& a, Panel<S, kN>& b) const {
+    MICONV_INLINE Pack<T, kRun> fetch_a(int r) const {
+      return g_.first.run(pixels_[r] + channel_ * g_.first.run_stride,
+                          inside_ >> r & 1 ? g_.summed - channel_ : 0);
+    }
+    MICONV_INLINE Pack<T, kRun> fetch_b(int c) const {
+      return g_.second.run(weights_ + channel_ * g_.second.run_stride + 64 * c * g_.weight_column_stride,
+                           inside_ >> (kRows + c) & 1 ? g_.summed - channel_ : 0);
+    }
+
+    template <int kWidth, class S>
+    MICONV_INLINE void put(Panel<S, kWidth>& panel, int part, const Pack<T, kRun>& values) const {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) a[kRun * run() + i][line() + 64 * r] = widen(a_[r].at[i]);
-#pragma unroll
-        for (int c = 0; c < kColumns; ++c)
-          if (kN >= 64 || line() < kN) b[kRun * run() + i][line() + 64 * c] = widen(b_[c].at[i]);
-      }
+      for (int i = 0; i < kRun; ++i)
+        if (kWidth >= 64 || line() < kWidth)
+          panel[kRun * run() + i][line() + 64 * part] = widen(values.at[i]);
     }
 
    private:
@@ -179,9 +177,9 @@ struct Gather {
     const Gather& g_;
     const Place place_;
     Phase phase_[3];
-    int tap_ = -1, inside_;  // a bit for each row, then each column, that exists under this tap
+    int tap_ = -1, channel_;
+    int inside_;  // a bit for each row, then each column, that exists under this tap
     Offset pixels_[kRows], weights_;
-    Pack<T, kRun> a_[kRows], b_[kColumns];
   };
 };
 
@@ -232,7 +230,7 @@ struct WeightGradient {
   // A thread loads one pixel of the depth, for every 16th run of rows and of columns.
   template <int kM, int kN>
   class Loader {
-    static constexpr int kRows = kM / 64, kColumns = (kN + 63) / 64;
+    static constexpr int kColumns = (kN + 63) / 64;
 
    public:
     MICONV_INLINE Loader(const WeightGradient& gemm, const Place& place)
@@ -254,48 +252,49 @@ struct WeightGradient {
 
     MICONV_INLINE int steps() const { return (g_.pixels + kDepth - 1) / kDepth; }
 
-    MICONV_INLINE void fetch(int step) {
+    MICONV_INLINE void enter(int step) {
       int n = kDepth * step + pixel_, corner[3];
-      Offset x = 0, y = y_;
+      x_pixel_ = 0, y_pixel_ = y_;
 #pragma unroll
       for (int i = 2; i >= 0; --i) {
         const int at = g_.axes[i].positions.peel(n);
         corner[i] = at * g_.axes[i].position_step;
-        x += corner[i] * g_.first.stride[2 + i];
-        y += at * g_.second.stride[2 + i];
+        x_pixel_ += corner[i] * g_.first.stride[2 + i];
+        y_pixel_ += at * g_.second.stride[2 + i];
       }
-      x += n * g_.first.stride[0];
-      y += n * g_.second.stride[0];
-#pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        a_[r] = g_.second.run(y + 64 * r * g_.second.run_stride, n < g_.batch ? rows_left_ - 64 * r : 0);
+      x_pixel_ += n * g_.first.stride[0];
+      y_pixel_ += n * g_.second.stride[0];
+      inside_ = 1 << kColumns;
 #pragma unroll
       for (int j = 0; j < kColumns; ++j) {
-        bool inside = n < g_.batch;
+        bool inside = true;
 #pragma unroll
         for (int i = 0; i < 3; ++i) inside &= g_.axes[i].reads(corner[i] + distance_[j][i]);
-        b_[j] = g_.first.run(x + x_[j], inside ? count_[j] : 0);
+        inside_ |= inside << j;
       }
+      if (n >= g_.batch) inside_ = 0;
     }
 
-    template <class S>
-    MICONV_INLINE void put(Panel<S, kM>& a, Panel<S, kN>& b) const {
-      const auto put_run = [](S* to, const Pack<T, kRun>& run) {
-        Pack<S, kRun>::of(to) = {widen(run.at[0]), widen(run.at[1]), widen(run.at[2]), widen(run.at[3])};
-      };
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) put_run(&a[pixel_][line_ + 64 * r], a_[r]);
-#pragma unroll
-      for (int j = 0; j < kColumns; ++j)
-        if (kN >= 64 || line_ < kN) put_run(&b[pixel_][line_ + 64 * j], b_[j]);
+    MICONV_INLINE Pack<T, kRun> fetch_a(int r) const {
+      return g_.second.run(y_pixel_ + 64 * r * g_.second.run_stride, inside_ ? rows_left_ - 64 * r : 0);
+    }
+    MICONV_INLINE Pack<T, kRun> fetch_b(int j) const {
+      return g_.first.run(x_pixel_ + x_[j], inside_ >> j & 1 ? count_[j] : 0);
+    }
+
+    template <int kWidth, class S>
+    MICONV_INLINE void put(Panel<S, kWidth>& panel, int part, const Pack<T, kRun>& run) const {
+      if (kWidth >= 64 || line_ < kWidth)
+        Pack<S, kRun>::of(&panel[pixel_][line_ + 64 * part]) = {widen(run.at[0]), widen(run.at[1]),
+                                                                widen(run.at[2]), widen(run.at[3])};
     }
 
    private:
     const WeightGradient& g_;
     const int pixel_, line_;
     int rows_left_, count_[kColumns], distance_[kColumns][3];
-    Offset y_, x_[kColumns];
-    Pack<T, kRun> a_[kRows], b_[kColumns];
+    int inside_;  // a bit for each run of columns whose pixel exists, then one for y's pixel
+    Offset y_, x_[kColumns], x_pixel_, y_pixel_;
   };
 };
 

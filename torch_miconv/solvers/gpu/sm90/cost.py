@@ -1,58 +1,118 @@
 """Which configs suit a Hopper GEMM, and how long each takes. The rates were fitted on an H100 SXM."""
 
+import functools
 import math
+
+import torch
 
 from torch_miconv import extension
 from torch_miconv.layout import ceil_div
+from torch_miconv.program import View
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, overlapped
-from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig
+from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig, Storing
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES
 
-_SECONDS_PER_SUM = 0.33e-6 / (128 * 128)  # one step of the tensor cores
-_SECONDS_PER_LINE = 1.45e-9  # from L2 into one multiprocessor
-_SECONDS_PER_STORED_SUM = 0.8e-6 / (128 * 128)
-_SECONDS_PER_TILE = 0.2e-6
-_JOIN_SECONDS = 2e-6
-_PARTIAL_BYTES_PER_SECOND = 2e12
+# A step takes the longest of its products, its loads and the time to issue it. Pairs are for the other
+# directions and for backward-weights.
+_SECONDS_PER_PRODUCT = 0.25e-6 / (128 * 128)
+_NARROW_PRODUCTS = 1.1  # with 64 columns, shared memory is the limit
+_BANDED_PRODUCTS = 0.5
+_SECONDS_PER_LINE = (1.28e-9, 1.1e-9)
+_SECONDS_PER_TRANSPOSED_LINE = 1.7e-9
+_LEAST_STEP_SECONDS = (0.1e-6, 0.22e-6)
+
+_SECONDS_PER_STORED_SUM = 1.1e-6 / (128 * 128)
+_STORING_BY_ELEMENTS = 2.4
+_STORING_IN_TURN = 0.8  # the share that the other team's products do not hide
+_JOIN_SECONDS = 2.3e-6
+_PARTIAL_BYTES_PER_SECOND = 2.5e12
+
+# The extra traffic of a tensor that several tiles read, and of one that they cut within 64-byte bursts.
+_SHARED_TRAFFIC, _RAGGED_TRAFFIC = 0.02, 0.2
+
 _LEAST_STEPS_PER_SPLIT = 2
-_RING_LINES = 192 * 1024 // LINE_BYTES
-_LEAST_STAGES = 3
+_RING_LINES, _LEAST_STAGES = 192 * 1024 // LINE_BYTES, 3
 
 
+def _pass_seconds(view: View) -> float:
+    """To read or write a tensor once. A stem's wide pixels overlap."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(view.sizes, view.strides, strict=True))
+    return min(view.numel, span) * view.dtype.itemsize / MEMORY_BYTES_PER_SECOND
+
+
+def _memory_seconds(gemm: Gemm) -> tuple[float, float, float]:
+    """With one tile, and the extra with several tiles down and with several across."""
+    first, second, result = map(_pass_seconds, (gemm.first, gemm.second, gemm.result))
+    g, itemsize = gemm.g, gemm.result.dtype.itemsize
+    if not gemm.backward_data:
+        first /= math.prod(max(stride / taps, 1) for stride, taps in zip(g.stride, g.filter, strict=True))
+
+    def ragged(view: View) -> float:
+        return _RAGGED_TRAFFIC * (view.strides[1] == 1 and view.sizes[1] * itemsize % 64 > 0)
+
+    if gemm.backward_weights:
+        down = first * _SHARED_TRAFFIC + second * ragged(gemm.second)
+        across = second * _SHARED_TRAFFIC + first * ragged(gemm.first)
+    else:
+        down, across = 0.0, first * _SHARED_TRAFFIC + result * ragged(gemm.result)
+    return first + second + result, down, across
+
+
+def _step_seconds(gemm: Gemm, tile_m: int, tile_n: int, taps: int, a_lines: int, b_lines: int) -> float:
+    weights = gemm.backward_weights
+    products = (
+        tile_m * tile_n * (_BANDED_PRODUCTS if gemm.banded else _NARROW_PRODUCTS if tile_n == 64 else 1)
+    )
+    if weights:
+        transposed = (a_lines + b_lines) * (not gemm.planar)
+    else:
+        products *= taps * ceil_div(2 * gemm.summed, gemm.line) / (2 * ceil_div(gemm.summed, gemm.line))
+        transposed = a_lines * gemm.planar + b_lines * gemm.backward_data
+    loading = (a_lines + b_lines) * _SECONDS_PER_LINE[weights]
+    if gemm.result.dtype == torch.float32:
+        loading += transposed * _SECONDS_PER_TRANSPOSED_LINE
+    return overlapped(products * _SECONDS_PER_PRODUCT, loading, _LEAST_STEP_SECONDS[weights])
+
+
+def _split_counts(left: int, cores: int, steps: float) -> set[int]:
+    """Those that fill half a wave, or one, two or three, with the `left` tiles of the last wave."""
+    most = int(steps) // _LEAST_STEPS_PER_SPLIT
+    if not left or most < 2:
+        return {1}
+    return {1, *[min(halves * cores // (2 * left), most) or 1 for halves in (1, 2, 4, 6)]}
+
+
+@functools.lru_cache(1)  # pointwise and igemm_sm90 often lower a problem to the same GEMM
 def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, float]:
     """The seconds of each valid config."""
-    result_seconds = gemm.result.numel * gemm.result.dtype.itemsize / MEMORY_BYTES_PER_SECOND
-    memory = result_seconds * (gemm.first.numel + gemm.second.numel + gemm.result.numel) / gemm.result.numel
+    least_memory, memory_down, memory_across = _memory_seconds(gemm)
+    joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
     found = {}
-    for backward_weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
-        if (backward_weights, banded) != (gemm.backward_weights, gemm.banded) or (taps > 1 and not gemm.halo):
+    for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
+        if weights != gemm.backward_weights or banded != gemm.banded or (taps > 1 and not gemm.halo):
             continue
-        tiles = math.prod(gemm.tile_counts(tile_m, tile_n, taps)) * gemm.g.groups * gemm.phases
-        steps = gemm.steps(taps) / gemm.phases
+        m_tiles, n_tiles = gemm.tile_counts(tile_m, tile_n, taps)
+        if tile_n > 128 and gemm.tile_counts(tile_m, tile_n // 2, taps)[1] == 1:
+            continue  # half of it would be empty
+        columns = n_tiles * gemm.g.groups
+        tiles, steps = m_tiles * columns * gemm.phases, gemm.steps(taps) / gemm.phases
         a_lines, b_lines = gemm.lines_per_step(tile_m, tile_n, taps)
-        sums = tile_m * tile_n * (1 if backward_weights else taps)
-        step = max(sums * _SECONDS_PER_SUM, (a_lines + b_lines) * _SECONDS_PER_LINE)
-        store = tile_m * tile_n * _SECONDS_PER_STORED_SUM + _SECONDS_PER_TILE
+        memory = least_memory + (m_tiles > 1) * memory_down + (n_tiles > 1) * memory_across
+        store = tile_m * tile_n * _SECONDS_PER_STORED_SUM * (_STORING_IN_TURN if teams == 2 else 1)
+        if gemm.storing(taps) is Storing.COLUMN_ELEMENTS:
+            store *= _STORING_BY_ELEMENTS
+
+        multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, b_lines)
         waves, left = divmod(tiles, cores)
-        fills = (cores // left // 2, cores // left, 2 * cores // left, 3 * cores // left) if left else ()
-        for splits in {1, *(max(min(fill, int(steps) // _LEAST_STEPS_PER_SPLIT), 1) for fill in fills)}:
-            last_waves = ceil_div(left * splits, cores)
-            multiplying = (waves + last_waves / splits) * steps * step
-            storing = (waves + last_waves) * store
-            busy = multiplying + storing if teams == 1 else max(multiplying + 2 * store, storing)
-            seconds = LAUNCH_SECONDS + overlapped(busy, memory)
-            if splits > 1:
-                seconds += _JOIN_SECONDS + left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
-                seconds += LAUNCH_SECONDS + result_seconds if statistics else 0
+        for splits in _split_counts(left, cores, steps):
+            busy = waves * (multiply + store) + ceil_div(left * splits, cores) * (multiply / splits + store)
+            partials = left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
+            seconds = LAUNCH_SECONDS + overlapped(busy, memory) + (splits > 1) * (joining + partials)
             found[GemmConfig(tile_m, tile_n, teams, taps, splits, 0)] = seconds
-        columns = gemm.tile_counts(tile_m, tile_n, taps)[1] * gemm.g.groups
-        if (
-            not backward_weights
-            and gemm.phases == 1
-            and columns <= cores < tiles
-            and steps * b_lines + _LEAST_STAGES * a_lines <= _RING_LINES
-        ):
-            found[GemmConfig(tile_m, tile_n, teams, taps, 1, 1)] = (
-                0.95 * found[GemmConfig(tile_m, tile_n, teams, taps, 1, 0)]
-            )
+
+        weights_fit = steps * b_lines + _LEAST_STAGES * a_lines <= _RING_LINES
+        if not weights and weights_fit and gemm.phases == 1 and columns <= cores < tiles:
+            multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, 0)
+            busy = ceil_div(tiles, cores - cores % columns) * (multiply + store)
+            found[GemmConfig(tile_m, tile_n, teams, taps, 1, 1)] = LAUNCH_SECONDS + overlapped(busy, memory)
     return found

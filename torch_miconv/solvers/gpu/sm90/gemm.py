@@ -1,5 +1,6 @@
 """A convolution seen as the GEMM of csrc/gpu/sm90: its sizes, its tiles and the step that runs it."""
 
+import dataclasses
 import enum
 import math
 from typing import NamedTuple
@@ -52,6 +53,7 @@ def windows_of(direction: Direction, g: Geometry) -> list[Window]:
     return [over(g, axis) for axis in range(3)]
 
 
+@dataclasses.dataclass(unsafe_hash=True)
 class Gemm:
     """Over operands that the copy engine can read: with aligned pixels or, if `planar`, aligned planes.
 
@@ -59,27 +61,25 @@ class Gemm:
     has at most 64 channels of 16 bits, and its weights are zero but for BAND × BAND blocks on the diagonal.
     """
 
-    def __init__(
-        self,
-        direction: Direction,
-        g: Geometry,
-        first: View,
-        second: View,
-        result: View,
-        planar: bool = False,
-        banded: bool = False,
-    ) -> None:
-        self.g, self.first, self.second, self.result, self.planar = g, first, second, result, planar
-        self.banded = banded
+    direction: Direction
+    g: Geometry
+    first: View
+    second: View
+    result: View
+    planar: bool = False
+    banded: bool = False
+
+    def __post_init__(self) -> None:
+        direction, g = self.direction, self.g
         self.backward_data = direction is Direction.BACKWARD_DATA
         self.backward_weights = direction is Direction.BACKWARD_WEIGHTS
-        self.line = tensor_map.LINE_BYTES // result.dtype.itemsize
+        self.line = tensor_map.LINE_BYTES // self.result.dtype.itemsize
         self.group_c, self.group_k = g.c // g.groups, g.k // g.groups
         # The channels of a group in the first operand and in the result.
         self.summed, self.made = (
             (self.group_k, self.group_c) if self.backward_data else (self.group_c, self.group_k)
         )
-        if planar:
+        if self.planar:
             plane = ceil_div(math.prod(g.input), self.line) * self.line
             self.windows = [Window(1), Window(1), Window(plane)]
         else:
@@ -132,6 +132,17 @@ class Gemm:
         boxes = tile_n // self.line if self.backward_data else 1
         return tile_m + halo, taps * boxes * self._weight_box_lines(tile_n)
 
+    def storing(self, taps: int) -> Storing:
+        if self.result.strides[1] == 1:
+            columns = self.group_c if self.backward_weights else self.made
+            return (
+                Storing.ROW_ELEMENTS if columns % repack.vector_elements(self.result) else Storing.ROW_VECTORS
+            )
+        if self.backward_weights:
+            return Storing.ROW_ELEMENTS
+        in_fours = taps == 1 and self.phases == 1 and math.prod(self.result.sizes[2:]) % 4 == 0
+        return Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS
+
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
         device = problem.device
         tile_m, tile_n, teams, taps, splits, resident = config
@@ -151,8 +162,9 @@ class Gemm:
             if self.backward_weights
             else self._gather(config, walk) | operands.epilogue
         )
-        if problem.epilogue.add and not problem.aligned and own["storing"] is Storing.ROW_VECTORS:
-            own["storing"] = Storing.ROW_ELEMENTS  # the residual is read as the result is written
+        storing = self.storing(taps)
+        if problem.epilogue.add and not problem.aligned and storing is Storing.ROW_VECTORS:
+            storing = Storing.ROW_ELEMENTS  # the residual is read as the result is written
         program.step(
             gemm_unit(device, self.result.dtype, self.backward_weights, self.banded),
             f"igemm_sm90_{tile_m}x{tile_n}_{teams}_{taps}",
@@ -172,6 +184,7 @@ class Gemm:
             resident_steps=resident * self.steps(taps),
             down_first=self.backward_weights and tile_n > tile_m,
             positions=[window.positions for window in walk],
+            storing=storing,
             **own,
         )
 
@@ -198,9 +211,7 @@ class Gemm:
             for i, window in enumerate(walk)
         }
         box = (self._weight_box_lines(config.tile_n), 1 if self.backward_data else config.taps)
-        exact = not halo and self.phases == 1  # the positions are just the result's pixels
-        in_fours = exact and math.prod(result.sizes[2:]) % 4 == 0
-        even = exact and not self.planar and result.is_dense(channels_last=True)
+        even = not halo and self.phases == 1 and not self.planar and result.is_dense(channels_last=True)
         return {
             **source,
             **tensor_map.weight_map("b", self.second, self.g.groups, *box),
@@ -210,9 +221,6 @@ class Gemm:
             "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
             "even_rows": self.positions(1) if even else 0,
             "transposed": self.backward_data,
-            "storing": self._storing(
-                self.made, Storing.COLUMN_VECTORS if in_fours else Storing.COLUMN_ELEMENTS
-            ),
         }
 
     def _weight_gradient(self, config: GemmConfig, walk: list[Window]) -> dict[str, Argument]:
@@ -230,11 +238,4 @@ class Gemm:
             "steps": self.steps(config.taps),
             "dilation": [window.distance_step for window in walk],
             "tap_stride": tensor_map.even_pitch(self.result, 2) or 0,
-            "storing": self._storing(self.group_c, Storing.ROW_ELEMENTS),
         }
-
-    def _storing(self, columns: int, when_strided: Storing) -> Storing:
-        if self.result.strides[1] != 1:
-            return when_strided
-        whole_vectors = columns % repack.vector_elements(self.result) == 0
-        return Storing.ROW_VECTORS if whole_vectors else Storing.ROW_ELEMENTS

@@ -1,0 +1,91 @@
+"""What only a GPU can show. `test_each_kernel_once` is small enough to run under compute-sanitizer."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from forcing import Trials, all_configs, assert_equal, exact, make_problem
+from geometries import EDGES, conv, depthwise
+from test_solvers import FIRST, LAST, check_epilogue, check_integers
+
+from torch_miconv.device import Device
+from torch_miconv.epilogue import Epilogue
+from torch_miconv.problem import Direction
+from torch_miconv.solvers.registry import solvers_for
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+EVERYTHING = Epilogue(torch.float32, add="before", activation="relu", keep_sums=True, statistics=True)
+MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *itertools.product(
+            ("naive", "pointwise", "igemm_sm90", "stem", "grouped", "depthwise"), ["bfloat16"]
+        ),
+        *itertools.product(("pointwise", "igemm_sm90"), ["tf32"]),
+        ("igemm_tiled", "float32"),
+    ],
+)
+def test_each_kernel_once_on_cuda(name, precision):
+    """With three multiprocessors, even a small problem takes each thread block through several tiles."""
+    device = Device.of(torch.device("cuda"))._replace(cores=3)
+    solver, trials, seen = solvers_for(device)[name], Trials(), set()
+    for direction, geometry, layout in itertools.product(Direction, EDGES, (LAST, FIRST)):
+        problem = make_problem(direction, geometry, precision, device, layout)
+        for config in () if solver.refusal(problem) else all_configs(solver, problem):
+            features = set()
+            for _, kernel, arguments in solver.program(problem, config).steps:
+                features |= {(kernel, bool(arguments.get("resident_steps")))}
+                features |= {
+                    (mode, v if isinstance(v := arguments.get(mode), int) and v < 9 else bool(v))
+                    for mode in MODES
+                }
+            if new := {(direction, feature) for feature in features} - seen:
+                seen |= new
+                check_integers(trials, solver, problem, [config])
+                if direction is not Direction.BACKWARD_WEIGHTS:
+                    with trials(solver, problem, config):
+                        check_epilogue(solver, dataclasses.replace(problem, epilogue=EVERYTHING), config)
+    if not trials.count:
+        pytest.skip(f"{name} does not run on this GPU")
+    trials.verdict()
+
+
+HUGE = {
+    "pointwise": lambda rows: conv(1, 64, 64, (rows, 1024), 1),
+    "igemm_sm90": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),
+    "igemm_tiled": lambda rows: conv(1, 64, 64, (rows, 1024), (3, 1), padding=(1, 0)),
+    "grouped": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1, groups=8),
+    "depthwise": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),
+    "stem": lambda rows: conv(1, 3, 64, (rows, 1024), 3, padding=1),
+}
+
+
+@pytest.mark.parametrize("name", HUGE)
+def test_a_sample_of_over_two_billion_elements_on_cuda(name):
+    """The images are zero but for their last rows, so a short image is the reference."""
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of GPU memory")
+    device, tail = Device.of(torch.device("cuda")), 8
+    solver, huge, short = solvers_for(device)[name], HUGE[name](2**15 + 16), HUGE[name](tail)
+    for direction, layout in itertools.product(Direction, (LAST, FIRST)):
+        problem = make_problem(direction, huge, "bfloat16", device, layout)
+        if solver.refusal(problem):
+            continue
+        inputs = [
+            torch.empty_strided(shape, strides, dtype=problem.dtype, device="cuda").zero_()
+            for shape, strides in zip(
+                problem.shapes, (problem.first_strides, problem.second_strides), strict=False
+            )
+        ]
+        for tensor in inputs:
+            tensor[:, :, -tail // 2 :].random_(-2, 3)
+        result = solver.prepare(problem, solver.default_config(problem))(tuple(inputs))[0]
+        assert_equal(result[:, :, -tail:], exact(direction, short, *(t[:, :, -tail:] for t in inputs)))
+        assert direction is Direction.BACKWARD_WEIGHTS or not result[:, :, :-tail].any()
+        del inputs, result, tensor
+        torch.cuda.empty_cache()
