@@ -1,10 +1,12 @@
-"""Compiles every GPU source for Hopper and, after PyTorch's hipify, the portable ones for AMD's gfx90a.
+"""Compiles the GPU sources with no GPU, and lists the kernels that spill registers.
 
-The dtypes of a source share nearly all their code, so by default only bfloat16 is compiled, and for Hopper's
-TF32 path float32. With --all, every library is.
+AMD targets go through PyTorch's hipify first. A source's dtypes share nearly all their code, so only bfloat16
+is compiled unless --dtypes says otherwise.
 """
 
+import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,46 +16,89 @@ from pathlib import Path
 
 from torch.utils.hipify import hipify_python
 
-from torch_miconv import extension
-from torch_miconv.device import Device
+from torch_miconv import extension, toolchain
+from torch_miconv.architectures import gpu_named
 from torch_miconv.extension import Unit
 from torch_miconv.solvers.registry import units_for
 
-HOPPER = Device("cuda", "nvidia", "sm_90")
-MI200 = Device("cuda", "amd", "gfx90a")
+# Debian's hipcc knows no later AMD architecture.
+TARGETS = ("gfx803", "gfx900", "gfx906", "gfx908", "gfx90a", "gfx1030", "sm_80", "sm_90", "sm_120")
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+# How each compiler is asked for a kernel's name and what it spills, and how it answers.
+REPORTS = {
+    "amd": ("-Rpass-analysis=kernel-resource-usage", r"Function Name: (\S+).*?VGPRs Spill: (\d+)"),
+    "nvidia": ("--resource-usage", r"Function properties for (\S+).*?(\d+) bytes spill stores"),
+}
 
 
-def chosen_units(device: Device) -> list[Unit]:
-    def wanted(unit: Unit) -> bool:
-        tf32 = "sm90" in unit.source and "_float32" in unit.name
-        return "--all" in sys.argv or "_float" not in unit.name or tf32
+def chosen_units(arguments: argparse.Namespace) -> list[Unit]:
+    unwanted = {f"_{dtype}" for dtype in DTYPES if dtype not in arguments.dtypes}
+    return [
+        unit
+        for target in arguments.targets
+        for unit in units_for(gpu_named(target))
+        if unit.source.endswith(".cu") and not any(dtype in unit.name for dtype in unwanted)
+        if not arguments.sources or Path(unit.source).stem in arguments.sources
+    ]
 
-    return [unit for unit in units_for(device) if unit.source.endswith(".cu") and wanted(unit)]
+
+def hipify(root: Path, sources: set[str]) -> dict[str, str]:
+    """As cpp_extension does it in a ROCm build of PyTorch. Returns each source's translation."""
+    results = hipify_python.hipify(
+        project_directory=str(root.parent),
+        output_directory=str(root.parent),
+        header_include_dirs=[str(root)],
+        extra_files=[str(root / source) for source in sources],
+        is_pytorch_extension=True,
+        hipify_extra_files_only=True,
+        show_progress=False,
+    )
+    return {source: results[str(root / source)].hipified_path for source in sources}
 
 
-def compile_for_hip(units: list[Unit]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+def compile_unit(unit: Unit, root: Path, translations: dict[str, str]) -> tuple[bool, int]:
+    """Whether it compiled, and how many of its kernels spill."""
+    vendor = unit.device.vendor
+    flag, pattern = REPORTS[vendor]
+    source = translations[unit.source] if vendor == "amd" else root / unit.source
+    command = [
+        toolchain.gpu_compiler(vendor),
+        *unit.flags,
+        flag,
+        f"-I{root}",
+        "-c",
+        source,
+        "-o",
+        root / unit.name,
+    ]
+    done = subprocess.run(command, env=os.environ | {"HIP_PLATFORM": "amd"}, capture_output=True, text=True)
+    kernels = dict(re.findall(pattern, done.stdout + done.stderr, re.DOTALL))
+    if done.returncode or not kernels:
+        print(f"{unit.name}: FAILED\n{done.stdout}{done.stderr}", flush=True)
+        return False, 0
+    spills = [f"\n  {amount:>5} {name}" for name, amount in kernels.items() if int(amount)]
+    print(f"{unit.name}: {len(kernels)} kernels, {len(spills)} spill{''.join(spills)}", flush=True)
+    return True, len(spills)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1])
+    parser.add_argument("--sources", nargs="+", help="such as igemm_tiled; default: all")
+    parser.add_argument("--no-spills", action="store_true", help="fail if a kernel spills")
+    arguments = parser.parse_args()
+    if not (units := chosen_units(arguments)):
+        parser.error("nothing to compile")
+    for vendor in {unit.device.vendor for unit in units}:
+        if not toolchain.gpu_compiler(vendor):
+            parser.error(f"found no {'hipcc' if vendor == 'amd' else 'nvcc'}")
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         root = shutil.copytree(extension.CSRC, Path(folder, "csrc").resolve())
-        hipified = hipify_python.hipify(  # as cpp_extension calls it in a ROCm build of PyTorch
-            project_directory=folder,
-            output_directory=folder,
-            header_include_dirs=[str(root)],
-            extra_files=[str(root / unit.source) for unit in units],
-            is_pytorch_extension=True,
-            hipify_extra_files_only=True,
-            show_progress=False,
-        )
-
-        def compile_one(unit: Unit) -> None:
-            source = hipified[str(root / unit.source)].hipified_path
-            command = ["hipcc", *unit.flags, f"-I{root}", "-c", source, "-o", f"{folder}/{unit.name}.o"]
-            subprocess.run(command, env=os.environ | {"HIP_PLATFORM": "amd"}, check=True)
-            print(f"compiled {unit.name}", flush=True)
-
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(compile_one, units))
+        translations = hipify(root, {unit.source for unit in units if unit.device.vendor == "amd"})
+        results = list(pool.map(lambda unit: compile_unit(unit, root, translations), units))
+    return any(not compiled or (spills and arguments.no_spills) for compiled, spills in results)
 
 
 if __name__ == "__main__":
-    extension.build(chosen_units(HOPPER))
-    compile_for_hip(chosen_units(MI200))
+    sys.exit(main())

@@ -36,6 +36,13 @@ def pytest_configure(config):
         torch.set_num_threads(2)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "igemm_triton-" in item.name:  # forcing it compiles hundreds of kernels
+            item.add_marker("slow")
+
+
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request):
     return request.param

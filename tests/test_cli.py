@@ -4,7 +4,7 @@ import pytest
 import torch
 from processes import python
 
-from torch_miconv.cli import compare, main
+from torch_miconv.cli import check, compare, main
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +68,21 @@ def test_layer_benchmark_takes_a_spreadsheets_csv(tmp_path):
     )
     assert "dense" in python("benchmarks/layers.py", layers, "--device", "cpu", "--output", output)
     assert output.read_text().count("n1 c16 k16 8x8 f3x3 s1 d1 g1") == 3
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_check(device, capsys, monkeypatch, broken):
+    monkeypatch.setattr(check, "EDGES", check.EDGES[::15])
+    if broken:
+        monkeypatch.setattr(
+            check.Naive,
+            "prepare",
+            lambda self, problem, config: lambda inputs: [inputs[0].new_ones(problem.shapes[2])],
+        )
+    assert (
+        main(["check", "--device", device, "--solvers", "pointwise", "depthwise", "--dtypes", "bfloat16"])
+        == broken
+    )
+    output = capsys.readouterr().out
+    assert ("FAILED" in output) == broken
+    assert "\ndepthwise  bfloat16" in output

@@ -8,10 +8,10 @@ import dataclasses
 import pytest
 import torch
 from forcing import Trials, assert_equal, exact, sample
-from geometries import EDGES, conv, depthwise
 from reference import assert_close
 
 from torch_miconv.device import Device
+from torch_miconv.edge_shapes import EDGES, conv, depthwise
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection.candidates import offers

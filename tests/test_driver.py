@@ -6,11 +6,11 @@ import shlex
 
 import pytest
 import torch
-from geometries import EDGES
 
 from torch_miconv.cli import driver, main, pasted_log
 from torch_miconv.cli.driver_flags import parse
 from torch_miconv.device import Device
+from torch_miconv.edge_shapes import EDGES
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection import database
 from torch_miconv.selection.command_log import command_line

@@ -164,7 +164,8 @@ def test_explain_covers_every_solver_and_leads_with_the_choice(pair, no_timing):
     assert len(str(verdicts).splitlines()) == 1 + len(verdicts)
 
 
-def test_unmeasured_card_warns_once():
+def test_unmeasured_card_warns_once(monkeypatch):
+    monkeypatch.setattr("torch_miconv.toolchain.gpu_compiler", lambda vendor: "present")
     notices.warn_once.cache_clear()
     g = resolve((8, 64, 14, 14), (64, 64, 3, 3), 1, 1, 1, 1)
     with warnings.catch_warnings(record=True) as caught:

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from forcing import Trials, all_configs, assert_equal, exact, make_problem, operands, place, run, sample
-from geometries import EDGES, FAMILIES, LARGE, geometries
+from geometries import FAMILIES, LARGE, geometries
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from reference import BOUNDS, TF32_BOUND, assert_close
 
 from torch_miconv.device import Device, supported_cpu_isas
+from torch_miconv.edge_shapes import EDGES
 from torch_miconv.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
 from torch_miconv.problem import Direction
 from torch_miconv.solvers.registry import SOLVERS
@@ -55,7 +56,7 @@ def precisions(device):
 
 
 def solvers_on(device):
-    return [solver for solver in SOLVERS if device.type in solver.device_types and solver.name != "torch"]
+    return [solver for solver in SOLVERS if solver.serves(device) and solver.name != "torch"]
 
 
 def takes(solver, problem):
@@ -310,7 +311,7 @@ def test_random_shapes(device, family, direction, data):
     for precision in ("float32", data.draw(st.sampled_from(precisions(facts)[1:]))):
         problem = make_problem(direction, geometry, precision, facts, layouts)
         for solver in solvers_on(facts):
-            if takes(solver, problem):
+            if solver.name != "igemm_triton" and takes(solver, problem):
                 configs = {solver.default_config(problem), one_config(solver, problem, turn)}
                 check_integers(trials, solver, problem, configs)
     if trials.count:

@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 from forcing import all_configs
-from geometries import EDGES
 
 from torch_miconv import extension
 from torch_miconv.device import Device
+from torch_miconv.edge_shapes import EDGES
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.solvers.registry import solvers_for, units_for
 

@@ -87,9 +87,17 @@ def _sources(source: str, found: dict[str, str]) -> dict[str, str]:
     return found
 
 
+def _sources_of(unit: Unit) -> dict[str, str]:
+    found = _sources(unit.source, {})
+    for flag in unit.flags:
+        if flag.startswith("--include="):
+            _sources(flag.removeprefix("--include="), found)
+    return found
+
+
 def _file_name(unit: Unit) -> str:
     recipe = (
-        _sources(unit.source, {}),
+        _sources_of(unit),
         unit.flags,
         str(torch.__version__),
         sysconfig.get_config_var("SOABI"),
@@ -122,7 +130,7 @@ def _compile(unit: Unit, environment: dict[str, str]) -> None:
         with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as folder:
             # A private copy, because a ROCm build of PyTorch writes hipified files beside the sources.
             root = Path(folder, "csrc")
-            for name, text in _sources(unit.source, {}).items():
+            for name, text in _sources_of(unit).items():
                 (root / name).parent.mkdir(parents=True, exist_ok=True)
                 (root / name).write_text(text, encoding="utf-8")
             script = [sys.executable, "-P", str(PACKAGE / "_compile.py")]

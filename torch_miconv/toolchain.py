@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from torch_miconv.architectures import compiler_flags, gpu_named
 from torch_miconv.device import Device
 
 _ISA_FLAGS = {
@@ -28,21 +29,12 @@ def build_targets() -> list[Device]:
     cpu = Device.of(torch.device("cpu"))
     if gpus := [Device.of(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]:
         return [cpu, *dict.fromkeys(gpus)]
-    if torch.version.hip:
-        vendor, variable, form, example = "amd", "PYTORCH_ROCM_ARCH", r"(gfx\w+)", "gfx90a;gfx942"
-    else:
-        vendor, variable, form, example = (
-            "nvidia",
-            "TORCH_CUDA_ARCH_LIST",
-            r"(\d+)\.(\d)[af]?(?:\+PTX)?",
-            "8.0;9.0",
-        )
-    for name in re.findall(
-        r"[^\s;,]+", os.environ.get(variable, "") if torch.backends.cuda.is_built() else ""
-    ):
-        if not (parts := re.fullmatch(form, name)):
-            raise ValueError(f"cannot read {name!r} in {variable}: write it as {example!r}")
-        gpus.append(Device("cuda", vendor, "sm_" * (vendor == "nvidia") + "".join(parts.groups())))
+    variable = "PYTORCH_ROCM_ARCH" if torch.version.hip else "TORCH_CUDA_ARCH_LIST"
+    listed = os.environ.get(variable, "") if torch.backends.cuda.is_built() else ""
+    for name in re.findall(r"[^\s;,]+", listed):
+        if not (parts := re.fullmatch(r"(gfx\w+)|(\d+)\.(\d)[af]?(?:\+PTX)?", name)):
+            raise ValueError(f"cannot read {name!r} in {variable}: architectures look like 9.0 or gfx90a")
+        gpus.append(gpu_named(parts[1] or f"sm_{parts[2]}{parts[3]}"))
     return [cpu, *dict.fromkeys(gpus)]
 
 
@@ -53,16 +45,7 @@ def target_name(device: Device) -> str:
 def target_flags(device: Device) -> tuple[str, ...]:
     if device.type == "cpu":
         return (*HOST_FLAGS, *_ISA_FLAGS[device.isa])
-    if device.vendor == "amd":
-        return ("-O3", "-std=c++17", "-fvisibility=hidden", f"--offload-arch={device.architecture}")
-    # wgmma exists only in Hopper's "a" variant.
-    code = device.architecture.removeprefix("sm_") + ("a" if device.architecture == "sm_90" else "")
-    return (
-        "-O3",
-        "-std=c++17",
-        "-Xcompiler=-fvisibility=hidden",
-        f"-gencode=arch=compute_{code},code=sm_{code}",
-    )
+    return compiler_flags(device)
 
 
 def host_compiler() -> str | None:
@@ -76,6 +59,14 @@ def gpu_compiler(vendor: str) -> str | None:
     if home := os.environ.get(variable):
         return shutil.which(name, path=f"{home}/bin")
     return shutil.which(name) or shutil.which(name, path=f"{usual}/bin")
+
+
+def missing_gpu_compiler(device: Device) -> str:
+    kit, variable = (
+        ("ROCm (hipcc)", "ROCM_HOME") if device.vendor == "amd" else ("the CUDA toolkit (nvcc)", "CUDA_HOME")
+    )
+    need = f"torch_miconv needs a GPU compiler for {device.architecture}"
+    return f"{need}. Install {kit}, or set {variable} to it."
 
 
 def compiler_version(compiler: str) -> str:
@@ -104,14 +95,7 @@ def build_environment(device: Device | None) -> dict[str, str]:
     if device is not None and device.type == "cuda":
         compiler = gpu_compiler(device.vendor)
         if not compiler:
-            kit = (
-                "ROCm (hipcc), or set ROCM_HOME"
-                if device.vendor == "amd"
-                else "the CUDA toolkit (nvcc), or set CUDA_HOME"
-            )
-            raise BuildError(
-                f"torch_miconv needs a GPU compiler for {device.architecture}. Install {kit} to it."
-            )
+            raise BuildError(missing_gpu_compiler(device))
         if device.vendor == "nvidia" and "CUDA_HOME" not in environment:
             environment["CUDA_HOME"] = _cuda_home(compiler)
     return environment

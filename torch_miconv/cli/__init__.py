@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torch_miconv.cli import compare, db, driver, installation
+from torch_miconv.cli import check, compare, db, driver, installation
 from torch_miconv.cli.common import UsageError
 from torch_miconv.cli.driver_flags import DTYPES, OPERATION
 from torch_miconv.selection.candidates import NotApplicableError
@@ -16,7 +16,7 @@ from torch_miconv.toolchain import BuildError
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="miconv", description="Run, compare and tune torch_miconv.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (compare, installation, driver, db):
+    for module in (compare, installation, check, driver, db):
         module.add_commands(commands)
     for name, dtype in DTYPES.items():  # listed for --help alone; `main` reads their flags
         commands.add_parser(name, help=f"run one {dtype} convolution, given MIOpenDriver's flags")

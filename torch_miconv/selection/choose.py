@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_miconv import torch_state
+from torch_miconv import extension, toolchain, torch_state
 from torch_miconv.notices import warn_once
 from torch_miconv.problem import Problem
 from torch_miconv.selection import database
@@ -10,12 +10,27 @@ from torch_miconv.selection.candidates import Choice, offers
 from torch_miconv.selection.options import Options, allowed_solvers, find_mode
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.selection.timing import capturing
+from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton
 
 _MEASURED_ARCHITECTURES = ("sm_90",)
 
 
 def stored_choice(problem: Problem, options: Options) -> Choice | None:
     return None if torch_state.deterministic() else database.lookup(problem, options)
+
+
+def _within_reach(problem: Problem, options: Options) -> Options:
+    """With no GPU compiler, Triton stands in for the kernels that were not built beforehand."""
+    device = problem.device
+    if device.type != "cuda" or toolchain.gpu_compiler(device.vendor):
+        return options
+    choices = offers(problem, options)
+    if all(map(extension.built, choices[0].units(problem))):
+        return options
+    if all(choice.solver.name != IgemmTriton.name for choice in choices):
+        return options
+    warn_once(f"{toolchain.missing_gpu_compiler(device)} Until then, convolutions run on Triton alone.")
+    return options._replace(solvers=(IgemmTriton.name,))
 
 
 def choose(problem: Problem, options: Options, device: torch.device) -> Choice:
@@ -27,6 +42,7 @@ def choose(problem: Problem, options: Options, device: torch.device) -> Choice:
             "PyTorch's. To time both and keep the faster, run under "
             'torch_miconv.options(solvers=torch_miconv.solver_names(), find="measure").'
         )
+    options = _within_reach(problem, options)
     if stored := stored_choice(problem, options):
         return stored
     estimated = offers(problem, options)[0]

@@ -40,6 +40,13 @@ class Solver(abc.ABC, Generic[Config]):
     name: ClassVar[str]
     device_types: ClassVar[tuple[str, ...]]
     repeatable: ClassVar[bool] = True  # the same call and config give the same bits
+    proven: ClassVar[bool] = (
+        True  # if not, the heuristic takes it only in place of `naive`; timing may prefer it
+    )
+
+    def serves(self, device: Device) -> bool:
+        """Whether this class is the one for the device, where several share a name."""
+        return device.type in self.device_types
 
     def refusal(self, problem: Problem) -> str | None:
         """Why this solver cannot take the problem, or None if it can."""

@@ -15,7 +15,8 @@ from torch_miconv.solvers.gpu.depthwise import Depthwise
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
-from torch_miconv.solvers.gpu.pointwise import HopperPointwise
+from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton
+from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.stock import Stock
@@ -34,6 +35,8 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Grouped(),
     Depthwise(),
     IgemmTiled(),
+    PortablePointwise(),
+    IgemmTriton(),
 )  # fmt: skip
 
 
@@ -43,15 +46,13 @@ def solver_names() -> tuple[str, ...]:
 
 
 def solvers_for(device: Device) -> dict[str, Solver[Any]]:
-    """One solver of each name: the one made for this device type, where there is one."""
+    """One solver of each name: the one made for this device, where there is one."""
     return {solver.name: solver for solver in SOLVERS} | {
-        solver.name: solver for solver in SOLVERS if device.type in solver.device_types
+        solver.name: solver for solver in SOLVERS if solver.serves(device)
     }
 
 
 def units_for(device: Device) -> list[Unit]:
     """Every library that may be loaded on this device."""
-    units = (
-        unit for solver in SOLVERS if device.type in solver.device_types for unit in solver.units(device)
-    )
+    units = (unit for solver in SOLVERS if solver.serves(device) for unit in solver.units(device))
     return list(dict.fromkeys([BINDING, *units, *passes.units(device)]))

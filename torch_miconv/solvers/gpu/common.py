@@ -53,6 +53,21 @@ def partial_sums(program: Program, count: int, result: View) -> View:
     return program.scratch(accumulator_dtype(result.dtype), (count, result.numel))
 
 
+def index_refusal(problem: Problem) -> str | None:
+    g = problem.geometry
+    axes = zip(g.input, g.filter, g.dilation, g.stride, g.pad_low, strict=True)
+    reaches = [h + p + 16 * (r * d + u) for h, r, d, u, p in axes]
+    phased = problem.direction is Direction.BACKWARD_DATA
+    pixels = (
+        math.prod(ceil_div(h, u) * u for h, u in zip(g.input, g.stride, strict=True))
+        if phased
+        else math.prod(g.input)
+    )
+    if max(g.n * pixels, g.n * math.prod(g.output), math.prod(g.w_shape), g.c, *reaches) >= _MAX_COUNT:
+        return "needs fewer than 2^30 pixels and weights"
+    return None
+
+
 class GpuSolver(NativeSolver[Config]):
     """A solver that estimates all its configs in one go."""
 
@@ -67,18 +82,7 @@ class GpuSolver(NativeSolver[Config]):
         """The seconds of each valid config."""
 
     def limits(self, problem: Problem) -> str | None:
-        g = problem.geometry
-        axes = zip(g.input, g.filter, g.dilation, g.stride, g.pad_low, strict=True)
-        reaches = [h + p + 16 * (r * d + u) for h, r, d, u, p in axes]
-        phased = problem.direction is Direction.BACKWARD_DATA
-        pixels = (
-            math.prod(ceil_div(h, u) * u for h, u in zip(g.input, g.stride, strict=True))
-            if phased
-            else math.prod(g.input)
-        )
-        if max(g.n * pixels, g.n * math.prod(g.output), math.prod(g.w_shape), g.c, *reaches) >= _MAX_COUNT:
-            return "needs fewer than 2^30 pixels and weights"
-        return self.shape_refusal(problem)
+        return index_refusal(problem) or self.shape_refusal(problem)
 
     @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
     def _estimates(self, problem: Problem) -> dict[Config, float]:

@@ -1,12 +1,14 @@
-"""1×1 convolution on Hopper as a plain GEMM, which reads either layout in place where it is aligned."""
+"""1×1 convolution as a plain GEMM, which on Hopper reads either layout in place where it is aligned."""
 
 import math
 
+from torch_miconv.device import Device
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Program
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
+from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
 from torch_miconv.solvers.gpu.sm90.solver import gemm_in_place, readable
 
@@ -25,14 +27,33 @@ def _subsampled(program: Program, operands: Operands, problem: Problem) -> Gemm:
     )
 
 
+def _refusal(problem: Problem) -> str | None:
+    g = problem.geometry
+    return (
+        "needs a 1×1 filter and no padding" if g.taps > 1 or any(g.pad_low) or max(g.pad_high) > 0 else None
+    )
+
+
+class PortablePointwise(IgemmTiled):
+    """With one tap, the tiled kernels' gather is a plain GEMM's load."""
+
+    name = "pointwise"
+
+    def serves(self, device: Device) -> bool:
+        return super().serves(device) and device.architecture != "sm_90"
+
+    def shape_refusal(self, problem: Problem) -> str | None:
+        return _refusal(problem) or super().shape_refusal(problem)
+
+
 class HopperPointwise(IgemmSm90):
     name = "pointwise"
 
+    def serves(self, device: Device) -> bool:
+        return device.architecture == "sm_90"
+
     def shape_refusal(self, problem: Problem) -> str | None:
-        g = problem.geometry
-        if g.taps > 1 or any(g.pad_low) or max(g.pad_high) > 0:
-            return "needs a 1×1 filter and no padding"
-        return super().shape_refusal(problem)
+        return _refusal(problem) or super().shape_refusal(problem)
 
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
         g = problem.geometry

@@ -1,0 +1,71 @@
+"""Selection for cards that are absent, from their facts alone."""
+
+import pytest
+import torch
+from processes import ROOT
+
+import torch_miconv as mc
+from torch_miconv import extension, notices, toolchain
+from torch_miconv.architectures import ARCHITECTURES, gpu_named
+from torch_miconv.edge_shapes import conv
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.selection.candidates import offers
+from torch_miconv.selection.choose import choose
+from torch_miconv.selection.options import Options
+from torch_miconv.solvers.gpu import igemm_triton
+from torch_miconv.solvers.registry import units_for
+
+DENSE = conv(8, 64, 64, (14, 14), 3, padding=1)
+
+
+@pytest.fixture
+def layers(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from layer_list import read_layers
+
+    return list(dict.fromkeys(layer.geometry for layer in read_layers(ROOT / "benchmarks/layers.csv")))
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "gfx9999", "sm_999"])
+def test_no_benchmark_layer_falls_to_naive(layers, architecture):
+    card = gpu_named(architecture, 60)
+    chosen, units = set(), set()
+    for turn, geometry in enumerate(layers):
+        for direction in Direction:
+            dtype, last = (torch.float16, torch.float32, torch.bfloat16)[turn % 3], turn % 2 == 0
+            problem = Problem.dense(direction, geometry, dtype, card, last)
+            choice = offers(problem, Options())[0]
+            chosen.add(choice.solver.name)
+            units.update(choice.units(problem) if turn % 8 == 0 else ())
+    assert "naive" not in chosen
+    assert {"pointwise", "depthwise", "igemm_tiled"} <= chosen
+    assert units <= set(units_for(card))
+
+
+@pytest.mark.parametrize("architecture", ["gfx90a", "sm_80", "sm_120"])
+def test_hopper_solvers_refuse_with_a_reason(architecture):
+    verdicts = mc.explain(
+        Problem.dense(Direction.FORWARD, DENSE, torch.float16, gpu_named(architecture, 60), True)
+    )
+    notes = {verdict.solver: verdict.note for verdict in verdicts if not verdict.applies}
+    for name in ("igemm_sm90", "stem", "grouped"):
+        assert f"Hopper GPU (sm_90), got {architecture}" in notes[name]
+    assert not [unit for unit in units_for(gpu_named(architecture)) if "sm90" in unit.source]
+
+
+@pytest.mark.filterwarnings("ignore:.*not been measured")
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_triton_stands_in_for_a_missing_compiler(monkeypatch, has_triton):
+    monkeypatch.setattr(toolchain, "gpu_compiler", lambda vendor: None)
+    monkeypatch.setattr(extension, "built", lambda unit: None)
+    monkeypatch.setattr(igemm_triton, "_installed", lambda: has_triton)
+    notices.warn_once.cache_clear()
+    problem = Problem.dense(Direction.FORWARD, DENSE, torch.float16, gpu_named("gfx942", 60), True)
+    if has_triton:
+        with pytest.warns(UserWarning, match=r"Install ROCm \(hipcc\)"):
+            assert choose(problem, Options(), torch.device("cuda")).solver.name == "igemm_triton"
+    else:
+        solver, config = choose(problem, Options(), torch.device("cuda"))
+        monkeypatch.setattr(extension, "_libraries", {})
+        with pytest.raises(toolchain.BuildError, match=r"Install ROCm \(hipcc\)"):
+            solver.prepare(problem, config)

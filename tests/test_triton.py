@@ -1,0 +1,68 @@
+"""igemm_triton with no GPU: compiled for several cards, and run in Triton's interpreter."""
+
+import dataclasses
+
+import pytest
+import torch
+from processes import ROOT, python
+
+from torch_miconv.architectures import ARCHITECTURES, gpu_named
+from torch_miconv.edge_shapes import conv
+from torch_miconv.epilogue import Epilogue, Scalars
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton, kernel_calls
+
+triton = pytest.importorskip("triton")
+
+POINTERS = dict.fromkeys(("source", "weight", "result", "residual", "bias", "x", "y"), "*bf16") | {
+    "partials": "*fp32"
+}
+
+
+def compiled(call, architecture):
+    from torch_miconv.solvers.gpu.triton_kernels import gemm
+
+    kernel, amd = getattr(gemm, call.name), architecture.startswith("gfx")
+    types = (
+        POINTERS
+        | dict.fromkeys(Scalars._fields, "fp32")
+        | {name: "i32" for name in call.arguments if name.islower()}
+    )
+    constants = {name: call.arguments.get(name) for name in kernel.arg_names if name not in types}
+    signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in POINTERS
+    }
+    backend = ("hip", architecture) if amd else ("cuda", int(architecture.removeprefix("sm_")))
+    target = triton.backends.compiler.GPUTarget(*backend, ARCHITECTURES[architecture].wave_size)
+    options = {name: value for name, value in call.arguments.items() if name.startswith("num_")}
+    return triton.compile(triton.compiler.ASTSource(kernel, signature, constants, aligned), target, options)
+
+
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "sm_80"])
+def test_kernels_use_the_matrix_units_and_fit(architecture, direction):
+    card, geometry = ARCHITECTURES[architecture], conv(64, 256, 256, (28, 28), 3, stride=2, padding=1)
+    problem = Problem.dense(direction, geometry, torch.bfloat16, gpu_named(architecture, 100), True)
+    if direction is not Direction.BACKWARD_WEIGHTS:
+        problem = dataclasses.replace(
+            problem, epilogue=Epilogue(torch.bfloat16, add="before", activation="gelu")
+        )
+    kernel, *_ = [
+        compiled(call, architecture) for call in kernel_calls(problem, IgemmTriton().default_config(problem))
+    ]
+    assembly = kernel.asm.get("amdgcn") or kernel.asm["ptx"]
+    assert card.matrix_instruction in assembly
+    assert any(wide_load in assembly for wide_load in ("load_dwordx4", "load_b128", "cp.async.cg"))
+    assert kernel.metadata.shared <= 1024 * card.shared_kib
+
+
+def test_results_in_the_interpreter():
+    assert (
+        int(
+            python(
+                "-W", "ignore", "tests/triton_in_interpreter.py", TRITON_INTERPRET="1", PYTHONPATH=str(ROOT)
+            )
+        )
+        > 40
+    )

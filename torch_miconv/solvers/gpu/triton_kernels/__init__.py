@@ -1,0 +1,1 @@
+"""The kernels of igemm_triton. Importing a module here imports Triton."""
