@@ -49,7 +49,8 @@ struct Convolve {
         const Shortcut way = *work.shortcut;
         const int64_t count = work.cells, result_step = work.result_step;
         int64_t row = work.result;
-        prefetch_lines<cells>(way.result, row + column + work.result_ahead, result_step);
+        if (work.result_ahead)
+          prefetch_lines<cells>(way.result, row + column + work.result_ahead, result_step);
 #pragma GCC unroll 8
         for (int i = 0; i < cells; ++i, row += result_step)
           if (i < count) way.put(row, column, sums[i], lanes);
@@ -116,7 +117,7 @@ struct Worker {
         plan.columns.lanes,
         phases * plan.pitch,
         phases * result.stride[4]};
-    work.result_ahead = plan.axes[1].phases * result.stride[3];
+    work.result_ahead = is_far(result) ? plan.axes[1].phases * result.stride[3] : 0;
     const Box results = result_box(box, plan.axes, result);
     for_each_position({results.size[0], results.size[1], ceil_div(box.size[2], plan.strip_rows),
                        ceil_div(box.size[3], plan.strip_cells)},

@@ -28,6 +28,10 @@ struct LaneGroups {
   int64_t source_channels(int64_t column_count) const { return column_count / columns * channels; }
 };
 
+// Whether a tensor is too large to count on finding in a cache. Otherwise prefetching costs more than it
+// saves.
+inline bool is_far(const View& view) { return view.numel() * sizeof(Element) > 6 << 20; }
+
 // A tensor as whole vectors of channels, in place or staged. Offsets are in elements.
 class Vectors {
  public:
@@ -46,7 +50,7 @@ class Vectors {
         lanes_(lanes),
         slab_at_(scratch.reserve(in_place ? 0 : vectors * vector_step)) {
     if (!in_place) addressing.scale(kLanes);
-    if (in_place) ahead = grid.cells[2] > 1 ? addressing.cell[2] : 32 * addressing.cell[3];
+    if (in_place && is_far(view)) ahead = grid.cells[2] > 1 ? addressing.cell[2] : 32 * addressing.cell[3];
   }
 
   // Returns the address that the offsets of a box count from, less origin(box).

@@ -105,9 +105,9 @@ class Prefetcher {
     const int levels = region.end_ - region.first_;
     const Region::Level& runs = region.levels_[std::min(region.first_, 4)];
     if (levels == 0) {
-      queue({{region.start_, kLineBytes}, ceil_div(region.left_, steps_), steps_ * kLineBytes});
-    } else if (levels == 1 && 3 * runs.size > 2 * steps_ && 2 * runs.size < 3 * steps_) {
-      queue({{region.start_, runs.stride}, region.run_lines_, kLineBytes});
+      queue({{region.start_, kLineBytes}, ceil_div(region.left_, steps_), 1});
+    } else if (levels == 1 && 3 * runs.size > 2 * steps_) {
+      queue({{region.start_, runs.stride}, ceil_div(runs.size - steps_ / 8, steps_), region.run_lines_});
     } else if (!bursts_.left_) {
       bursts_ = region;
       bursts_.pace(loops_);
@@ -120,20 +120,23 @@ class Prefetcher {
     if (next_ == queued_ || (credit_ -= sweeps_) > 0) return void(sweep.step = 0);
     credit_ += loops_;
     Sweeps& sweeps = queue_[next_];
-    sweep = sweeps.next;
-    sweeps.next.address += sweeps.between;
-    next_ += --sweeps.count == 0;
+    sweep = {sweeps.first.address + sweeps.done * steps_ * sweeps.first.step, sweeps.first.step};
+    if (++sweeps.done < sweeps.per_column) return;
+    sweeps.done = 0;
+    sweeps.first.address += kLineBytes;
+    next_ += --sweeps.columns == 0;
   }
 
  private:
+  // Sweeps that follow on from one another, and then start again a line further.
   struct Sweeps {
-    Sweep next;
-    int64_t count, between;
+    Sweep first;
+    int64_t per_column, columns, done = 0;
   };
 
   void queue(const Sweeps& sweeps) {
     queue_[queued_++] = sweeps;
-    sweeps_ += sweeps.count;
+    sweeps_ += sweeps.per_column * sweeps.columns;
   }
 
   int64_t loops_, steps_, queued_ = 0, next_ = 0, sweeps_, credit_;

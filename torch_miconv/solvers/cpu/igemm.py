@@ -47,6 +47,12 @@ def panel_for(vectors: int, lanes: int) -> int:
     return even_part(vectors, widest) if vectors < 3 * widest else widest
 
 
+def even_block(vectors: int, most: int, panel: int) -> int:
+    """A block of about `most` vectors: whole panels, unless the last block would then be much smaller."""
+    whole = even_part(vectors, most, panel)
+    return whole if -vectors % whole < panel // 2 + 1 else even_part(vectors, max(most, panel))
+
+
 def product_cycles(rows: float, vectors: float, depth: float, panel: int, lanes: int) -> float:
     """Of one product in csrc/cpu/gemm.h. A tile of few sums waits for its loads and its latencies."""
     tiles = math.ceil(rows / tile_rows(lanes)[panel])
@@ -92,7 +98,9 @@ def _reading(problem: Problem, layer: Layer, terms: int) -> Reading:
     as_stored = layer.dtype.itemsize * terms == 4 and not layer.overhangs and layer.addressable(strides)
     if layer.direction is Direction.BACKWARD_WEIGHTS:
         # Its steps go from pixel to pixel, so wide pixels would cost a cache line for a few values.
-        suits = terms == 1 and ((few and g.groups == 1) or not layer.first_last)
+        # That is worth it only where a copy would serve a single panel.
+        narrow = few or (g.taps == 1 and layer.columns <= 2 * layer.lanes and layer.channels < 256)
+        suits = terms == 1 and ((narrow and g.groups == 1) or not layer.first_last)
     else:
         # Planes that lie a multiple of 2 KiB apart would compete for the same few sets of the cache.
         planes = terms == 1 and (few or (strides[-1] == 1 and strides[1] % 512 != 0))
@@ -135,11 +143,16 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     for most, target, chunk in (
         # A small box takes whole pixels, which lie in one run of memory.
         (cached, small, even_part(layer.channels, 3 * steps, lanes)),
-        (CACHE_BYTES * 3 // 4 // (400 * vector_bytes), 400, even_part(layer.channels, steps, lanes)),
+        (CACHE_BYTES * 4 // 5 // (400 * vector_bytes), 400, even_part(layer.channels, steps, lanes)),
     ):
-        for block in (even_part(vectors, most, panel), even_part(vectors, min(most, per_core), panel)):
+        for block in (even_block(vectors, most, panel), even_block(vectors, min(most, per_core), panel)):
             blocks = g.groups * ceil_div(vectors, block)
-            yield Tiling(panel, block, chunk, shared_evenly(layer, cells, max(target // phases, 24), blocks))
+            yield Tiling(
+                panel_for(block, lanes),
+                block,
+                chunk,
+                shared_evenly(layer, cells, max(target // phases, 24), blocks),
+            )
 
 
 def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
@@ -152,7 +165,7 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
         math.prod(layer.phases),
     )
     blocks = ceil_div(vectors, block)
-    items, width = g.groups * blocks * boxes.count, vectors / blocks
+    items, width = g.groups * blocks * boxes.count, block if layer.cores > 1 else vectors / blocks
     slab = _staged_vectors(layer, reading, boxes.box, chunk, terms)
     plane = g.taps * ceil_div(chunk, terms) | 1
     boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
@@ -180,7 +193,7 @@ def gradient_tilings(
     """For each block size, tasks of at most `sums` vectors, shared out by pixels or by channels."""
     g, lanes = layer.geometry, layer.lanes
     vectors = ceil_div(layer.columns, lanes)
-    for block in {even_part(vectors, most, panel) for most in blocks}:
+    for block in {even_block(vectors, most, panel) for most in blocks}:
         chunk = even_part(layer.channels, sums // (g.taps * block), lanes)
         count, chunks = g.groups * ceil_div(vectors, block), ceil_div(layer.channels, chunk)
         splits = min(cells, max(1, layer.cores // (count * chunks)))
