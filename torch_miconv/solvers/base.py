@@ -33,7 +33,7 @@ class Packing(NamedTuple):
         if self.key not in packed:
             packed[self.key] = self.pack((weight,))[0]
         launch, second = self.launch, packed[self.key]
-        return lambda inputs, *scalars: launch((inputs[0], second, *inputs[2:]), *scalars)  # type: ignore[return-value]
+        return lambda inputs, *scalars: launch((inputs[0], second, *inputs[2:]), *scalars)
 
 
 class Solver(abc.ABC, Generic[Config]):

@@ -71,7 +71,7 @@ class Grouped(TiledSolver):
         strip_rows = even_part(boxes.box[2], _NEAR_VECTORS // row if strip_cells >= boxes.box[3] else 1)
         scratch = (block * (slab + weights) + strip_rows * row) * layer.lanes
         arguments: dict[str, Argument] = {"in_place": in_place[0], "strip": (strip_rows, strip_cells)}
-        return Plan(*share(layer, blocks * boxes.count, cycles, scratch), columns, boxes, arguments)
+        return Plan(*share(layer, blocks * boxes.total, cycles, scratch), columns, boxes, arguments)
 
 
 class Depthwise(Grouped):

@@ -165,10 +165,10 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
         math.prod(layer.phases),
     )
     blocks = ceil_div(vectors, block)
-    items, width = g.groups * blocks * boxes.count, block if layer.cores > 1 else vectors / blocks
+    items, width = g.groups * blocks * boxes.total, block if layer.cores > 1 else vectors / blocks
     slab = _staged_vectors(layer, reading, boxes.box, chunk, terms)
     plane = g.taps * ceil_div(chunk, terms) | 1
-    boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
+    boxes_per_worker = min(boxes.total, ceil_div(items, layer.cores))
     keep = boxes_per_worker > 1 and chunks * block * plane * 4 * lanes <= CACHE_BYTES * 5 // 4
 
     depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
@@ -183,7 +183,7 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
 
     scratch = slab + plane * (chunks * block if keep else panel)
     scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
-    arguments = {"reading": reading, "keep": keep}
+    arguments: dict[str, Argument] = {"reading": reading, "keep": keep}
     return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, arguments)
 
 
@@ -241,7 +241,7 @@ def gradient_plan(
         columns.groups * ceil_div(columns.per_group, block * columns.lanes) * ceil_div(layer.channels, chunk)
     )
     sums = ceil_div(block, panel) * panel * chunk * layer.geometry.taps
-    cycles = ceil_div(boxes.count, splits) * box_cycles + sums * (12 + 3 * (splits - 1))
+    cycles = ceil_div(boxes.total, splits) * box_cycles + sums * (12 + 3 * (splits - 1))
     return Plan(
         *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits),
         columns,

@@ -90,7 +90,7 @@ def layer_of(problem: Problem) -> Layer:
     # The weight gradient's dot product pairs images, so it needs to tell them apart.
     merge_batch = not (gradient and uses_dot_product(problem))
     g = _merge_pixels(given, strides, merge_batch) if _is_plain(given) else given.in_3d()
-    ones = (1, 1, 1)
+    ones: Sizes = (1, 1, 1)
     reach = tuple((r - 1) * d + 1 for r, d in zip(g.filter, g.dilation, strict=True))
     if direction is Direction.BACKWARD_DATA:
         columns, channels, steps, phases = g.c, g.k, ones, g.stride

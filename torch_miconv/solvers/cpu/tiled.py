@@ -56,7 +56,7 @@ class Boxes(NamedTuple):
 
     cells: Sizes
     box: Sizes
-    count: int
+    total: int
     size: int  # cells in a full box
     mean_size: float
 

@@ -83,8 +83,8 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
     boxes, slab = _boxes(layer, tiling)
     vectors, chunks = ceil_div(layer.columns, lanes), ceil_div(layer.channels, chunk)
     blocks = ceil_div(vectors, block)
-    items, width, depth = g.groups * blocks * boxes.count, vectors / blocks, depth_taps * layer.channels
-    boxes_per_worker = min(boxes.count, ceil_div(items, layer.cores))
+    items, width, depth = g.groups * blocks * boxes.total, vectors / blocks, depth_taps * layer.channels
+    boxes_per_worker = min(boxes.total, ceil_div(items, layer.cores))
     weights = positions * (panel * (depth_taps * chunk | 1) | 1)
     kept = weights * chunks * ceil_div(block, panel)
     keep = boxes_per_worker > 1 and kept * 4 * lanes <= _KEPT_BYTES * 9 // 8
