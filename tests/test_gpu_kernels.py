@@ -6,10 +6,10 @@ import itertools
 import pytest
 import torch
 from forcing import Trials, all_configs, assert_equal, exact, make_problem
-from geometries import EDGES, conv, depthwise
 from test_solvers import FIRST, LAST, check_epilogue, check_integers
 
 from torch_miconv.device import Device
+from torch_miconv.edge_shapes import EDGES, conv, depthwise
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.problem import Direction
 from torch_miconv.solvers.registry import solvers_for
