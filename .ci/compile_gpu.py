@@ -14,6 +14,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from torch.utils import cpp_extension
 from torch.utils.hipify import hipify_python
 
 from torch_miconv import extension, toolchain
@@ -71,6 +72,8 @@ def compile_unit(unit: Unit, root: Path, translations: dict[str, str]) -> tuple[
         "-o",
         root / unit.name,
     ]
+    if vendor == "nvidia":
+        command += cpp_extension.COMMON_NVCC_FLAGS
     done = subprocess.run(command, env=os.environ | {"HIP_PLATFORM": "amd"}, capture_output=True, text=True)
     kernels = dict(re.findall(pattern, done.stdout + done.stderr, re.DOTALL))
     if done.returncode or not kernels:

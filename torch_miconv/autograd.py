@@ -11,12 +11,13 @@ from torch_miconv.epilogue import Epilogue
 from torch_miconv.fused.passes import channel_sum
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import suggests_channels_last
-from torch_miconv.problem import Direction
+from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.stock import stock_sums
 
 _PLAIN = Epilogue()
+_WITH_BIAS = {dtype: Epilogue(dtype) for dtype in FLOAT_DTYPES}
 
 
 class Call(NamedTuple):
@@ -35,7 +36,7 @@ def compute(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = Non
         inputs: tuple[Tensor, ...] = (first, second)
         epilogue = _PLAIN
     else:
-        inputs, epilogue = (first, second, bias.contiguous()), Epilogue(bias.dtype)
+        inputs, epilogue = (first, second, bias.contiguous()), _WITH_BIAS[bias.dtype]
     return launch_for(direction, geometry, inputs, channels_last, epilogue, options)(inputs)[0]
 
 
@@ -44,7 +45,7 @@ def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = No
     if torch.is_grad_enabled() and (
         first.requires_grad or second.requires_grad or (bias is not None and bias.requires_grad)
     ):
-        return Convolution.apply(call, first, second, bias)
+        return _record(call, first, second, bias)
     return compute(call, first, second, bias)
 
 
@@ -90,6 +91,9 @@ class Convolution(torch.autograd.Function):
         gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3], route)
         bias_gradient = _bias_gradient(gradient, plain is not None) if ctx.needs_input_grad[3] else None
         return None, *gradients, bias_gradient
+
+
+_record = torch_state.direct_apply(Convolution)
 
 
 def check_saved(call: Call, first: Tensor, second: Tensor, gradient: Tensor) -> None:

@@ -105,3 +105,8 @@ def tensors_in(nested: object) -> list[torch.Tensor]:
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, nested)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preamble for torch.func, for callers that have ruled out a transform."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
