@@ -23,7 +23,7 @@ LAUNCH_SECONDS = 3.7e-6
 PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 
 # Pixels, channels and weights are numbered in 32 bits, with room for padding to whole tiles.
-_MAX_COUNT = 2**30
+MAX_COUNT = 2**30
 
 
 def memory_seconds(problem: Problem) -> float:
@@ -63,7 +63,7 @@ def index_refusal(problem: Problem) -> str | None:
         if phased
         else math.prod(g.input)
     )
-    if max(g.n * pixels, g.n * math.prod(g.output), math.prod(g.w_shape), g.c, *reaches) >= _MAX_COUNT:
+    if max(g.n * pixels, g.n * math.prod(g.output), math.prod(g.w_shape), g.c, *reaches) >= MAX_COUNT:
         return "needs fewer than 2^30 pixels and weights"
     return None
 

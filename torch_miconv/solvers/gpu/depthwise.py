@@ -23,7 +23,10 @@ _SOURCE = "gpu/depthwise.cu"
 _THREADS = 128
 _TABLE_BYTES = 62 << 10
 _MOST_ROWS_APART = 4
-_PATCH_INSTRUCTIONS, _BLOCK_INSTRUCTIONS, _SLOWDOWN_PER_LINE = 200, 1000, 0.025
+
+# Fitted on an H100: the overheads, and the time and traffic that each line under a warp's load adds.
+_PATCH_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 230, 1000
+_SLOWDOWN_PER_LINE, _TRAFFIC_PER_LINE = 0.012, 0.05
 _UNROLLED_TAPS = 3  # chunks up to this size take a whole block of filter rows at once
 
 
@@ -77,7 +80,7 @@ class _Plan:
             width.interleave if variant.taps > 1 else 1,
         ]
         self.patches = [
-            ceil_div(axis.positions, extent * strands) * strands
+            min(ceil_div(axis.positions, extent * strands) * strands, axis.positions)
             for axis, extent, strands in zip(
                 axes, (1, variant.height, variant.width), self.interleave, strict=True
             )
@@ -190,7 +193,9 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
             ):
                 config = DepthwiseConfig(variant.taps, variant.step, variant.height, channels, lanes, waves)
                 launches = common.LAUNCH_SECONDS * (1 + plan.backward_weights)
-                found[config] = launches + common.overlapped(plan.busy_seconds(config), memory)
+                found[config] = launches + common.overlapped(
+                    plan.busy_seconds(config), memory * (1 + _TRAFFIC_PER_LINE * 32 / lanes)
+                )
         return found
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: DepthwiseConfig) -> None:

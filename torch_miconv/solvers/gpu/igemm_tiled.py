@@ -26,8 +26,8 @@ _BLOCKS_PER_CORE = 2
 _LEAST_STEPS_PER_SPLIT = 4
 _MOST_STEPS_PER_SPLIT = 2048  # longer sums lose too much in float32
 # Besides its own multiply-adds, a step costs this many for each row and column that it loads.
-_FMAS_PER_LINE = 330
-_STEPS_PER_TILE = 1.5
+_FMAS_PER_LINE = 440
+_STEPS_PER_TILE = 2.3
 
 
 class TiledConfig(NamedTuple):

@@ -296,9 +296,11 @@ __global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob 
   if (!job.moments) return;
 #pragma unroll
   for (int c = 0; c < kChannels; ++c) {
-    const Moments<S> total = over_patches(layout, store.moments(c), shares);
-    if (active && threadIdx.x < layout.lanes.value)
-      total.store(job.moments, layout.channel_blocks.quotient(blockIdx.x), layout.channels, channel + c);
+    share_totals(layout, store.moments(c), shares);
+    if (!active || threadIdx.x >= layout.lanes.value) continue;
+    Moments<S> total = {};
+    for (int from = threadIdx.x; from < kThreads; from += 32) total = total + shares[from];
+    total.store(job.moments, layout.channel_blocks.quotient(blockIdx.x), layout.channels, channel + c);
   }
 }
 

@@ -147,9 +147,10 @@ struct Row {
   }
 };
 
-// Folds one value from each thread of a lane, in a fixed order. The first `lanes` threads get the totals.
+// Adds up the values of those threads, among each 32, that have the same channels, and leaves the totals in
+// shares[32 i + lane].
 template <class Value>
-MICONV_INLINE Value over_patches(const Layout& layout, Value value, Value (&shares)[kThreads]) {
+MICONV_INLINE void share_totals(const Layout& layout, Value value, Value (&shares)[kThreads]) {
   for (int mask = 16; mask >= layout.lanes.value; mask /= 2) {
     struct Words {
       S at[sizeof(Value) / sizeof(S)];
@@ -161,8 +162,6 @@ MICONV_INLINE Value over_patches(const Layout& layout, Value value, Value (&shar
   __syncthreads();
   shares[threadIdx.x] = value;
   __syncthreads();
-  for (int from = threadIdx.x + 32; from < kThreads; from += 32) value = value + shares[from];
-  return value;
 }
 
 }  // namespace miconv::depthwise

@@ -98,17 +98,24 @@ __global__ void __launch_bounds__(kThreads, 2) depthwise_weights(const GradientJ
     }
   }
 
+  // All the threads write, with the taps fastest, as the weights lie.
   const int64_t* ws = job.w.stride;
-  S* partial = job.partials + thread.worker * job.elements + channel * ws[0] + t * ws[2] + first_row * ws[3] +
-               first_tap * ws[4];
+  const int first_channel = thread.first_lane * kChannels;
+  const int entries = min(layout.lanes.value * kChannels, layout.channels - first_channel) * kTaps;
+  S* partial = job.partials + thread.worker * job.elements + first_channel * ws[0] + t * ws[2] +
+               first_row * ws[3] + first_tap * ws[4];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const auto total = over_patches(layout, sums[r], shares);
-    if (!active || threadIdx.x >= layout.lanes.value || r >= filter_rows) continue;
+    if (r >= filter_rows) return;
+    share_totals(layout, sums[r], shares);
+    for (int entry = threadIdx.x; entry < entries; entry += kThreads) {
+      const int c = entry / kTaps, s = entry % kTaps;
+      S total = 0;
 #pragma unroll
-    for (int e = 0; e < kTaps * kChannels; ++e)
-      if (first_tap + e / kChannels < width.filter)
-        partial[e % kChannels * ws[0] + r * ws[3] + e / kChannels * ws[4]] = total.at[e];
+      for (int from = 0; from < kThreads; from += 32)
+        total += shares[from + c / kChannels].at[s * kChannels + c % kChannels];
+      if (first_tap + s < width.filter) partial[c * ws[0] + r * ws[3] + s * ws[4]] = total;
+    }
   }
 }
 

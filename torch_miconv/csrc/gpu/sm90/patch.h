@@ -47,8 +47,8 @@ struct Patch {
     for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(T) == 2) {
         const float* v = values + 8 * i;
-        store_matrices(matrix_row(i),
-                       {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])});
+        store_matrices(matrix_row(i), {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]),
+                                       pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7])});
       } else {
         pair(i, 0) = {values[4 * i], values[4 * i + 1]};
         pair(i, 1) = {values[4 * i + 2], values[4 * i + 3]};
@@ -113,7 +113,6 @@ struct Patch {
   }
 
  private:
-  static MICONV_INLINE uint32_t pack(float low, float high) { return pack_pair<T>(low, high); }
   MICONV_INLINE uint32_t matrix_row(int i) const {
     return swizzled(address, lane % 16, 32 * i + lane / 16 * 16);
   }

@@ -12,25 +12,26 @@ from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SEC
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig, Storing
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES
 
-# A step takes the longest of its products, its loads and the time to issue it. Pairs are for the other
-# directions and for backward-weights.
-_SECONDS_PER_PRODUCT = 0.25e-6 / (128 * 128)
-_NARROW_PRODUCTS = 1.1  # with 64 columns, shared memory is the limit
+# A step takes the longest of its products, its loads and the time to issue it.
+_SECONDS_PER_PRODUCT = 0.2e-6 / (128 * 128)
+_NARROW_PRODUCTS = 1.2  # with 64 columns, shared memory is the limit
 _BANDED_PRODUCTS = 0.5
-_SECONDS_PER_LINE = (1.28e-9, 1.1e-9)
-_SECONDS_PER_TRANSPOSED_LINE = 1.7e-9
-_LEAST_STEP_SECONDS = (0.1e-6, 0.22e-6)
+_SECONDS_PER_LINE = 1.1e-9
+_SHORT_LINE_EXTRA = 1.0  # the copy engine is slow to fill a line up with zeros
+_SECONDS_PER_TRANSPOSED_LINE = 1.85e-9
+_LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 
-_SECONDS_PER_STORED_SUM = 1.1e-6 / (128 * 128)
-_STORING_BY_ELEMENTS = 2.4
-_STORING_IN_TURN = 0.8  # the share that the other team's products do not hide
-_JOIN_SECONDS = 2.3e-6
-_PARTIAL_BYTES_PER_SECOND = 2.5e12
+_SECONDS_PER_STORED_SUM = 1.05e-6 / (128 * 128)
+_STORING_BY_ELEMENTS = 1.5
+_STORING_IN_TURN = 0.9  # the share that the other team's products do not hide
+_JOIN_SECONDS = 2.5e-6
+_PARTIAL_BYTES_PER_SECOND = 2.9e12
 
 # The extra traffic of a tensor that several tiles read, and of one that they cut within 64-byte bursts.
 _SHARED_TRAFFIC, _RAGGED_TRAFFIC = 0.02, 0.2
 
 _LEAST_STEPS_PER_SPLIT = 2
+_FEW_STAGES = 0.1  # the loss where the ring cannot hold both teams' tiles
 _RING_LINES, _LEAST_STAGES = 192 * 1024 // LINE_BYTES, 3
 
 
@@ -68,7 +69,8 @@ def _step_seconds(gemm: Gemm, tile_m: int, tile_n: int, taps: int, a_lines: int,
     else:
         products *= taps * ceil_div(2 * gemm.summed, gemm.line) / (2 * ceil_div(gemm.summed, gemm.line))
         transposed = a_lines * gemm.planar + b_lines * gemm.backward_data
-    loading = (a_lines + b_lines) * _SECONDS_PER_LINE[weights]
+    short_lines = a_lines * (not weights and not gemm.planar and gemm.summed < gemm.line)
+    loading = (a_lines + b_lines + short_lines * _SHORT_LINE_EXTRA) * _SECONDS_PER_LINE
     if gemm.result.dtype == torch.float32:
         loading += transposed * _SECONDS_PER_TRANSPOSED_LINE
     return overlapped(products * _SECONDS_PER_PRODUCT, loading, _LEAST_STEP_SECONDS[weights])
@@ -113,6 +115,11 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
         weights_fit = steps * b_lines + _LEAST_STAGES * a_lines <= _RING_LINES
         if not weights and weights_fit and gemm.phases == 1 and columns <= cores < tiles:
             multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, 0)
-            busy = ceil_div(tiles, cores - cores % columns) * (multiply + store)
+            stages = (_RING_LINES - steps * b_lines) // a_lines
+            busy = (
+                ceil_div(tiles, cores - cores % columns)
+                * (multiply + store)
+                * (1 + _FEW_STAGES * (stages < 2 * steps))
+            )
             found[GemmConfig(tile_m, tile_n, teams, taps, 1, 1)] = LAUNCH_SECONDS + overlapped(busy, memory)
     return found

@@ -15,7 +15,7 @@ from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.common import kernel_unit
+from torch_miconv.solvers.gpu.common import MAX_COUNT, kernel_unit
 from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
 from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 
@@ -85,13 +85,15 @@ class Gemm:
         else:
             self.windows = windows_of(direction, g)
         self.phases = math.prod(len(window.phases) for window in self.windows)
-        self.halo = self._halo()
         self._rows = g.n * self.windows[0].positions * self.windows[1].positions
+        self.halo = self._halo()
 
     def _halo(self) -> int:
         """The extra positions that let a filter row's three taps share pixels; 0 if they cannot."""
         g, window = self.g, self.windows[2]
         if (g.filter[2], g.stride[2]) != (HALO_TAPS, 1) or window.reach > HALO_LINES:
+            return 0
+        if self._rows * (window.positions + window.reach) >= MAX_COUNT:
             return 0
         if self.backward_weights and self.result.dtype == torch.float32:
             return 0

@@ -37,7 +37,7 @@ def im2col_refusal(sizes: Sizes, windows: Sequence[Window]) -> str | None:
         if not (
             -limit <= window.lower < limit
             and -limit <= window.upper(size) < limit
-            and window.reach < 2 * limit
+            and window.reach < 2 * limit - 1
         ):
             return (
                 f"needs padding and a dilated filter that overhang a {axes}-D image by at most {limit} pixels"
