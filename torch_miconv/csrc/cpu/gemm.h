@@ -22,6 +22,7 @@ struct Product {
   float* c;
   int64_t c_pitch;
   bool accumulate;
+  int64_t b_step = kLanes;
   Sweep sweep{reinterpret_cast<uintptr_t>(this), 0};
 
   template <int rows, int vectors>
@@ -49,7 +50,7 @@ void multiply_tile(P& p) {
   }
   const float* b = p.b;
   Sweep sweep = p.sweep;
-  for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, b += kLanes) {
+  for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, b += p.b_step) {
     Floats columns[vectors];
 #pragma GCC unroll 4
     for (int j = 0; j < vectors; ++j) columns[j] = load(b + j * p.b_plane);

@@ -11,13 +11,15 @@ namespace {
 
 struct Plan : Gradient {
   Operand<1> operand;
+  bool y_in_place;  // only for float pixels that follow one another without gaps
   int64_t y_plane, y_at;
   std::vector<int64_t> rows[2];  // of a whole chunk and of the last one
 
   explicit Plan(const Arguments& arguments)
       : Gradient(arguments),
         operand(arguments, x, axes, grid, chunk, scratch),
-        y_plane(plane_floats(grid.full.cells())),
+        y_in_place(arguments.integer("y_in_place")),
+        y_plane(y_in_place ? kLanes : plane_floats(grid.full.cells())),
         y_at(scratch.reserve(columns.block_vectors * y_plane)) {
     for (int last = 0; last < 2; ++last) {
       const int64_t channels = task(last ? tasks - 1 : 0).channels;
@@ -50,7 +52,12 @@ struct Worker {
     product.a = kTermsPerLane == 1
                     ? operand.read(x, box, task.channels, scratch)
                     : stage(operand.slab, x, box, task.channels, operand.room(scratch), operand.plane);
-    stage(y_slab, y, box, task.block.count, scratch + plan.y_at, plan.y_plane);
+    if (plan.y_in_place) {
+      product.b = reinterpret_cast<const float*>(y + offset_of(plan.y, box));
+      product.b_step = plan.y.size[1];
+    } else {
+      stage(y_slab, y, box, task.block.count, scratch + plan.y_at, plan.y_plane);
+    }
 
     const int64_t vectors = ceil_div(task.block.count, kLanes);
     const int64_t ticks = Tiles<>(plan.panel_vectors).count(rows.size()) * plan.panels(task);

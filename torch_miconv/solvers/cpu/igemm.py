@@ -10,7 +10,7 @@ import torch
 from torch_miconv import extension
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.layout import Sizes, ceil_div, is_dense
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument
 from torch_miconv.solvers.cpu.layer import Layer, even_part, uses_dot_product
@@ -77,11 +77,11 @@ class Igemm(TiledSolver):
         return (_gradient_tilings if gradient else _gather_tilings)(layer, self.terms(problem))
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
-        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
         terms = self.terms(problem)
-        return (_gradient_plan if gradient else _gather_plan)(
-            layer, terms, _reading(problem, layer, terms), tiling
-        )
+        reading = _reading(problem, layer, terms)
+        if layer.direction is Direction.BACKWARD_WEIGHTS:
+            return _gradient_plan(layer, terms, reading, _y_in_place(problem, layer), tiling)
+        return _gather_plan(layer, terms, reading, tiling)
 
 
 class Reading(enum.IntEnum):
@@ -112,6 +112,13 @@ def _reading(problem: Problem, layer: Layer, terms: int) -> Reading:
         and layer.reach[2] == g.filter[2] >= layer.strides[2]
     )
     return Reading.ROWS if few and gapless and terms == 1 and g.taps > 1 else Reading.VECTORS
+
+
+def _y_in_place(problem: Problem, layer: Layer) -> bool:
+    """Whether any box of the weight gradient's y is already a narrow matrix of whole float vectors."""
+    g = problem.geometry
+    narrow = g.groups == 1 and g.k <= 6 * layer.lanes and g.k % layer.lanes == 0 and not _widest(layer)
+    return narrow and problem.dtype == torch.float32 and is_dense(g.y_shape, problem.second_strides, True)
 
 
 def _staged_vectors(layer: Layer, reading: Reading, box: Sizes, channels: int, terms: int = 1) -> int:
@@ -250,13 +257,25 @@ def gradient_plan(
     )
 
 
-def _gradient_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
+def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool, tiling: Tiling) -> Plan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
     boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box, _widest(layer))
     vectors = ceil_div(layer.columns, lanes)
     width, channels = vectors / ceil_div(vectors, block), layer.channels / ceil_div(layer.channels, chunk)
-    x_slab, y_slab = _staged_vectors(layer, reading, boxes.box, chunk), block * (boxes.size | 1)
+    x_slab, y_slab = (
+        _staged_vectors(layer, reading, boxes.box, chunk),
+        block * (1 if y_in_place else boxes.size | 1),
+    )
     cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, lanes)
     cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
-    return gradient_plan(layer, tiling, boxes, cycles, x_slab + y_slab, Columns.of(layer), reading=reading)
+    return gradient_plan(
+        layer,
+        tiling,
+        boxes,
+        cycles,
+        x_slab + y_slab,
+        Columns.of(layer),
+        reading=reading,
+        y_in_place=y_in_place,
+    )

@@ -23,6 +23,7 @@ from torch_miconv.solvers.cpu.layer import Layer, even_part, layer_of
 # What a worker may count on keeping in its second-level cache: half of a recent server core's.
 CACHE_BYTES = 512 * 1024
 
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CYCLES_PER_SECOND = 3e9
 _CALL_CYCLES = 6000
 _LEAST_WORKER_CYCLES = 12000  # waking a thread takes about half of this
@@ -107,7 +108,7 @@ def share(
 
 class TiledSolver(NativeSolver[Tiling]):
     device_types = ("cpu",)
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float16, torch.bfloat16)
+
     kernel: str  # of csrc/cpu/{kernel}.cpp; the weight gradient's is {kernel}_weights
 
     @abc.abstractmethod
@@ -126,7 +127,7 @@ class TiledSolver(NativeSolver[Tiling]):
         return 1
 
     def limits(self, problem: Problem) -> str | None:
-        if problem.dtype not in self.dtypes:
+        if problem.dtype not in _DTYPES:
             return f"has no kernel for {problem.dtype}"
         if reason := self.shape_limits(problem):
             return reason
@@ -203,7 +204,7 @@ class TiledSolver(NativeSolver[Tiling]):
 
     def units(self, device: Device) -> Sequence[Unit]:
         kernels = (self.kernel, f"{self.kernel}_weights")
-        return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in self.dtypes]
+        return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in _DTYPES]
 
 
 @functools.cache

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable
 
-import torch
-
 from torch_miconv.layout import Sizes, ceil_div
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
@@ -31,7 +29,6 @@ _KEPT_BYTES = 3 << 20  # of transformed weights per worker, which then stream fr
 class Winograd(TiledSolver):
     name = "winograd"
     kernel = "winograd"
-    dtypes = (torch.float32,)
 
     def shape_limits(self, problem: Problem) -> str | None:
         g = problem.geometry
@@ -91,6 +88,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
 
     transform = positions * _TRANSFORM_CYCLES
     cycles = positions * chunks * product_cycles(boxes.mean_size, width, depth / chunks, panel, lanes)
+    cycles *= 1 if keep else 1.25  # the patches then come from the last-level cache for every panel
     cycles += ceil_div(layer.channels, lanes) * (
         slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform
     )
