@@ -88,4 +88,4 @@ def _padded(x: Tensor, conv: Any) -> tuple[Tensor, ConvSettings]:
         conv.groups,
         conv.output_padding if conv.transposed else None,
     )
-    return x, ConvSettings(*[tuple(value) if isinstance(value, list) else value for value in settings])
+    return x, ConvSettings._make([tuple(value) if isinstance(value, list) else value for value in settings])
