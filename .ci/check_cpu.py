@@ -11,11 +11,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from torch_miconv import extension, toolchain
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
-from torch_miconv.solvers.registry import units_for
+from torch_miconv.solvers.cpu.tiled import TiledSolver
+from torch_miconv.solvers.registry import SOLVERS, units_for
 
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Og")
 
@@ -50,9 +52,11 @@ def sanitize() -> int:
         )
         settings = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | settings)
-    del os.environ["LD_PRELOAD"]  # the compilers do without
     plain = Unit.of
     Unit.of = lambda source, device, dtype=None, flags=(): plain(source, device, dtype, (*flags, *SANITIZERS))
+    tiled = (solver for solver in SOLVERS if isinstance(solver, TiledSolver))
+    cpu = Device.of(torch.device("cpu"))
+    extension.build(unit for solver in tiled for unit in solver.units(cpu) if "float32" in unit.name)
     return pytest.main(["--capture=no", "tests/test_cpu_kernels.py", *sys.argv[2:]])
 
 
