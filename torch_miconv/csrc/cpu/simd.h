@@ -86,7 +86,7 @@ MICONV_INLINE Vector<T> widen_lanes(Stored<T> stored) {
 template <class T>
 MICONV_INLINE Stored<T> narrow_lanes(Vector<T> v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    #if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__)
     return HalfWords(_mm512_cvtneps_pbh(v));  // like the dot product, it flushes subnormals to zero
 #else
     const Words bits = Words(v), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
