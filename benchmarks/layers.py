@@ -7,17 +7,18 @@ On the CPU the batch is divided by 16, and only the first five models of layers.
 import argparse
 import csv
 import functools
+import json
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from layer_list import CLASSES, Layer, class_of, describe, read_layers
-from stopwatch import Ceilings, Operands, ceilings, median_seconds
+from stopwatch import Ceilings, Operands, ceilings, machine, median_seconds, output_file
 
 import torch_miconv as mc
-from torch_miconv import extension
+from torch_miconv import extension, text
 from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.autograd import Call, compute
 from torch_miconv.device import Device
@@ -33,6 +34,7 @@ from torch_miconv.solvers.stock import stock_sums
 DEFAULT_LAYERS = Path(__file__).with_name("layers.csv")
 DTYPES = ("float32", "tf32", "bfloat16", "float16", "float64")
 CPU_BATCH_DIVISOR, CPU_MODELS = 16, 5
+FIGURES = ("all", "forward", "data", "weights", "tuned", "ours/floor")
 
 
 class Timing(NamedTuple):
@@ -106,27 +108,34 @@ def line(geometry: Geometry, direction: Direction, t: Timing) -> str:
     return f"{head} {times} {t.stock / t.ours:6.2f}x  {t.choice}{tuned}"
 
 
-def ratio(rows: Sequence[Row], above: str = "stock", below: str = "ours") -> str:
+def ratio(rows: Sequence[Row], above: str = "stock", below: str = "ours") -> float | None:
     totals = [sum(row.layer.repeats * getattr(row.timing, side) for row in rows) for side in (above, below)]
-    return f"{totals[0] / totals[1]:.2f}x" if totals[1] else "-"
+    return totals[0] / totals[1] if totals[1] else None
 
 
-def print_summary(rows: Sequence[Row]) -> None:
+def summary(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
+    """The figures of each class, and of all together."""
     groups = {name: [row for row in rows if class_of(row.layer.geometry) == name] for name in CLASSES}
-    table = "{:<16}" + "{:>9}" * 5 + "{:>12}  {}"
-    print("\n" + table.format("class", "all", "forward", "data", "weights", "tuned", "ours/floor", "worst"))
+    classes = {}
     for name, members in (groups | {"all": list(rows)}).items():
         timed = [row for row in members if not row.timing.untimed]
-        notes = []
-        if timed:
-            worst = min(timed, key=lambda row: row.timing.stock / row.timing.ours)
-            notes.append(f"{ratio([worst])} {describe(worst.layer.geometry)} {worst.direction}")
-        if len(timed) < len(members):
-            notes.append(f"INCOMPLETE: {len(members) - len(timed)} of {len(members)} not timed")
+        each = (ratio([row for row in timed if row.direction is direction]) for direction in Direction)
+        figures = (ratio(timed), *each, ratio(timed, below="tuned"), ratio(timed, "ours", "floor"))
+        layers = {(ratio([row]), f"{describe(row.layer.geometry)} {row.direction}") for row in timed}
         if members:
-            each = (ratio([row for row in timed if row.direction is direction]) for direction in Direction)
-            figures = (ratio(timed), *each, ratio(timed, below="tuned"), ratio(timed, "ours", "floor"))
-            print(table.format(name, *figures, "; ".join(notes)))
+            classes[name] = dict(zip(FIGURES, figures, strict=True))
+            classes[name] |= {"layers": sorted(layers), "untimed": len(members) - len(timed)}
+    return classes
+
+
+def print_summary(classes: dict[str, dict[str, Any]]) -> None:
+    rows = [("class", *FIGURES, "worst")]
+    for name, figures in classes.items():
+        notes = [f"{speed:.2f}x {layer}" for speed, layer in figures["layers"][:1]]
+        notes += [f"INCOMPLETE: {figures['untimed']} not timed"] * bool(figures["untimed"])
+        cells = (f"{figures[column]:.2f}x" if figures[column] else "-" for column in FIGURES)
+        rows.append((name, *cells, "; ".join(notes)))
+    print(f"\n{text.table(rows)}")
 
 
 def write_csv(path: Path, rows: Sequence[Row]) -> None:
@@ -174,7 +183,8 @@ def parse() -> tuple[argparse.Namespace, list[tuple[Layer, Direction]]]:
     add("--match", default="", help='only layers whose description holds this text, such as "56x56 f3x3"')
     add("--solvers", nargs="+", choices=default_solvers())
     add("--tuned", action="store_true", help="also time the winner of a full search")
-    add("--output", type=Path, help="write each layer's times, solver and config to this CSV")
+    add("--output", type=output_file, help="write each layer's times, solver and config to this CSV")
+    add("--json", type=output_file, help="write the summary to this file")
     add("--quiet", action="store_true", help="print the summary alone")
     arguments = parser.parse_args()
     arguments.dtype = arguments.dtype or ("float32" if arguments.device.type == "cpu" else "bfloat16")
@@ -182,8 +192,6 @@ def parse() -> tuple[argparse.Namespace, list[tuple[Layer, Direction]]]:
         parser.error("PyTorch sees no GPU")
     if (arguments.device.type, arguments.dtype) == ("cpu", "tf32"):
         parser.error("tf32 needs a GPU")
-    if arguments.output and not arguments.output.parent.is_dir():
-        parser.error(f"there is no folder {arguments.output.parent}")
     try:
         return arguments, select(arguments)
     except (OSError, ValueError) as error:
@@ -194,12 +202,8 @@ def run(arguments: argparse.Namespace, chosen: list[tuple[Layer, Direction]]) ->
     device = arguments.device
     problems = [problem_of(layer.geometry, direction, arguments) for layer, direction in chosen]
     extension.build(unit for problem in problems for unit in units_of(problem))
-    facts = problems[0].device
-    name = (
-        torch.cuda.get_device_name(device) if facts.type == "cuda" else f"{facts.cores} threads, {facts.isa}"
-    )
     limits = ceilings(device, problems[0].dtype)
-    print(f"{name}, torch {torch.__version__}, {arguments.dtype}, {arguments.layout}\n{limits}")
+    print(f"{machine(device)}, {arguments.dtype}, {arguments.layout}\n{limits}")
     if not arguments.quiet:
         print(f"{'layer':<44} {'direction':<16} {'floor µs':>8} {'stock µs':>9} {'ours µs':>9}")
 
@@ -214,8 +218,11 @@ def run(arguments: argparse.Namespace, chosen: list[tuple[Layer, Direction]]) ->
         return result
 
     rows = [Row(*pair, timing(problem)) for pair, problem in zip(chosen, problems, strict=True)]
-    print_summary(rows)
+    result = {"machine": machine(device), "ceilings": str(limits), "classes": summary(rows)}
+    print_summary(result["classes"])
     print(f"at the end, {ceilings(device, problems[0].dtype)}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result), encoding="utf-8")
     return rows
 
 

@@ -10,14 +10,16 @@ import argparse
 import contextlib
 import copy
 import itertools
+import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from stopwatch import ceilings
+from decoder import LATENT_SHAPE, decoder
+from stopwatch import ceilings, machine, output_file
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -130,7 +132,7 @@ def prepare(arguments: argparse.Namespace) -> list[Route]:
     dtype = getattr(torch, arguments.dtype.replace("tf32", "float32"))
     channels_last = torch.channels_last if len(arguments.shape) == 3 else torch.channels_last_3d
     layout = channels_last if arguments.layout == "channels_last" else torch.contiguous_format
-    original = arguments.network.model.to(device, memory_format=layout)
+    original = arguments.network.to(device, memory_format=layout)
     x = torch.randn(max(arguments.batch, 2), *arguments.shape, device=device)
     torch.backends.cudnn.allow_tf32 = False
     condition(original, x)
@@ -221,10 +223,17 @@ def kernel_table(step: Step, device: torch.device, rows: int) -> str:
     return text.table((text.duration(t), count, name[:150]) for t, count, name in [total, *times[:rows]])
 
 
+def load(name: str) -> tuple[nn.Module, tuple[int, ...]]:
+    if name == "decoder":
+        return decoder(), LATENT_SHAPE
+    network = zoo.load(name)
+    return network.model, network.sample_shape
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("model", help="a torchvision or timm name; timm/NAME where both have it")
+    add("model", help="a torchvision or timm name; timm/NAME where both have it; or decoder")
     add_device(parser)
     add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
     add("--layout", choices=("channels_last", "nchw"), default="channels_last")
@@ -235,13 +244,13 @@ def parse() -> argparse.Namespace:
         "--routes", nargs="+", choices=STOCK + OURS, help="default: the stock ones, fused, frozen and backend"
     )
     add("--profile", type=int, nargs="?", const=20, metavar="ROWS", help="print our routes' time per kernel")
+    add("--json", type=output_file, help="write the figures to this file")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     try:
-        arguments.device, arguments.network = open_device(arguments.device), zoo.load(arguments.model)
+        arguments.device, (arguments.network, shape) = open_device(arguments.device), load(arguments.model)
     except UsageError as error:
         parser.error(str(error))
-    shape = arguments.network.sample_shape
     arguments.shape = (*shape[:-2], arguments.size, arguments.size) if arguments.size else shape
     cpu = arguments.device.type == "cpu"
     arguments.dtype = arguments.dtype or ("float32" if cpu else "bfloat16")
@@ -259,37 +268,49 @@ def parse() -> argparse.Namespace:
     return arguments
 
 
-def main() -> int:
-    arguments = parse()
+def measure(arguments: argparse.Namespace, routes: list[Route]) -> dict[str, Any]:
     device, dtype = arguments.device, getattr(torch, arguments.dtype.replace("tf32", "float32"))
-    routes = prepare(arguments)
-    times = median_times(routes, device)
-    fastest = min(seconds for route, seconds in zip(routes, times, strict=True) if route.name in STOCK)
     bounds = [max(error_bound(dtype, arguments.dtype == "tf32"), 2 * error) for error in routes[0].errors]
+    figures = {
+        route.name: {
+            "seconds": seconds,
+            "peak_bytes": None if route.name == "onnxruntime" else peak_bytes(route.step, device),
+            "errors": route.errors,
+            "right": all(error <= bound for error, bound in zip(route.errors, bounds, strict=True)),
+        }
+        for route, seconds in zip(routes, median_times(routes, device), strict=True)
+    }
+    return {"machine": machine(device), "ceilings": str(ceilings(device, dtype)), "routes": figures}
 
+
+def run(arguments: argparse.Namespace, routes: list[Route]) -> int:
+    result = measure(arguments, routes)
+    figures = result["routes"]
+    fastest = min(figure["seconds"] for name, figure in figures.items() if name in STOCK)
     rows: list[tuple[object, ...]] = [("route", "time", "speed", "peak memory", "error")]
-    wrong = False
-    for route, seconds in zip(routes, times, strict=True):
-        right = all(error <= bound for error, bound in zip(route.errors, bounds, strict=True))
-        wrong |= route.name in OURS and not right
-        memory = "-" if route.name == "onnxruntime" else text.size(peak_bytes(route.step, device))
-        errors = ", ".join(f"{error:.1e}" for error in route.errors) + ("" if right else "  WRONG")
-        rows.append((route.name, text.duration(seconds), f"{fastest / seconds:.2f}x", memory, errors))
-    where = (
-        torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    )
+    for name, figure in figures.items():
+        seconds, peak, errors, right = figure.values()
+        verdict = ", ".join(f"{error:.1e}" for error in errors) + ("" if right else "  WRONG")
+        memory = "-" if peak is None else text.size(peak)
+        rows.append((name, text.duration(seconds), f"{fastest / seconds:.2f}x", memory, verdict))
     print(
         f"{arguments.model} {'training' if arguments.train else 'inference'}, batch {arguments.batch}, "
-        f"{'x'.join(map(str, arguments.shape))}, {arguments.dtype}, {arguments.layout}; "
-        f"{where}, torch {torch.__version__}"
+        f"{'x'.join(map(str, arguments.shape))}, {arguments.dtype}, {arguments.layout}; {result['machine']}"
     )
-    print(ceilings(device, dtype), text.table(rows), sep="\n")
+    print(result["ceilings"], text.table(rows), sep="\n")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(result), encoding="utf-8")
     for route in routes:
         if arguments.profile and route.name in OURS:
-            print(f"\n{route.name}\n{kernel_table(route.step, device, arguments.profile)}")
-    return wrong
+            print(f"\n{route.name}\n{kernel_table(route.step, arguments.device, arguments.profile)}")
+    return not all(figure["right"] for name, figure in figures.items() if name in OURS)
+
+
+def main() -> int:
+    arguments = parse()
+    with database.ignored():
+        return run(arguments, prepare(arguments))
 
 
 if __name__ == "__main__":
-    with database.ignored():
-        sys.exit(main())
+    sys.exit(main())

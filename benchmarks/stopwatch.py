@@ -1,21 +1,39 @@
 """Times kernels side by side, and measures the machine's ceilings the same way."""
 
+import argparse
 import functools
 import itertools
 import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from torch_miconv.device import Device
 
 Operands = tuple[Tensor, ...]
 Side = Callable[[Operands], object]
 
 _CPU_SECONDS, _CPU_ROUNDS = 0.05, 5  # each side runs for at least this long, and this often
 _GPU_CALLS, _GPU_ROUNDS = 6, 7  # at least this many calls in a graph, which is replayed this often
+
+
+def machine(device: torch.device) -> str:
+    facts = Device.of(device)
+    gpu = facts.type == "cuda"
+    name = torch.cuda.get_device_name(device) if gpu else f"{facts.cores} threads, {facts.isa}"
+    return f"{name}, torch {torch.__version__}"
+
+
+def output_file(name: str) -> Path:
+    """Checked now, so that no long run is lost at its end."""
+    if not Path(name).parent.is_dir() or Path(name).is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write a file at {name}")
+    return Path(name)
 
 
 def median_seconds(sides: Sequence[Side], operands: Operands) -> list[float]:

@@ -13,6 +13,7 @@ from torch_miconv.solvers.gpu import igemm_triton
 
 SHAPES = [
     conv(2, 72, 40, (9, 8), 1),
+    conv(2, 16, 8, (3, 4, 5), 1),
     conv(1, 8, 136, (4, 5), (2, 3), padding="same", dilation=(1, 2)),
     conv(2, 5, 3, (7, 8), (3, 2), stride=(2, 3), padding=(1, 2)),
     conv(1, 16, 16, (13,), 3, stride=4, padding=2, dilation=2, groups=2),

@@ -21,7 +21,7 @@ _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32))
 _VECTOR_BYTES = 16
 _MOST_STAGES = 4
 _MOST_STEPS_PER_SPLIT = 1024  # longer sums lose too much in float32
-_SUM_TILE = 256
+_SUMS_AT_ONCE = 2048  # that a thread block adds up
 # Rough, and never calibrated: matrix units against the ordinary ones, and a step's loads in multiply-adds.
 _MATRIX_SPEEDUP, _FMAS_PER_LOAD = 8, 6
 # Hopper has faster kernels for everything. This keeps timing, and so compiling, from trying this one there.
@@ -107,17 +107,23 @@ def _estimates(problem: Problem) -> dict[TritonConfig, float]:
     return found
 
 
+def _batch_and_axes(problem: Problem) -> tuple[int, int]:
+    """A plain 1×1 convolution needs no axes: each pixel counts as an image, unless planes must be stored."""
+    g = problem.geometry
+    plain = g.taps == 1 and max(g.stride) == 1 and not any(g.pad_low) and g.input == g.output
+    if plain and (problem.channels_last or problem.direction is Direction.BACKWARD_WEIGHTS):
+        return g.n * math.prod(g.input), 0
+    return g.n, len(g.input)
+
+
 def kernel_calls(problem: Problem, config: TritonConfig) -> list[KernelCall]:
-    g, card, (tile_m, tile_n, tile_k, splits) = (
-        problem.geometry.in_3d(),
-        architecture_of(problem.device),
-        config,
-    )
+    g, card = problem.geometry.in_3d(), architecture_of(problem.device)
+    (tile_m, tile_n, tile_k, splits), (n, axes) = config, _batch_and_axes(problem)
     c, k, vector = g.c // g.groups, g.k // g.groups, _VECTOR_BYTES // problem.dtype.itemsize
     vector = 1 if c % vector or k % vector else vector
     stage_bytes = (tile_m + tile_n) * tile_k * problem.dtype.itemsize
     arguments = {
-        **{"n": g.n, "c_vectors": c // vector, "k_vectors": k // vector, "groups": g.groups},
+        **{"n": n, "c_vectors": c // vector, "k_vectors": k // vector, "groups": g.groups},
         **_per_axis(
             input=g.input,
             filter=g.filter,
@@ -126,7 +132,7 @@ def kernel_calls(problem: Problem, config: TritonConfig) -> list[KernelCall]:
             dilation=g.dilation,
             pad=g.pad_low,
         ),
-        **{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "VECTOR": vector},
+        **{"TILE_M": tile_m, "TILE_N": tile_n, "TILE_K": tile_k, "AXES": axes, "VECTOR": vector},
         "PRECISION": "tf32" if _uses_tf32(problem) else "ieee",
         "num_warps": max(tile_m * tile_n // 64 // card.wave_size, 4),  # at most 64 sums to a thread
         "num_stages": 2
@@ -135,15 +141,13 @@ def kernel_calls(problem: Problem, config: TritonConfig) -> list[KernelCall]:
     }
     blocks = _tiles(problem, tile_m, tile_n) * splits
     if problem.direction is Direction.BACKWARD_WEIGHTS:
-        count = math.prod(g.w_shape)
-        adding = {"count": count, "splits": splits, "taps": g.taps, "c": c, "TILE": _SUM_TILE}
+        count, at_once = math.prod(g.w_shape), 32 if splits > 16 else 4
+        tile = _SUMS_AT_ONCE // at_once
+        adding = {"count": count, "splits": splits, "taps": g.taps, "c": c}
+        adding |= {"CHANNELS_LAST": problem.channels_last, "TILE": tile, "SPLITS_AT_ONCE": at_once}
         return [
             KernelCall("igemm_triton_weights", blocks, arguments | {"splits": splits}),
-            KernelCall(
-                "igemm_triton_add_splits",
-                ceil_div(count, _SUM_TILE),
-                adding | {"CHANNELS_LAST": problem.channels_last},
-            ),
+            KernelCall("igemm_triton_add_splits", ceil_div(count, tile), adding),
         ]
     backward = problem.direction is Direction.BACKWARD_DATA
     periods = tuple(u // math.gcd(u, d) if backward else 1 for u, d in zip(g.stride, g.dilation, strict=True))

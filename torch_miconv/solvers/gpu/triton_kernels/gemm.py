@@ -2,7 +2,8 @@
 
 Sizes are run-time arguments on which Triton may not specialise, so a new shape compiles nothing. Channel
 counts arrive divided by VECTOR and are multiplied back here, which tells the compiler that it can load
-VECTOR elements at once. Names that end in _d, _h and _w belong to the three spatial axes.
+VECTOR elements at once. Names that end in _d, _h and _w belong to the three spatial axes. Only the last AXES
+of them are real; the sizes of the others become constants, so that their divisions are compiled away.
 """
 
 import triton
@@ -24,6 +25,13 @@ def _coordinates(pixel, depth, height, width):
     row = pixel // width
     plane = row // height
     return plane // depth, plane % depth, row % height, pixel % width
+
+
+@triton.jit
+def _axis(input_size, filter_size, output_size, stride, pad, period, REAL: tl.constexpr):
+    if not REAL:
+        input_size, filter_size, output_size, stride, pad, period = 1, 1, 1, 1, 0, 1
+    return input_size, filter_size, output_size, stride, pad, period
 
 
 @triton.jit
@@ -54,9 +62,18 @@ def igemm_triton(
     period_d, period_h, period_w,
     BACKWARD: tl.constexpr, CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr, ACTIVATION: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    VECTOR: tl.constexpr, PRECISION: tl.constexpr,
+    AXES: tl.constexpr, VECTOR: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Forward and backward-data: [one phase's pixels, taps × summed channels] times [those, made ones]."""
+    input_d, filter_d, output_d, stride_d, pad_d, period_d = _axis(
+        input_d, filter_d, output_d, stride_d, pad_d, period_d, AXES > 2
+    )
+    input_h, filter_h, output_h, stride_h, pad_h, period_h = _axis(
+        input_h, filter_h, output_h, stride_h, pad_h, period_h, AXES > 1
+    )
+    input_w, filter_w, output_w, stride_w, pad_w, period_w = _axis(
+        input_w, filter_w, output_w, stride_w, pad_w, period_w, AXES > 0
+    )
     c, k = c_vectors * VECTOR, k_vectors * VECTOR  # of one group
     block = tl.program_id(0)
     if BACKWARD:
@@ -134,9 +151,18 @@ def igemm_triton_weights(
     stride_d, stride_h, stride_w, dilation_d, dilation_h, dilation_w, pad_d, pad_h, pad_w,
     splits,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    VECTOR: tl.constexpr, PRECISION: tl.constexpr,
+    AXES: tl.constexpr, VECTOR: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """[K, one split's pixels] times [those, taps × C], into partials [splits, K, taps, C]."""
+    input_d, filter_d, output_d, stride_d, pad_d, _ = _axis(
+        input_d, filter_d, output_d, stride_d, pad_d, 1, AXES > 2
+    )
+    input_h, filter_h, output_h, stride_h, pad_h, _ = _axis(
+        input_h, filter_h, output_h, stride_h, pad_h, 1, AXES > 1
+    )
+    input_w, filter_w, output_w, stride_w, pad_w, _ = _axis(
+        input_w, filter_w, output_w, stride_w, pad_w, 1, AXES > 0
+    )
     c, k = c_vectors * VECTOR, k_vectors * VECTOR
     filter_pitch = filter_d * filter_h * filter_w * c
     row_tiles, column_tiles = tl.cdiv(k, TILE_M), tl.cdiv(filter_pitch, TILE_N)
@@ -174,11 +200,13 @@ def igemm_triton_weights(
 
 @triton.jit(do_not_specialize=["count", "splits", "taps", "c"])
 def igemm_triton_add_splits(
-    partials, result, count, splits, taps, c, CHANNELS_LAST: tl.constexpr, TILE: tl.constexpr
-):
+    partials, result, count, splits, taps, c,
+    CHANNELS_LAST: tl.constexpr, TILE: tl.constexpr, SPLITS_AT_ONCE: tl.constexpr,
+):  # fmt: skip
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    total = tl.zeros((TILE,), tl.float32)
-    for split in range(splits):
-        total += tl.load(partials + split * count + index, index < count, 0.0)
+    total = tl.zeros((SPLITS_AT_ONCE, TILE), tl.float32)
+    for first in range(0, splits, SPLITS_AT_ONCE):
+        split = first + tl.arange(0, SPLITS_AT_ONCE)[:, None]
+        total += tl.load(partials + split * count + index[None, :], (split < splits) & (index < count), 0.0)
     places = index if CHANNELS_LAST else (index // (taps * c) * c + index % c) * taps + index // c % taps
-    tl.store(result + places, total, index < count)
+    tl.store(result + places, tl.sum(total, 0), index < count)

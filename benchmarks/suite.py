@@ -1,0 +1,83 @@
+"""The runs behind each section of docs/benchmarks.md, and the speed that each should reach."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    title: str
+    command: str  # a script of this folder, and its arguments
+    targets: Mapping[str, float | None] = {}  # of the classes to show; "all" for their sum, or for a model
+    environment: Mapping[str, str] = {}
+
+
+def _resnet_layers(title: str, arguments: str, target: float) -> Run:
+    return Run(f"ResNet-50's layers, {title}", f"layers.py --model resnet50 {arguments}", {"all": target})
+
+
+def _model(title: str, arguments: str, target: float | None = None) -> Run:
+    return Run(title, f"models.py {arguments}", {"all": target})
+
+
+def _against_eager(title: str, arguments: str) -> list[Run]:
+    return [
+        _model(f"{title} inference", f"{arguments} --routes fused frozen"),
+        _model(f"{title} training", f"{arguments} --routes fused --train"),
+    ]
+
+
+_GPU_CLASSES = {
+    "pointwise": 1,
+    "dense": 1.1,
+    "grouped": 1.7,
+    "depthwise": 2,
+    "stem": 3,
+    "large_depthwise": 15,
+}
+_CPU_CLASSES = {"pointwise": 1.1, "dense": 1.4, "grouped": 2, "depthwise": 2.5, "stem": 1.4}
+_AVX2 = {"MICONV_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+
+SECTIONS = {
+    "gpu-models": [
+        _model("ResNet-50 inference, batch 128", "resnet50", 1.5),
+        _model("MobileNetV2 inference, batch 128", "mobilenet_v2", 1.7),
+        _model("ResNet-50 training, batch 128", "resnet50 --train", 1.25),
+        _model("MobileNetV2 training, batch 128", "mobilenet_v2 --train", 1.4),
+        _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.3),
+    ],
+    "gpu-other-models": [
+        *_against_eager("EfficientNet-B0, batch 128,", "efficientnet_b0"),
+        *_against_eager("ConvNeXt-T, batch 128,", "convnext_tiny"),
+        *_against_eager("R3D-18, batch 16,", "r3d_18 --batch 16"),
+        *_against_eager("Decoder, batch 4,", "decoder --batch 4"),
+    ],
+    "gpu-layers": [
+        Run("{}", "layers.py --tuned", _GPU_CLASSES),
+        _resnet_layers("NCHW", "--layout nchw", 1.25),
+        _resnet_layers("TF32 NCHW", "--dtype tf32 --layout nchw", 1),
+        _resnet_layers("float32, igemm_tiled", "--dtype float32 --solvers igemm_tiled", 0.9),
+        _resnet_layers("igemm_triton", "--solvers igemm_triton", 0.6),
+    ],
+    "gpu-norm": [Run("Batch norm", "norm.py")],
+    "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
+    "cpu-models": [
+        _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.15),
+        _model("ResNet-50 inference, batch 8", "resnet50", 1.3),
+        _model("MobileNetV2 inference, batch 8", "mobilenet_v2", 1.3),
+        _model("ResNet-50 training, batch 8", "resnet50 --train", 1.4),
+    ],
+    "cpu-other-models": [
+        *_against_eager("EfficientNet-B0, batch 8,", "efficientnet_b0"),
+        *_against_eager("ConvNeXt-T, batch 4,", "convnext_tiny --batch 4"),
+        *_against_eager("R3D-18, batch 1, 56×56,", "r3d_18 --batch 1 --size 56"),
+        *_against_eager("Decoder, batch 1, 8×8,", "decoder --batch 1 --size 8"),
+    ],
+    "cpu-layers": [
+        Run("{}", "layers.py --tuned", _CPU_CLASSES),
+        _resnet_layers("NCHW", "--layout nchw", 1.5),
+        _resnet_layers("bfloat16", "--dtype bfloat16", 1.2),
+        Run("{}, AVX2", "layers.py", dict.fromkeys(_CPU_CLASSES, 1), _AVX2),
+    ],
+    "cpu-scaling": [Run("Scaling", "cpu_scaling.py")],
+    "cpu-host": [Run("Host", "host.py --only build warm new import workspace")],
+}
