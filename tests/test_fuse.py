@@ -12,6 +12,7 @@ from reference import assert_close, reference
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
 from torch_miconv.rewrite import fusing, lowering
@@ -86,6 +87,28 @@ def test_an_argument_that_always_changes_is_not_traced_each_time(pair, monkeypat
     for gain in range(30):
         assert_close(model(x, gain), stock(x, gain))
     assert traces.count(model) == fusing.KEPT_PLANS
+
+
+def test_a_recomputation_takes_the_route_of_its_first_run(pair, monkeypatch):
+    monkeypatch.setattr(fusing, "KEPT_PLANS", 1)
+    monkeypatch.setattr(fusing, "MISSES_PER_TRACE", 3)
+    for each in pair[:2]:
+        for gain in range(3):
+            checkpoint(each, pair[2], gain, use_reentrant=False).square().sum().backward()
+    assert_same_state(*pair[:2], 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore:.*has no kernels")
+def test_complex_numbers_keep_their_imaginary_part():
+    stock = nn.Sequential(nn.Conv2d(2, 2, 1, dtype=torch.cdouble), nn.Tanh())
+    x = torch.randn(1, 2, 3, 3, dtype=torch.cdouble)
+    torch.testing.assert_close(mc.fuse(copy.deepcopy(stock))(x), stock(x))
+
+
+def test_a_norm_refuses_an_image_of_bytes(device):
+    model = mc.fuse(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU()).to(device))
+    with pytest.raises(RuntimeError, match=r"floating-point input, but got torch\.uint8"):
+        model(torch.ones(2, 3, 4, 4, dtype=torch.uint8, device=device))
 
 
 def test_the_gradients_of_a_residual_block_meet_in_a_convolution(pair):

@@ -185,6 +185,17 @@ def branch_that_goes_unused(self, x):
     return self.head(x)
 
 
+def branch_that_is_detached(self, x):
+    x = x * self.offset
+    return self.other(self.conv(x).detach()) + x
+
+
+def size_added_in_place(self, x):
+    start = end = x.shape[0]
+    end += x.shape[0]
+    return self.head(x)[:, start:end]
+
+
 def catches(self, x):
     try:
         y = self.head(x).view(7, -1)
@@ -199,13 +210,14 @@ TRAPS = {
         activated_with_no_assignment, second_user, added_to_itself, norm_used_twice,
         statistics_read_before_the_add, without_grad, with_autocast, asks_for_a_type, logs, counts,
         reads_what_a_child_wrote, gets_none_from_a_child, gets_none_from_attention,
-        lends_a_list, catches, branch_that_goes_unused,
+        lends_a_list, catches, branch_that_goes_unused, branch_that_is_detached, size_added_in_place,
     )},
     "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
     "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),
     "torch_random": lambda self, x: self.head(x) * torch.rand(1).item(),
     "branches_on_values": lambda self, x: F.relu(self.head(x)) if x.mean() > 0 else self.other(x),
     "dtype_in_a_set": lambda self, x: self.head(x) if x.dtype in {torch.float64} else x,
+    "flag_by_identity": lambda self, x: self.head(x) if x.is_contiguous() is True else x,
     "broadcasting_add": lambda self, x: F.relu(self.head(x) + self.offset),
     "add_that_enlarges": lambda self, x: F.relu(self.head(x[:, :, :1]) + x),
     "add_of_a_number": lambda self, x: F.relu(self.head(x) + x.shape[0]),
@@ -264,6 +276,20 @@ def test_a_hook_may_write_what_forward_then_reads():
         each.seen = None
         each.conv.register_forward_hook(lambda conv, args, y, owner=each: setattr(owner, "seen", y))
     assert_alike(model, stock)
+
+
+def test_a_hook_may_refill_a_dict_that_forward_holds(device):
+    def forward(self, x):
+        store = self.store
+        self.other(x)
+        return self.head(store["y"])
+
+    stock = type("Model", (Base,), {"forward": forward})().to(device, torch.float64)
+    stock.store = {"y": torch.ones(2, 4, 5, 5, device=device, dtype=torch.float64)}
+    model = mc.fuse(copy.deepcopy(stock))
+    for each in (model, stock):
+        each.other.register_forward_hook(lambda conv, args, y, store=each.store: store.update(y=y))
+    assert_alike(model, stock, device)
 
 
 def test_tracing_has_no_side_effects():

@@ -293,6 +293,12 @@ def test_no_batch_axis(device):
     assert_same_step(fused, unfused, x[0], residual[0])
 
 
+def test_no_batch_axis_under_a_transform(device):
+    conv = nn.Conv2d(4, 4, 1).to(device, torch.float64)
+    x = torch.randn(2, 4, 4, 4, device=device, dtype=torch.float64)
+    assert_close(torch.vmap(mc.FusedConv(conv, None, "relu"))(x), conv(x).relu())
+
+
 def test_an_empty_batch_is_counted_and_changes_nothing_else(device):
     fused, unfused, x = small_block(device, "training")
     ours, stock = (step(block, [x[:0]])[0] for block in (fused, unfused))

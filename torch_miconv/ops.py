@@ -18,7 +18,7 @@ from torch_miconv import torch_state
 from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.checks import CACHED_CALLS, PerAxis, autocast, batched, describe_call, has_kernels
 from torch_miconv.epilogue import Epilogue
-from torch_miconv.fused.replay import Launcher
+from torch_miconv.fused.replay import DIRECTLY, Launcher
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import Direction
@@ -37,7 +37,6 @@ RESOLVED = (
 _TRACEABLE_TYPES = (Tensor, torch.nn.Parameter, type(None), *torch_state.TRACING_TENSOR_TYPES)
 # What each operator that does not decompose runs. It makes its launches through the keyword argument `run`.
 KERNELS: dict[Any, Callable[..., Any]] = {}
-DIRECTLY = Launcher()
 
 _flop_formulas: dict[Any, Callable[..., int]] = {}
 

@@ -64,7 +64,11 @@ def add_and_activate(
 
 def normalize(chain: Chain, tensors: Tensors) -> tuple[Tensor, Tensor | None]:
     """The scaled, biased and normalised x, in float32 or wider, and the statistics of a training norm."""
-    x = tensors.x.to(accumulator_dtype(tensors.x.dtype))
+    x = tensors.x
+    if x.is_floating_point():
+        x = x.to(accumulator_dtype(x.dtype))
+    elif chain.norm:
+        raise RuntimeError(f"BatchNorm: expected a floating-point input, but got {x.dtype}")
     spread = (-1, *[1] * (x.dim() - 2))
     bias, scale, shift, mean, variance = [
         None if v is None else v.to(x.dtype).view(spread) for v in tensors[2:7]

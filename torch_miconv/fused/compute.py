@@ -12,7 +12,7 @@ from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
 from torch_miconv.fused import passes
 from torch_miconv.fused.chain import Chain, Running, Tensors
 from torch_miconv.fused.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
-from torch_miconv.fused.replay import Launcher
+from torch_miconv.fused.replay import DIRECTLY, Launcher
 from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import FLOAT_DTYPES, Direction
@@ -26,7 +26,6 @@ _SCALE = Tensors._fields.index("scale")
 WITH_MOMENTS = Epilogue(statistics=True)
 _PLAIN = Epilogue()
 _WITH_RESIDUAL = Epilogue(add="before")
-_DIRECTLY = Launcher()
 _NOTHING = Evidence()
 
 
@@ -117,7 +116,7 @@ def forward(
     wanted: Wanted | None = None,
     running: Running | None = None,
     packed: Packed | None = None,
-    run: Launcher = _DIRECTLY,
+    run: Launcher = DIRECTLY,
 ) -> Forward:
     """Run a chain whose result is not empty. Nothing is changed but `running`, and that only on success."""
     x, weight = tensors[:2]
@@ -177,11 +176,13 @@ def _buffers(running: Running, channels: int, device: torch.device) -> tuple[Ten
     return (mean, variance, count) if in_place else ()
 
 
-def update_running(running: Running, statistics: Tensor) -> None:
-    """Fold a batch's statistics into the running ones, with PyTorch's operators."""
+def update_running(running: Running, statistics: Tensor | None) -> None:
+    """Fold a batch's statistics into the running ones. An empty batch has none, and is only counted."""
     mean, variance, count, momentum = running
     if count is not None:
         count.add_(1)
+    if statistics is None:
+        return
     share: Any = momentum
     if momentum is None:
         assert count is not None
@@ -232,7 +233,7 @@ def tail_backward(
     gradient: Tensor,
     wanted: Wanted,
     channels_last: bool | None = None,
-    run: Launcher = _DIRECTLY,
+    run: Launcher = DIRECTLY,
 ) -> Tensors:
     """The gradients of all but the convolution, given what `kept` left. That of its output stands for x's.
 
@@ -281,7 +282,7 @@ def backward(
     gradient: Tensor,
     wanted: Wanted,
     joining: Tensor | None = None,
-    run: Launcher = _DIRECTLY,
+    run: Launcher = DIRECTLY,
 ) -> Tensors:
     """The wanted gradients, given what `kept` left. With a convolution, `joining` is added to that of x."""
 

@@ -55,16 +55,17 @@ def run_chain(
 ) -> Result:
     """`packed` is as in `launch_for`, for a frozen weight. `branch` belongs to `run_forking_chain`."""
     x, weight = tensors[:2]
+    if conv is not None and isinstance(x, Tensor) and x.dim() != weight.dim():
+        # With no batch axis, what follows the convolution has other channels.
+        x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
+        return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
     if not (
         runs_eagerly(x, x if conv is None else weight)
         and _PLAIN_TYPES.issuperset(types := tuple(map(type, tensors)))
     ):
-        if ops.takes(*tensors) and (conv is None or x.dim() == weight.dim()):
+        if ops.takes(*tensors):
             return fused_ops.run_chain(conv, chain, tensors, running)
         return _run_unfused(conv, chain, tensors, running)
-    if conv is not None and x.dim() != weight.dim():  # with no batch axis, what follows has other channels
-        x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
-        return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
     if conv is not None and torch_state.any_autocast_enabled() and (cast := autocast(x)) is not x:
         tensors, branch = Tensors(cast, *tensors[1:]), None
         x, types = cast, (type(cast), *types[1:])
@@ -176,10 +177,8 @@ def _run_unfused(
         compute.check_batch(x.shape, chain.scalars.eps)
     y, statistics = composite.normalize(chain, Tensors(x, *tensors[1:]))
     y = composite.add_and_activate(chain, y.to(x.dtype), tensors.residual)
-    if running and statistics is not None:
+    if running:
         compute.update_running(running, statistics)
-    elif running and running.count is not None:  # an empty batch is counted, and no more
-        running.count.add_(1)
     return y, statistics
 
 
@@ -203,10 +202,13 @@ class _Forked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: tuple[_Backward, Tensor, Slots], *tensors: Any) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
         return _Fused.forward(ctx, run, *tensors), tensors[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, joining: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None, joining: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return None, *Tensors(joining)
         return None, *_gradients(ctx, gradient, joining)
 
 

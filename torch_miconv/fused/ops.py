@@ -19,7 +19,7 @@ from torch_miconv.fused import composite, compute, passes
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
-from torch_miconv.fused.replay import Launcher
+from torch_miconv.fused.replay import DIRECTLY, Launcher
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 from torch_miconv.problem import Direction
 
@@ -39,10 +39,8 @@ def run_chain(
     y, statistics = torch.ops.miconv.fused(*tensors, *_flat(chain), *settings)
     if chain.norm != "training":
         return y, None
-    if running and statistics.numel():
-        compute.update_running(running, statistics)
-    elif running and running.count is not None:  # an empty batch is counted, and no more
-        running.count.add_(1)
+    if running:
+        compute.update_running(running, statistics if statistics.numel() else None)
     return y, statistics
 
 
@@ -120,7 +118,7 @@ def _check_chain(chain: Chain, tensors: Tensors, like: Tensor, shape: Sizes) -> 
         raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
 
 
-def _real_forward(*arguments: Any, run: Launcher = ops.DIRECTLY) -> list[Tensor]:
+def _real_forward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
     call, chain, tensors, wanted = _read(arguments)
     x, channels_last = tensors.x, arguments[-1]
     _check_chain(chain, tensors, x, compute.result_shape(call, x))
@@ -197,7 +195,7 @@ def _computed(chain: Chain, wanted: Wanted) -> list[bool]:
     return [x, False, *wanted[2:5], False, False, wanted[7] and not residual_passes]
 
 
-def _real_backward(*arguments: Any, run: Launcher = ops.DIRECTLY) -> list[Tensor]:
+def _real_backward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
     (gradient, z, *rest), chain, (wanted, y, mask, statistics, channels_last) = _split(arguments)
     tensors, shape = Tensors(z, None, *rest), gradient.shape
     _check_chain(chain, tensors, gradient, shape)

@@ -37,6 +37,9 @@ class Launcher:
         """Tells of a tensor that was changed by other means than a launch."""
 
 
+DIRECTLY = Launcher()
+
+
 class Replay(NamedTuple):
     present: Pick
     alike: Callable[..., bool]

@@ -97,7 +97,7 @@ class Plans:
             inference = False  # folded now, the weights would hold nothing until the graph is replayed
         plans = self.inference if inference else self.general
         self.misses += 1
-        if len(plans) >= KEPT_PLANS and self.misses % MISSES_PER_TRACE:
+        if len(plans) >= KEPT_PLANS and (self.misses % MISSES_PER_TRACE or _may_be_checkpointed()):
             return ()
         plan = _hidden_from_dynamo(self._make)(module, args, kwargs, inference)
         plans[:] = [plan, *plans[: KEPT_PLANS - 1]]
@@ -113,6 +113,15 @@ class Plans:
         plan = make_plan(type(module).__name__, result, inference, frozen)
         vars(plan)["frozen"] = frozen
         return plan
+
+
+def _may_be_checkpointed() -> bool:
+    """A recomputation must save what its first run saved, so no plan may come or go between the two."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which fails if some are in use
+            return False
+    except RuntimeError:
+        return True
 
 
 def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:

@@ -122,7 +122,7 @@ def fork(node: fx.Node) -> None:
             return
         if not branch.isdisjoint(each.all_input_nodes):
             branch.add(each)
-    if end not in branch:  # if this chain's result went unused, its parameters would get zeros and not None
+    if end not in branch:  # a backward pass from `end` would free what this chain saved for another
         return
     with node.graph.inserting_before(node.next):
         y, again = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))

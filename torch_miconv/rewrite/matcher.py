@@ -60,7 +60,8 @@ class _Matcher:
                 graph.erase_node(node)
             elif step:
                 self.steps[node] = step
-                if getattr(step, "in_place", False):  # later users of its input see its result
+                # Later users of its input see its result, but `+=` leaves a number as it was.
+                if getattr(step, "in_place", False) and node.target is not operator.iadd:
                     for user in [user for user in step.input.users if user > node]:
                         user.replace_input_with(step.input, node)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from torch_miconv.rewrite.values import Untraceable
 
 # What no stand-in can intercept. A `with` or `try` statement is known by its handler.
@@ -35,6 +37,12 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _is_decidable(left: dis.Instruction, right: dis.Instruction) -> bool:
+    """Whether `left is right` holds for stand-ins as it does at a call. `x.is_cuda is True` does not."""
+    of_model = left.opname == "LOAD_ATTR" and not hasattr(Tensor, left.argval)
+    return right.opname == "LOAD_CONST" and (right.argval is None or of_model)
+
+
 @functools.lru_cache(1024)
 def screen(code: CodeType) -> Screening:
     tests_for_none = False
@@ -44,7 +52,7 @@ def screen(code: CodeType) -> Screening:
             return Screening(_FORBIDDEN[each.opname], False)
         if each.opname == "STORE_DEREF" and each.argval in code.co_freevars:
             return Screening("assigns to a nonlocal", False)
-        if each.opname == "IS_OP" and last.opname != "LOAD_CONST":
+        if each.opname == "IS_OP" and not _is_decidable(before, last):
             return Screening("compares objects by identity", False)
         if each.opname == "IS_OP" or each.opname.endswith("_NONE"):
             tests_for_none |= (before.argval, last.opname) != ("self", "LOAD_ATTR")

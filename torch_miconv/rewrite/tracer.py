@@ -110,6 +110,7 @@ class Tracer:
         self.called: dict[nn.Module, str] = {}
         self.state: dict[fx.Node, Tensor] = {}
         self._opaque: str | None = None  # the latest opaque call, in words
+        self._holds_container = False  # a stored list or dict, which an opaque call might refill
         self._seen: dict[str, Any] = {}
         self._copies: list[tuple[Any, Any]] = []  # each container that was handed out, and what it held
 
@@ -183,6 +184,7 @@ class Tracer:
     def _read_plain(self, expression: str, value: Any) -> Any:
         if self._opaque and not callable(value) and not isinstance(value, ModuleType | nn.Parameter):
             raise Untraceable(f"reads an attribute or variable after calling {self._opaque}")
+        self._holds_container |= type(value) in (list, dict, OrderedDict) and not _are_settings(value)
         return self.read(expression, value)
 
     def _read_variable(self, settled: bool, holder: Any, key: Any) -> Any:
@@ -305,6 +307,8 @@ class Tracer:
         harmless = all(_is_library(type(each).__module__) for each in module.modules())
         if wrapped or not harmless or isinstance(module, nn.MultiheadAttention):  # its weights may be None
             self._opaque = f"a {type(module).__name__} that {reason}"
+            if self._holds_container:
+                raise Untraceable(f"holds a stored list or dict while calling {self._opaque}")
         return self.recorder.record(operator.call, self.recorder.placeholder(name), *args, **kwargs)
 
 
@@ -332,6 +336,11 @@ def _is_layer(module: nn.Module) -> bool:
 
 def _is_immutable(value: Any) -> bool:
     return all(map(_is_immutable, value)) if type(value) is tuple else type(value) not in _CONTAINERS
+
+
+def _are_settings(container: Any) -> bool:
+    items = container.values() if isinstance(container, dict) else container
+    return bool(items) and all(item is not None and is_constant(item) for item in items)
 
 
 def _contents(container: Any) -> list[int]:
