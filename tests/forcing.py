@@ -158,7 +158,9 @@ class Trials:
     def __call__(self, solver, problem, config):
         self.count += 1
         name = f"{solver.name} {config}: {problem} strides={problem.first_strides},{problem.second_strides}"
-        name += " unaligned" * (not problem.aligned) + " tf32" * problem.tf32
+        name += (
+            " unaligned" * (not problem.aligned) + " tf32" * problem.tf32 + f" cores={problem.device.cores}"
+        )
         if problem.epilogue != type(problem.epilogue)():
             name += f" {problem.epilogue}"
         try:

@@ -1,6 +1,4 @@
-"""Large shapes, and a strategy for those between the edge shapes."""
-
-from hypothesis import strategies as st
+"""Large shapes, and random ones between the edge shapes."""
 
 from torch_miconv.edge_shapes import conv, depthwise
 
@@ -19,28 +17,26 @@ LARGE = [
 ]
 
 FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "stem")
-_CHANNELS = st.one_of(st.integers(1, 17).map(lambda eighth: 8 * eighth), st.integers(5, 70))
 
 
-@st.composite
-def geometries(draw, family):
-    axes = 2 if family == "three_by_three" else draw(st.sampled_from((2, 1, 3)))
+def random_geometry(rng, family):
+    axes = 2 if family == "three_by_three" else rng.choice((1, 2, 2, 3))
 
     def per_axis(low, high):
-        one = st.integers(low, high)
-        return draw(st.one_of(one.map(lambda value: (value,) * axes), st.tuples(*[one] * axes)))
+        values = tuple(rng.randint(low, high) for _ in range(axes))
+        return rng.choice((values, values[:1] * axes))
 
-    groups, c, k = 1, draw(_CHANNELS), draw(_CHANNELS)
+    groups = 1
+    c, k = (rng.choice((8 * rng.randint(1, 17), rng.randint(5, 70))) for _ in range(2))
     if family == "grouped":
-        widths = st.sampled_from((4, 2, 3, 8, 16, 24))
-        groups, width = draw(st.integers(2, 9)), draw(widths)
-        c, k = groups * width, groups * draw(st.one_of(st.just(width), widths))
+        groups, (width, other) = rng.randint(2, 9), rng.choices((2, 3, 4, 8, 16, 24), k=2)
+        c, k = groups * width, groups * rng.choice((width, other))
     elif family == "depthwise":
-        groups, k = c, c * draw(st.sampled_from((1, 1, 2)))
+        groups, k = c, c * rng.choice((1, 1, 2))
     elif family == "stem":
-        c, k = draw(st.permutations((draw(st.integers(1, 4)), k)))
-    filter_ = per_axis(1, (9, 5, 3)[axes - 1])
-    stride, dilation, padding = per_axis(1, 3), per_axis(1, 2), per_axis(0, 3)
+        c, k = rng.sample((rng.randint(1, 4), k), 2)
+    filter_, padding = per_axis(1, (9, 5, 3)[axes - 1]), per_axis(0, 3)
+    stride, dilation = per_axis(1, rng.choice((1, 3, 3))), per_axis(1, 2)
     if family == "pointwise":
         filter_, padding = (1,) * axes, (0,) * axes
     elif family == "three_by_three":
@@ -50,4 +46,4 @@ def geometries(draw, family):
         max((r - 1) * d + 1 - 2 * p, 1) + s
         for r, d, p, s in zip(filter_, dilation, padding, spare, strict=True)
     ]
-    return conv(draw(st.integers(1, 3)), c, k, size, filter_, stride, padding, dilation, groups)
+    return conv(rng.randint(1, 3), c, k, size, filter_, stride, padding, dilation, groups)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from forcing import Trials, all_configs, assert_equal, exact, make_problem
-from test_solvers import FIRST, LAST, check_epilogue, check_integers
+from solver_checks import FIRST, LAST, check_epilogue, check_integers
 
 from torch_miconv.device import Device
 from torch_miconv.edge_shapes import EDGES, conv, depthwise
