@@ -8,7 +8,7 @@ from torch_miconv import extension, toolchain
 from torch_miconv.selection import database, dispatch
 from torch_miconv.solvers.registry import units_for
 
-pytest.register_assert_rewrite("forcing", "reference")
+pytest.register_assert_rewrite("forcing", "reference", "solver_checks")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

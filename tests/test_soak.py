@@ -15,6 +15,8 @@ import torch
 from chains import randn
 from forcing import Trials, all_configs, make_problem, operands
 from geometries import FAMILIES, random_geometry
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from solver_checks import (
     FIRST,
     LAST,
@@ -72,19 +74,28 @@ def random_runs(rng, problem):
                 yield solver, config
 
 
-@pytest.mark.parametrize(
-    "first_seed",
-    [PROBLEMS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(0, PROBLEMS, CHUNK))],
-)
-def test_random_problems(device, first_seed):
-    facts, trials = Device.of(torch.device(device)), Trials()
+def try_a_random_problem(rng, device, trials):
+    problem, prepare_check = random_problem(rng, Device.of(torch.device(device)))
+    check = prepare_check(problem)
+    for solver, config in random_runs(rng, problem):
+        with trials(solver, problem, config):
+            check(solver, config)
+
+
+@given(rng=st.randoms(use_true_random=False))
+def test_a_random_problem(device, rng):
+    trials = Trials()
+    try_a_random_problem(rng, device, trials)
+    assume(trials.count)
+    trials.verdict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_seed", range(0, PROBLEMS, CHUNK))
+def test_many_random_problems(device, first_seed):
+    trials = Trials()
     for seed in range(first_seed, first_seed + CHUNK):
-        rng = random.Random(seed)
-        problem, prepare_check = random_problem(rng, facts)
-        check = prepare_check(problem)
-        for solver, config in random_runs(rng, problem):
-            with trials(solver, problem, config):
-                check(solver, config)
+        try_a_random_problem(random.Random(seed), device, trials)
     trials.verdict()
 
 
@@ -109,7 +120,7 @@ NORM_SHAPES = [
 
 
 def distinct_runs(name, device, precision):
-    """A run for each kernel, and for each direction's mixes of split sums, statistics and resident weights."""
+    """A run for each kernel, and for each mix of split sums, statistics and resident weights."""
     solver, seen = solvers_for(device)[name], set()
     for geometry, direction, layouts, statistics in itertools.product(
         BUSY_SHAPES[name], Direction, (LAST, FIRST), (False, True)
