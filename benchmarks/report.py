@@ -122,7 +122,7 @@ def main() -> None:
             if not (arguments.resume and file.exists()):
                 measure(section, run, file)
         body = section_text(runs, [file.read_text(encoding="utf-8") for file in files])
-        before, after = place(section).split(PAGE.read_text(encoding="utf-8"))
+        before, after = place(section).split(PAGE.read_text(encoding="utf-8"), maxsplit=1)
         PAGE.write_text(f"{before}{body}\n{after}", encoding="utf-8")
     page = PAGE.read_text(encoding="utf-8")
     chart.draw(

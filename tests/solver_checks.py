@@ -36,7 +36,7 @@ FORMULAS = {
     "silu": lambda x, a, b, g: F.silu(x),
     "gelu": lambda x, a, b, g: F.gelu(x),
     "gelu_tanh": lambda x, a, b, g: F.gelu(x, approximate="tanh"),
-    "hardswish": lambda x, a, b, g: F.hardswish(x),
+    "hardswish": lambda x, a, b, g: x * (x / 6 + 0.5).clamp(0, 1),  # on a GPU, PyTorch's sixth is a float
     "hardsigmoid": lambda x, a, b, g: (x / 6 + 0.5).clamp(0, 1),
     "mish": lambda x, a, b, g: F.mish(x),
 }

@@ -6,8 +6,8 @@ from processes import ROOT
 
 import torch_miconv as mc
 from torch_miconv import extension, notices, toolchain
-from torch_miconv.architectures import ARCHITECTURES, gpu_named
-from torch_miconv.edge_shapes import conv
+from torch_miconv.architectures import ARCHITECTURES, architecture_of, gpu_named
+from torch_miconv.edge_shapes import conv, depthwise
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.choose import choose
@@ -38,7 +38,9 @@ def test_no_benchmark_layer_falls_to_naive(layers, architecture):
             chosen.add(choice.solver.name)
             units.update(choice.units(problem) if turn % 8 == 0 else ())
     assert "naive" not in chosen
-    assert {"pointwise", "depthwise", "igemm_tiled"} <= chosen
+    assert "depthwise" in chosen
+    by_triton = architecture != "sm_90" and architecture_of(card).matrix_types and igemm_triton._installed()
+    assert ("igemm_triton" in chosen) == bool(by_triton)
     assert units <= set(units_for(card))
 
 
@@ -60,7 +62,8 @@ def test_triton_stands_in_for_a_missing_compiler(monkeypatch, has_triton):
     monkeypatch.setattr(extension, "built", lambda unit: None)
     monkeypatch.setattr(igemm_triton, "_installed", lambda: has_triton)
     notices.warn_once.cache_clear()
-    problem = Problem.dense(Direction.FORWARD, DENSE, torch.float16, gpu_named("gfx942", 60), True)
+    geometry = depthwise(8, 64, (14, 14), 3)  # for which a compiled kernel is the first choice
+    problem = Problem.dense(Direction.FORWARD, geometry, torch.float16, gpu_named("gfx942", 60), True)
     if has_triton:
         with pytest.warns(UserWarning, match=r"Install ROCm \(hipcc\)"):
             assert choose(problem, Options(), torch.device("cuda")).solver.name == "igemm_triton"

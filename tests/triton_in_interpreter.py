@@ -3,7 +3,7 @@
 import itertools
 
 from forcing import Trials, make_problem
-from test_solvers import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config
+from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config
 
 from torch_miconv.architectures import gpu_named
 from torch_miconv.device import Device

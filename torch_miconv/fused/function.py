@@ -96,9 +96,9 @@ def run_chain(
     if backward is None:
         return y, statistics
     if branch and conv is not None and backward.wanted[0]:
-        y, branch[0] = _Forked.apply((backward, y, saved), *tensors)
+        y, branch[0] = _record_forked((backward, y, saved), *tensors)
         return y, statistics
-    return _Fused.apply((backward, y, saved), *tensors), statistics
+    return _record((backward, y, saved), *tensors), statistics
 
 
 def _aligned(tensors: Slots) -> bool:
@@ -210,6 +210,9 @@ class _Forked(torch.autograd.Function):
         if gradient is None:
             return None, *Tensors(joining)
         return None, *_gradients(ctx, gradient, joining)
+
+
+_record, _record_forked = map(torch_state.direct_apply, (_Fused, _Forked))
 
 
 def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:

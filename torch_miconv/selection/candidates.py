@@ -73,7 +73,4 @@ def offers(problem: Problem, options: Options) -> list[Choice]:
     if not choices:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in answers.items())
         raise NotApplicableError(f"no solver takes {problem}{reasons}")
-    return sorted(
-        choices,
-        key=lambda choice: (choice.solver.name == "naive", not choice.solver.proven, choice.cost(problem)),
-    )
+    return sorted(choices, key=lambda choice: (choice.solver.name == "naive", choice.cost(problem)))

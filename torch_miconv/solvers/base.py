@@ -40,9 +40,6 @@ class Solver(abc.ABC, Generic[Config]):
     name: ClassVar[str]
     device_types: ClassVar[tuple[str, ...]]
     repeatable: ClassVar[bool] = True  # the same call and config give the same bits
-    proven: ClassVar[bool] = (
-        True  # if not, the heuristic takes it only in place of `naive`; timing may prefer it
-    )
 
     def serves(self, device: Device) -> bool:
         """Whether this class is the one for the device, where several share a name."""

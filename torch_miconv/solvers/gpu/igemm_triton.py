@@ -19,13 +19,15 @@ from torch_miconv.solvers.gpu import common
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32))
 _VECTOR_BYTES = 16
-_MOST_STAGES = 4
+_MOST_STAGES = 3  # a fourth would leave room for only one thread block on a multiprocessor
+_FEW_CHANNELS = 8
 _MOST_STEPS_PER_SPLIT = 1024  # longer sums lose too much in float32
 _SUMS_AT_ONCE = 2048  # that a thread block adds up
-# Rough, and never calibrated: matrix units against the ordinary ones, and a step's loads in multiply-adds.
+# Rough: matrix units against the ordinary ones, and a step's loads in multiply-adds.
 _MATRIX_SPEEDUP, _FMAS_PER_LOAD = 8, 6
-# Hopper has faster kernels for everything. This keeps timing, and so compiling, from trying this one there.
-_HOPPER_HANDICAP = 50
+# Hopper has faster kernels for everything, and igemm_tiled serves a precision that no matrix unit takes.
+# This keeps timing, and so compiling, from trying Triton there.
+_HANDICAP = 50
 
 
 class TritonConfig(NamedTuple):
@@ -52,16 +54,33 @@ def _uses_tf32(problem: Problem) -> bool:
     return problem.tf32 and "tf32" in architecture_of(problem.device).matrix_types
 
 
+def _on_matrix_units(problem: Problem) -> bool:
+    precision = "tf32" if _uses_tf32(problem) else str(problem.dtype).removeprefix("torch.")
+    return precision in architecture_of(problem.device).matrix_types
+
+
+def _summed(problem: Problem) -> int:
+    g = problem.geometry
+    return (g.k if problem.direction is Direction.BACKWARD_DATA else g.c) // g.groups
+
+
+def _several_taps(problem: Problem) -> bool:
+    """Whether one tap's channels would leave most of a step empty."""
+    return _summed(problem) <= _FEW_CHANNELS and problem.geometry.taps > 1
+
+
 def _gemm(problem: Problem, tile_k: int) -> tuple[int, int, int, int]:
     """Rows, columns and steps of one GEMM, and how many such GEMMs there are."""
     g = problem.geometry
     c, k, pixels = g.c // g.groups, g.k // g.groups, g.n * math.prod(g.output)
+    taps, terms = (1, g.taps * _summed(problem)) if _several_taps(problem) else (g.taps, _summed(problem))
+    steps = taps * ceil_div(terms, tile_k)
     if problem.direction is Direction.FORWARD:
-        return pixels, k, g.taps * ceil_div(c, tile_k), g.groups
+        return pixels, k, steps, g.groups
     if problem.direction is Direction.BACKWARD_WEIGHTS:
         return k, g.taps * c, ceil_div(pixels, tile_k), g.groups
     phases, cells = math.prod(g.stride), g.n * math.prod(map(ceil_div, g.input, g.stride))
-    return cells, c, ceil_div(g.taps * ceil_div(k, tile_k), phases), g.groups * phases
+    return cells, c, ceil_div(steps, phases), g.groups * phases
 
 
 def _tiles(problem: Problem, tile_m: int, tile_n: int) -> int:
@@ -81,9 +100,8 @@ def _repacked(problem: Problem) -> list[bool]:
 def _estimates(problem: Problem) -> dict[TritonConfig, float]:
     g, cores = problem.geometry, problem.device.cores
     weights = problem.direction is Direction.BACKWARD_WEIGHTS
-    precision = "tf32" if _uses_tf32(problem) else str(problem.dtype).removeprefix("torch.")
-    speedup = _MATRIX_SPEEDUP if precision in architecture_of(problem.device).matrix_types else 1
-    summed = (g.k if problem.direction is Direction.BACKWARD_DATA else g.c) // g.groups
+    speedup = _MATRIX_SPEEDUP if _on_matrix_units(problem) else 1
+    summed = 32 if _several_taps(problem) else _summed(problem)
     deepest = 128 // problem.dtype.itemsize if speedup > 1 else 16
     tile_k = deepest if weights else next((depth for depth in (16, 32) if summed <= depth < deepest), deepest)
     steps = _gemm(problem, tile_k)[2]
@@ -153,6 +171,7 @@ def kernel_calls(problem: Problem, config: TritonConfig) -> list[KernelCall]:
     periods = tuple(u // math.gcd(u, d) if backward else 1 for u, d in zip(g.stride, g.dilation, strict=True))
     arguments |= _per_axis(period=periods) | {"BACKWARD": backward, "CHANNELS_LAST": problem.channels_last}
     arguments |= {"ADD": problem.epilogue.add or "nowhere", "ACTIVATION": problem.epilogue.activation}
+    arguments["SEVERAL_TAPS"] = _several_taps(problem)
     return [KernelCall("igemm_triton", blocks, arguments)]
 
 
@@ -173,7 +192,6 @@ def _bind(call: KernelCall) -> Callable[..., object]:
 class IgemmTriton(Solver[TritonConfig]):
     name = "igemm_triton"
     device_types = ("cuda",)
-    proven = False
 
     def refusal(self, problem: Problem) -> str | None:
         if problem.device.type != "cuda":
@@ -197,9 +215,8 @@ class IgemmTriton(Solver[TritonConfig]):
         return list(_estimates(problem))
 
     def cost(self, problem: Problem, config: TritonConfig) -> float:
-        return _estimates(problem)[config] * (
-            _HOPPER_HANDICAP if problem.device.architecture == "sm_90" else 1
-        )
+        needed = problem.device.architecture != "sm_90" and _on_matrix_units(problem)
+        return _estimates(problem)[config] * (1 if needed else _HANDICAP)
 
     def workspace_bytes(self, problem: Problem, config: TritonConfig) -> int:
         copied = sum(

@@ -62,9 +62,12 @@ def igemm_triton(
     period_d, period_h, period_w,
     BACKWARD: tl.constexpr, CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr, ACTIVATION: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
-    AXES: tl.constexpr, VECTOR: tl.constexpr, PRECISION: tl.constexpr,
+    AXES: tl.constexpr, VECTOR: tl.constexpr, PRECISION: tl.constexpr, SEVERAL_TAPS: tl.constexpr,
 ):  # fmt: skip
-    """Forward and backward-data: [one phase's pixels, taps × summed channels] times [those, made ones]."""
+    """Forward and backward-data: [one phase's pixels, taps × summed channels] times [those, made ones].
+
+    A step takes some channels of one tap or, with SEVERAL_TAPS, the next TILE_K of all taps' channels.
+    """
     input_d, filter_d, output_d, stride_d, pad_d, period_d = _axis(
         input_d, filter_d, output_d, stride_d, pad_d, period_d, AXES > 2
     )
@@ -103,25 +106,33 @@ def igemm_triton(
     valid_rows, valid_columns = (image < n) & (d < to_d) & (h < to_h) & (w < to_w), columns < made
 
     filter_pitch = filter_d * filter_h * filter_w * c
-    chunks = tl.cdiv(summed, TILE_K)
+    taps, chunks = taps_d * taps_h * taps_w, tl.cdiv(summed, TILE_K)
+    steps = tl.cdiv(taps * summed, TILE_K) if SEVERAL_TAPS else taps * chunks
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for step in range(taps_d * taps_h * taps_w * chunks):
-        i, j, m, chunk = _coordinates(step, taps_h, taps_w, chunks)
-        at_d, at_h, at_w = start_d + i * step_d, start_h + j * step_h, start_w + m * step_w
-        inside = valid_rows & _within(at_d, from_d) & _within(at_h, from_h) & _within(at_w, from_w)
-        pixel = ((image * from_d + at_d) * from_h + at_h) * from_w + at_w
-        channels = chunk * TILE_K + tl.arange(0, TILE_K)
-        valid = channels < summed
-        offsets = ((pixel * groups + group) * summed)[:, None] + channels[None, :]
-        a = tl.load(source + offsets, inside[:, None] & valid[None, :], 0.0)
+    for step in range(steps):
+        if SEVERAL_TAPS:
+            i, j, m, channels = _coordinates(step * TILE_K + tl.arange(0, TILE_K), taps_h, taps_w, summed)
+            valid = i < taps_d
+        else:
+            i, j, m, chunk = _coordinates(step, taps_h, taps_w, chunks)
+            channels = chunk * TILE_K + tl.arange(0, TILE_K)
+            valid = channels < summed
+        at_d = start_d[:, None] + i * step_d
+        at_h = start_h[:, None] + j * step_h
+        at_w = start_w[:, None] + m * step_w
+        inside = valid_rows[:, None] & _within(at_d, from_d) & _within(at_h, from_h) & _within(at_w, from_w)
+        pixel = ((image[:, None] * from_d + at_d) * from_h + at_h) * from_w + at_w
+        a = tl.load(
+            source + (pixel * groups + group) * summed + channels[None, :], inside & valid[None, :], 0.0
+        )
         tap = (
             ((first_d + i * period_d) * filter_h + first_h + j * period_h) * filter_w + first_w + m * period_w
         )
         if BACKWARD:
-            taps = (group * k + channels)[:, None] * filter_pitch + columns[None, :]
+            offsets = ((group * k + channels) * filter_pitch + tap * c)[:, None] + columns[None, :]
         else:
-            taps = (group * k + columns)[None, :] * filter_pitch + channels[:, None]
-        b = tl.load(weight + tap * c + taps, valid[:, None] & valid_columns[None, :], 0.0)
+            offsets = (group * k + columns)[None, :] * filter_pitch + (tap * c + channels)[:, None]
+        b = tl.load(weight + offsets, valid[:, None] & valid_columns[None, :], 0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
 
     made_channels, position, plane = group * made + columns, (d * to_h + h) * to_w + w, to_d * to_h * to_w
