@@ -63,7 +63,7 @@ BINDING = Unit("miconv_binding", "binding.cpp", (*toolchain.HOST_FLAGS, "-O1"), 
 
 def cache_dir() -> Path:
     chosen = os.environ.get("MICONV_CACHE_DIR")
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_miconv")
+    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/torch_miconv"
     return Path(chosen or usual).expanduser().absolute()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -59,7 +60,7 @@ class Problem:
     tf32: bool = False
     epilogue: Epilogue = Epilogue()  # noqa: RUF009
 
-    @property
+    @functools.cached_property
     def shapes(self) -> tuple[Sizes, Sizes, Sizes]:
         """Of the first operand, the second and the result."""
         g = self.geometry

@@ -1,5 +1,6 @@
 """The compilers on this machine, and the flags that each target needs."""
 
+import functools
 import os
 import re
 import shutil
@@ -18,6 +19,8 @@ _ISA_FLAGS = {
     "portable": (),
 }
 HOST_FLAGS = ("-O3", "-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi")
+
+_which = functools.cache(shutil.which)  # selection asks at each new shape
 
 
 class BuildError(RuntimeError):
@@ -56,9 +59,8 @@ def gpu_compiler(vendor: str) -> str | None:
     name, variable, usual = (
         ("hipcc", "ROCM_HOME", "/opt/rocm") if vendor == "amd" else ("nvcc", "CUDA_HOME", "/usr/local/cuda")
     )
-    if home := os.environ.get(variable):
-        return shutil.which(name, path=f"{home}/bin")
-    return shutil.which(name) or shutil.which(name, path=f"{usual}/bin")
+    home = os.environ.get(variable)
+    return _which(name, path=f"{home}/bin" if home else f"{os.environ.get('PATH', os.defpath)}:{usual}/bin")
 
 
 def missing_gpu_compiler(device: Device) -> str:

@@ -107,6 +107,12 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -
     return _pytree.tree_map_only(torch.Tensor, function, nested)
 
 
+def skip_dispatcher(operator: Any, kernel: Callable[..., Any]) -> None:
+    """Send Python's calls of an operator straight to its kernel, unless something watches or fakes them."""
+    dispatched = operator._op
+    operator._op = lambda *arguments: (dispatched if recording() else kernel)(*arguments)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its preamble for torch.func, for callers that have ruled out a transform."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

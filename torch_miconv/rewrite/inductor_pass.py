@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from torch_miconv import ops
+from torch_miconv import ops, torch_state
 from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.replay import Recorder, Replays
 from torch_miconv.problem import ALIGNMENT_BYTES
@@ -121,3 +121,4 @@ ops.library.define(
 )
 ops.library.impl("_direct", _real, "CompositeExplicitAutograd")
 torch.library.register_fake("miconv::_direct", _fake, lib=ops.library)
+torch_state.skip_dispatcher(torch.ops.miconv._direct.default, _real)

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import threading
 import uuid
 from collections.abc import Iterator
@@ -143,7 +144,7 @@ def store(problem: Problem, options: Options, choice: Choice, seconds: float, mo
 
 def lookup(problem: Problem, options: Options, searched: bool = False) -> Choice | None:
     """The stored choice, if its solver still offers that config. With `searched`, only a full search's."""
-    if _ignored.is_set():
+    if _ignored.is_set() or not (_unsaved or os.path.lexists(folder())):  # a key is slow to make
         return None
     path = _path(key_of(problem, options))
     record = _unsaved.get(path) or _read(path)
