@@ -29,10 +29,10 @@ struct Convolve {
     for (int64_t v = 0; v < work.vectors; ++v) {
       const int64_t column = v * work.lanes;
       const int lanes = lanes_of(work.columns - column, work.lanes);
-      Floats sums[cells], weights[taps];
+      Floats sums[cells][1], weights[taps];
 #pragma GCC unroll 8
       for (int i = 0; i < cells; ++i)
-        sums[i] = work.accumulate ? load(work.sums + column + i * work.sums_step) : Floats{};
+        sums[i][0] = work.accumulate ? load(work.sums + column + i * work.sums_step) : Floats{};
       for (const Reach* reach = work.begin; reach != work.end; ++reach) {
         const float* piece = work.weights + v * work.weights_plane + reach->slot * tap_floats;
         slide<taps, step, cells, mixed>(
@@ -42,21 +42,17 @@ struct Convolve {
               for (int tap = 0; tap < taps; ++tap) weights[tap] = load(piece + tap * tap_floats + c * kLanes);
             },
             [&](int i, int tap, Floats x)
-                __attribute__((always_inline)) { sums[i] = multiply_add(x, weights[tap], sums[i]); },
+                __attribute__((always_inline)) { sums[i][0] = multiply_add(x, weights[tap], sums[i][0]); },
             [](int64_t) {});
       }
       if (work.shortcut) {
-        const Shortcut way = *work.shortcut;
-        const int64_t count = work.cells, result_step = work.result_step;
-        int64_t row = work.result;
+        const int64_t first = work.result, result_step = work.result_step;
         if (work.result_ahead)
-          prefetch_lines<cells>(way.result, row + column + work.result_ahead, result_step);
-#pragma GCC unroll 8
-        for (int i = 0; i < cells; ++i, row += result_step)
-          if (i < count) way.put(row, column, sums[i], lanes);
+          prefetch_lines<cells>(work.shortcut->result, first + column + work.result_ahead, result_step);
+        work.shortcut->put(sums, work.cells, column, lanes, [=](int i) { return first + i * result_step; });
       } else {
 #pragma GCC unroll 8
-        for (int i = 0; i < cells; ++i) store(work.sums + column + i * work.sums_step, sums[i], lanes);
+        for (int i = 0; i < cells; ++i) store(work.sums + column + i * work.sums_step, sums[i][0], lanes);
       }
     }
   }

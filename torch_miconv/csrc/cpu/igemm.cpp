@@ -19,16 +19,7 @@ struct WritingProduct : Product {
   template <int rows, int vectors>
   MICONV_INLINE void finish(const Floats (&sums)[rows][vectors]) const {
     if (!shortcut) return Product::finish(sums);
-    const Shortcut way = *shortcut;
-    const Pixel* places = pixels;
-    const int lanes = last_lanes;
-#pragma GCC unroll 16
-    for (int i = 0; i < rows; ++i) {
-      const int64_t row = places[i].result;
-#pragma GCC unroll 4
-      for (int j = 0; j < vectors - 1; ++j) way.put(row, j * kLanes, sums[i][j]);
-      way.put(row, (vectors - 1) * kLanes, sums[i][vectors - 1], lanes);
-    }
+    shortcut->put(sums, rows, 0, last_lanes, [places = pixels](int i) { return places[i].result; });
   }
 };
 

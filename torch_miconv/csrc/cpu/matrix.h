@@ -71,6 +71,11 @@ template <class Put>
 MICONV_INLINE void read_matrix(const Matrix m, int lanes, Put put) {
   constexpr int kLargestTransposedStride = 4;
   if (m.column_stride == 1 || m.columns == 1) {
+    if (m.columns < lanes) {
+      for (int64_t row = 0; row < m.rows; ++row)
+        put(row, 0, load(m.data + row * m.row_stride, int(m.columns)));
+      return;
+    }
     const int64_t whole = lanes == kLanes ? m.columns / kLanes : 0;
     for (int64_t row = 0; row < m.rows; ++row) {
       const Element* from = m.data + row * m.row_stride;

@@ -51,12 +51,34 @@ struct Shortcut {
   const Element* residual;
   const float *scale, *shift;
   float residual_scale, low, high;
+  bool is_identity;
 
-  template <class... Lanes>
-  MICONV_INLINE void put(int64_t offset, int64_t channel, Floats sums, Lanes... lanes) const {
-    Floats v = multiply_add(sums, load(scale + channel), load(shift + channel));
-    if (residual) v = multiply_add(load(residual + offset + channel, lanes...), broadcast(residual_scale), v);
-    store(result + offset + channel, clamp_lanes(v, low, high), lanes...);
+  // Stores `count` rows of a register tile, each at offset_of(row). Their last vector has `last_lanes` lanes.
+  template <int rows, int vectors, class OffsetOf>
+  MICONV_INLINE void put(const Floats (&sums)[rows][vectors], int64_t count, int64_t channel, int last_lanes,
+                         OffsetOf offset_of) const {
+    const auto each = [&, to = result + channel](auto finish, auto... last) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+      for (int i = 0; i < rows; ++i) {
+        if (i >= count) break;
+        const int64_t row = offset_of(i);
+#pragma GCC unroll 4
+        for (int j = 0; j < vectors - 1; ++j) store(to + row + j * kLanes, finish(sums[i][j], row, j));
+        store(to + row + (vectors - 1) * kLanes, finish(sums[i][vectors - 1], row, vectors - 1, last...),
+              last...);
+      }
+    };
+    if (is_identity && last_lanes == kLanes) return each([](Floats v, auto...) { return v; });
+    const Shortcut way = *this;
+    each(
+        [&](Floats v, int64_t row, int j, auto... lanes) __attribute__((always_inline)) {
+          const int64_t c = channel + j * kLanes;
+          v = multiply_add(v, load(way.scale + c), load(way.shift + c));
+          if (way.residual)
+            v = multiply_add(load(way.residual + row + c, lanes...), broadcast(way.residual_scale), v);
+          return clamp_lanes(v, way.low, way.high);
+        },
+        last_lanes);
   }
 };
 
@@ -108,7 +130,8 @@ class Writer {
             &lines_[room_ + channel],
             epilogue_.residual_scale,
             low_,
-            high_};
+            high_,
+            epilogue_.is_identity()};
   }
 
   // Adds a box of the residual and of the result.

@@ -129,9 +129,10 @@ def _staged_vectors(layer: Layer, reading: Reading, box: Sizes, channels: int, t
     return ceil_div(channels, layer.lanes) * (ceil_div(layer.slab_pixels(box), terms) | 1)
 
 
-def _widest(layer: Layer) -> int:
-    """With few columns, staging counts for much, and a squarer box stages fewer pixels twice."""
-    return 24 if layer.columns <= layer.lanes < layer.channels and layer.reach[1] > 1 else 0
+def _widest(layer: Layer, terms: int = 1) -> int:
+    """A squarer box stages fewer pixels twice. That counts with few columns, or with a stem's pairs."""
+    costly = layer.columns <= layer.lanes < layer.channels or (terms == 2 and layer.channels <= 4)
+    return 24 if costly and layer.reach[1] > 1 else 0
 
 
 def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
@@ -165,7 +166,7 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
 def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
-    boxes = Boxes.of(layer.cells, tiling.box, _widest(layer))
+    boxes = Boxes.of(layer.cells, tiling.box, _widest(layer, terms))
     vectors, chunks, phases = (
         ceil_div(layer.columns, lanes),
         ceil_div(layer.channels, chunk),
@@ -260,7 +261,7 @@ def gradient_plan(
 def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool, tiling: Tiling) -> Plan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
-    boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box, _widest(layer))
+    boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box, _widest(layer, terms))
     vectors = ceil_div(layer.columns, lanes)
     width, channels = vectors / ceil_div(vectors, block), layer.channels / ceil_div(layer.channels, chunk)
     x_slab, y_slab = (
