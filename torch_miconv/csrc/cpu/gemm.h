@@ -12,6 +12,7 @@
 namespace miconv {
 
 constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
+constexpr int kUnrolledSteps = kVectorBytes == 32 ? 4 : 1;  // AVX2's short steps feel the loop's own cost
 
 struct Product {
   const void* a;
@@ -50,6 +51,7 @@ void multiply_tile(P& p) {
   }
   const float* b = p.b;
   Sweep sweep = p.sweep;
+#pragma GCC unroll kUnrolledSteps
   for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, b += p.b_step) {
     Floats columns[vectors];
 #pragma GCC unroll 4

@@ -42,9 +42,11 @@ def tile_rows(lanes: int) -> dict[int, int]:
 
 
 def panel_for(vectors: int, lanes: int) -> int:
-    """The widest panel, unless the next one leaves a narrow row fewer vectors over."""
-    widest = max(tile_rows(lanes))
-    return even_part(vectors, widest) if vectors < 3 * widest else widest
+    """The fastest panel, unless another leaves a narrow row fewer vectors over."""
+    if vectors in tile_rows(lanes):
+        return vectors
+    fastest = 4 if lanes == 16 else 2
+    return even_part(vectors, fastest) if vectors < 3 * fastest else fastest
 
 
 def even_block(vectors: int, most: int, panel: int) -> int:
