@@ -52,7 +52,9 @@ def device(request):
 def seeded_and_strict():
     """Each test starts from the same seed, with float32 meaning float32. A test of TF32 asks for it."""
     torch.manual_seed(0)
-    torch._C._set_cudnn_allow_tf32(False)  # importing PyTorch's test samples freezes torch.backends
+    # Importing any of PyTorch's test tools freezes torch.backends, whose flags some tests set.
+    setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
+    torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The tuning database never stops a job."""
 
+import dataclasses
 import errno
 import json
 import multiprocessing
@@ -66,9 +67,9 @@ def test_key_tells_problems_and_devices_apart():
         mc.Problem.from_tensors(X, W, padding=1),
         mc.Problem.from_tensors(X, W, direction="backward-data"),
         mc.Problem.from_tensors(X, W.contiguous(memory_format=torch.channels_last)),
-        mc.Problem(**vars(problem) | {"device": problem.device._replace(cores=999)}),
-        mc.Problem(**vars(problem) | {"epilogue": problem.epilogue._replace(activation="relu")}),
-        mc.Problem(**vars(problem) | {"aligned": False}),
+        dataclasses.replace(problem, device=problem.device._replace(cores=999)),
+        dataclasses.replace(problem, epilogue=problem.epilogue._replace(activation="relu")),
+        dataclasses.replace(problem, aligned=False),
     ]
     assert len({json.dumps(database.key_of(one, Options())) for one in (problem, *others)}) == 1 + len(others)
 

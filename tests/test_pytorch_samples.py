@@ -1,6 +1,5 @@
 """The samples and error inputs with which PyTorch tests its own convolutions."""
 
-import functools
 import importlib
 import re
 
@@ -14,12 +13,9 @@ FUNCTIONS = mc.functional.__all__
 MODULES = [name for name in mc.__all__ if name.startswith("Conv")]
 
 
-@functools.cache
 def internal(name):
-    """Imported late, and with the freezing of torch.backends undone, since other tests set those flags."""
-    module = importlib.import_module(f"torch.testing._internal.{name}")
-    setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
-    return module
+    """Imported late, which takes seconds."""
+    return importlib.import_module(f"torch.testing._internal.{name}")
 
 
 def op_info(name):

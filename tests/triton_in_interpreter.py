@@ -1,5 +1,6 @@
 """Run by test_triton.py in a process of its own, since Triton reads TRITON_INTERPRET as it is imported."""
 
+import dataclasses
 import itertools
 
 from forcing import Trials, make_problem
@@ -26,7 +27,7 @@ class OnCpu(igemm_triton.IgemmTriton):
     """Plans for a GPU, while the tensors stay on the CPU."""
 
     def for_gpu(self, problem):
-        return type(problem)(**vars(problem) | {"device": gpu_named("sm_80", 4)})
+        return dataclasses.replace(problem, device=gpu_named("sm_80", 4))
 
     def primary_configs(self, problem):
         return super().primary_configs(self.for_gpu(problem))

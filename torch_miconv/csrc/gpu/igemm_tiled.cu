@@ -124,7 +124,8 @@ MICONV_INLINE void apply_epilogue(const Epilogue<S>& epilogue, const Square& squ
 }
 
 template <class Gemm, class Tile>
-__global__ void __launch_bounds__(kThreads, 2) igemm_tiled(const Job<Gemm> job) {
+__global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN == 4 ? 1 + kExtraBlocks : 2)
+    igemm_tiled(const Job<Gemm> job) {
   constexpr int kSquares = Tile::kSquaresM * Tile::kSquaresN;
   alignas(16) __shared__ union {
     struct {

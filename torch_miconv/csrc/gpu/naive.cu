@@ -11,7 +11,7 @@ template <Direction direction>
 constexpr int kLanes = direction == Direction::backward_weights ? 32 : 1;
 
 template <class T, Direction direction>
-__global__ void __launch_bounds__(kThreads) naive_kernel(const Naive<T, direction> job) {
+__global__ void __launch_bounds__(kThreads, 1) naive_kernel(const Naive<T, direction> job) {
   await_previous_kernel();
   constexpr int lanes = kLanes<direction>, per_block = kThreads / lanes;
   const int64_t *size = job.result.size, count = size[0] * size[1] * size[2] * size[3] * size[4];

@@ -36,11 +36,28 @@ class DeviceScope {
 #define MICONV_OVERLAPPED_LAUNCH 1
 #endif
 
+// The largest kernels can fit one more block on a multiprocessor by spilling a few registers. Only on Hopper
+// has that been measured.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr int kExtraBlocks = 1;
+#else
+constexpr int kExtraBlocks = 0;
+#endif
+
 // Every kernel calls this before it touches global memory. On Hopper and later a kernel may start while the
 // one before it drains; this waits for that one's results, and lets the next one start in turn.
 MICONV_INLINE void await_previous_kernel() {
 #if defined(MICONV_OVERLAPPED_LAUNCH) && defined(__CUDA_ARCH__)
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Keeps AMD's compiler from moving the work on `value` across this point. It otherwise computes addresses
+// early and sums late, and runs out of registers to hold them.
+template <class T>
+MICONV_INLINE void pin_on_amd(T& value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(value));
 #endif
 }
 

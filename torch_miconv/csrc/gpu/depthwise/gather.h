@@ -195,6 +195,8 @@ struct Chunk {
         for (int i = 0; i < Shape::kHeight; ++i)
           if (const int tap = row - i * Shape::kStep; tap >= 0 && tap < Shape::kFilterRows)
             multiply(pixels, tap, sums + i * kRowSums);
+#pragma unroll
+        for (S& sum : sums) pin_on_amd(sum);
       }
       if (row + kAhead < kRows) load(row + kAhead, row + kAhead < wanted_rows, loaded[row + kAhead]);
     }
@@ -229,7 +231,7 @@ struct Chunk {
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(kThreads, 3) depthwise_gather(const GatherJob job) {
+__global__ void __launch_bounds__(kThreads, 2 + kExtraBlocks) depthwise_gather(const GatherJob job) {
   constexpr int kChannels = Shape::kChannels, kHeight = Shape::kHeight;
   extern __shared__ Pack<S, 2> shared_memory[];
   __shared__ Moments<S> shares[kThreads];

@@ -120,6 +120,7 @@ struct Row {
 
   // Leaves alone the pixels whose bit of the mask is clear.
   MICONV_INLINE void load(const T* first, int stride_bytes, uint32_t mask) {
+    pin_on_amd(stride_bytes), pin_on_amd(mask);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Word<kChannels>& word = word_at<kChannels>(first, i, stride_bytes);
