@@ -43,6 +43,13 @@ def chosen_units(arguments: argparse.Namespace) -> list[Unit]:
     ]
 
 
+def thin_tables(root: Path) -> None:
+    """Keep every fifth row of each variant table, which still leaves each library a kernel."""
+    for table in root.rglob("*.def"):
+        rows = re.findall(r"^VARIANT.*\n", table.read_text(encoding="utf-8"), re.MULTILINE)
+        table.write_text("".join(rows[::5]), encoding="utf-8")
+
+
 def hipify(root: Path, sources: set[str]) -> dict[str, str]:
     """As cpp_extension does it in a ROCm build of PyTorch. Returns each source's translation."""
     results = hipify_python.hipify(
@@ -89,6 +96,9 @@ def main() -> int:
     parser.add_argument("targets", nargs="*", default=TARGETS, help=f"default: {' '.join(TARGETS)}")
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1])
     parser.add_argument("--sources", nargs="+", help="such as igemm_tiled; default: all")
+    parser.add_argument(
+        "--few-variants", action="store_true", help="compile a fifth of each kernel's variants"
+    )
     parser.add_argument("--no-spills", action="store_true", help="fail if a kernel spills")
     arguments = parser.parse_args()
     if not (units := chosen_units(arguments)):
@@ -98,6 +108,8 @@ def main() -> int:
             parser.error(f"found no {'hipcc' if vendor == 'amd' else 'nvcc'}")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         root = shutil.copytree(extension.CSRC, Path(folder, "csrc").resolve())
+        if arguments.few_variants:
+            thin_tables(root)
         translations = hipify(root, {unit.source for unit in units if unit.device.vendor == "amd"})
         results = list(pool.map(lambda unit: compile_unit(unit, root, translations), units))
     return any(not compiled or (spills and arguments.no_spills) for compiled, spills in results)

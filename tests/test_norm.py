@@ -72,6 +72,7 @@ def test_each_activation(device, mode, dtype):
             check(device, *WALKS["whole vectors"], dtype, mode, add, training)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isa", supported_cpu_isas()[1:])
 def test_narrower_instruction_sets(isa, monkeypatch, request):
     def forget():

@@ -43,6 +43,13 @@ class Target:
         where = "_".join(filter(None, (self.device.type, self.device.isa)))
         return f"{self.solver.name}-{where}-{self.direction}-{self.precision}"
 
+    @property
+    def marks(self):
+        """Another instruction set costs its compilation, so a quick run takes only some of its kernels."""
+        own = self.device.type == "cuda" or self.device == Device.of(torch.device("cpu"))
+        sampled = self.device.isa == "avx2" or self.solver.name == "igemm"
+        return () if own or (sampled and self.precision == "float32") else pytest.mark.slow
+
     def problems(self, layouts, shapes=EDGES, **fields):
         """Those that the solver takes. The layouts are used in turn."""
         for geometry, layout in zip(shapes, itertools.cycle(layouts)):
@@ -84,7 +91,7 @@ def trials():
 @pytest.mark.parametrize(
     ("target", "layout"),
     [
-        pytest.param(target, layout, id=f"{target}-{layout[0]}")
+        pytest.param(target, layout, id=f"{target}-{layout[0]}", marks=target.marks)
         for target in targets(every_isa=True)
         for layout in (LAST, FIRST)
         if any(target.problems([layout]))
@@ -152,7 +159,13 @@ def test_nan_and_inf_are_kept_and_contained(trials, target):
 
 
 @pytest.mark.parametrize(
-    "target", [t for t in targets(every_isa=True) if t.direction is not Direction.BACKWARD_WEIGHTS], ids=str
+    "target",
+    [
+        pytest.param(t, marks=t.marks)
+        for t in targets(every_isa=True)
+        if t.direction is not Direction.BACKWARD_WEIGHTS
+    ],
+    ids=str,
 )
 def test_epilogue(trials, target):
     problems = target.alternating()
