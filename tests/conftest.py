@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from no_hopper import switch_hopper_off
 
 from torch_miconv import extension, toolchain
 from torch_miconv.selection import database, dispatch
@@ -14,6 +15,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-hopper", action="store_true", help="switch off the kernels that only Hopper has")
 
 
 def pytest_sessionstart(session):
@@ -30,7 +35,9 @@ def pytest_sessionstart(session):
 
 
 def pytest_configure(config):
-    """xdist's workers share the cores, so each gets few threads, which sleep while they wait."""
+    if config.option.no_hopper:
+        switch_hopper_off(pytest.MonkeyPatch())
+    # xdist's workers share the cores, so each gets few threads, which sleep while they wait.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, which start after this
     if hasattr(config, "workerinput"):
         torch.set_num_threads(2)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from no_hopper import switch_hopper_off
 from processes import ROOT
 
 import torch_miconv as mc
@@ -53,6 +54,17 @@ def test_hopper_solvers_refuse_with_a_reason(architecture):
     for name in ("igemm_sm90", "stem", "grouped"):
         assert f"Hopper GPU (sm_90), got {architecture}" in notes[name]
     assert not [unit for unit in units_for(gpu_named(architecture)) if "sm90" in unit.source]
+
+
+def test_an_h100_can_stand_in_for_other_cards(layers, monkeypatch):
+    switch_hopper_off(monkeypatch)
+    card = gpu_named("sm_90", 132)
+    problems = [Problem.dense(Direction.FORWARD, g, torch.bfloat16, card, True) for g in layers]
+    choices = [(problem, offers(problem, Options())[0]) for problem in problems]
+    assert {choice.solver.name for _, choice in choices} == {"pointwise", "igemm_tiled", "depthwise"}
+    assert not [
+        unit for problem, choice in choices for unit in choice.units(problem) if "sm90" in unit.source
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:.*not been measured")
