@@ -169,6 +169,7 @@ struct Chunk {
   }
 
   MICONV_INLINE void multiply(const S (&pixels)[Shape::kSpan * kChannels], int tap_row, S* sums) const {
+    pin_on_amd(tap_row);
 #pragma unroll
     for (int s = 0; s < Shape::kTaps; ++s) {
       const auto weight =
