@@ -124,7 +124,7 @@ MICONV_INLINE void apply_epilogue(const Epilogue<S>& epilogue, const Square& squ
 }
 
 template <class Gemm, class Tile>
-__global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN == 4 ? 1 + kExtraBlocks : 2)
+__global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4 || kMaySpill ? 2 : 1)
     igemm_tiled(const Job<Gemm> job) {
   constexpr int kSquares = Tile::kSquaresM * Tile::kSquaresN;
   alignas(16) __shared__ union {

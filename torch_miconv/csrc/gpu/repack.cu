@@ -54,7 +54,7 @@ struct Transpose : Pair {
 };
 
 template <class Bits, bool kUndo, int kRun>
-__global__ void __launch_bounds__(kThreads) repack_channels_last(const Transpose job) {
+__global__ void __launch_bounds__(kThreads, kMaySpill ? 0 : 1) repack_channels_last(const Transpose job) {
   constexpr int kChannels = 16 / sizeof(Bits);
   int thread = threadIdx.x, block = blockIdx.x, at[3];
   const int c = (job.channel_blocks.peel(block) * job.lanes.value + job.lanes.peel(thread)) * kChannels;

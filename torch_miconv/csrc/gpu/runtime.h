@@ -36,12 +36,12 @@ class DeviceScope {
 #define MICONV_OVERLAPPED_LAUNCH 1
 #endif
 
-// The largest kernels can fit one more block on a multiprocessor by spilling a few registers. Only on Hopper
-// has that been measured.
+// The largest kernels gain speed by spilling a few registers, mostly to fit one more block on a
+// multiprocessor. Only on Hopper has that been measured.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
-constexpr int kExtraBlocks = 1;
+constexpr bool kMaySpill = true;
 #else
-constexpr int kExtraBlocks = 0;
+constexpr bool kMaySpill = false;
 #endif
 
 // Every kernel calls this before it touches global memory. On Hopper and later a kernel may start while the

@@ -153,7 +153,8 @@ struct Chunk {
   int row_pitch;
 
   MICONV_INLINE void add_to(Sums<Shape>& sums) const {
-    if constexpr (Shape::kTaps <= 3 && Shape::kHeight > 1) {
+    constexpr bool kRowsFit = kMaySpill || Shape::kStep * kChannels < 4;  // in registers
+    if constexpr (Shape::kTaps <= 3 && Shape::kHeight > 1 && kRowsFit) {
       if (taps <= Shape::kFilterRows && rows > 1 && job.layout.axes[1].taps_apart == Shape::kStep)
         return add_unrolled(sums);
     }
@@ -232,7 +233,7 @@ struct Chunk {
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(kThreads, 2 + kExtraBlocks) depthwise_gather(const GatherJob job) {
+__global__ void __launch_bounds__(kThreads, kMaySpill ? 3 : 2) depthwise_gather(const GatherJob job) {
   constexpr int kChannels = Shape::kChannels, kHeight = Shape::kHeight;
   extern __shared__ Pack<S, 2> shared_memory[];
   __shared__ Moments<S> shares[kThreads];
