@@ -75,7 +75,7 @@ template <class Pass, class Access>
 __global__ void __launch_bounds__(kWalkThreads, 2)
     channel_pass_kernel(const PassJob<Pass, typename Access::S> job) {
   using S = typename Access::S;
-  constexpr int lanes = Access::kLanes, depth = (8 + Pass::kStreams - 1) / Pass::kStreams;
+  constexpr int lanes = Access::kLanes, depth = (kMaySpill ? 7 + Pass::kStreams : 8) / Pass::kStreams;
   const Pass& pass = job.pass;
   const Tiling& tiling = job.tiling;
   const int thread = threadIdx.x, x = thread % tiling.tile_columns, y = thread / tiling.tile_columns;
