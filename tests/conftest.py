@@ -11,6 +11,9 @@ from torch_miconv.solvers.registry import units_for
 
 pytest.register_assert_rewrite("forcing", "reference", "solver_checks")
 
+# PyTorch's test tools call this when they are imported. It would freeze the flags that our tests set.
+torch.backends.disable_global_flags = lambda: None
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -59,8 +62,6 @@ def device(request):
 def seeded_and_strict():
     """Each test starts from the same seed, with float32 meaning float32. A test of TF32 asks for it."""
     torch.manual_seed(0)
-    # Importing any of PyTorch's test tools freezes torch.backends, whose flags some tests set.
-    setattr(torch.backends, "__allow_nonbracketed_mutation_flag", True)
     torch.backends.cudnn.allow_tf32 = False
 
 
