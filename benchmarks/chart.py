@@ -24,7 +24,8 @@ def draw(panels: Mapping[str, Mapping[str, float]], file: Path) -> None:
         bars = axes.barh(list(speeds), lengths, color=[_LOSS if length < 1 else _GAIN for length in lengths])
         axes.bar_label(bars, [f"{speed:.2f}×" for speed in speeds.values()], padding=3, backgroundcolor="w")
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xlim=(0, 1.2 * _LONGEST_BAR), xticks=[1], xticklabels=["stock"], title=title)
+        axes.set(xlim=(0, 1.2 * _LONGEST_BAR), xticks=[1], xticklabels=["stock"])
+        axes.set_title(title, loc="right")
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
