@@ -21,7 +21,7 @@ def test_compare(device, capsys, arguments):
     assert main(["compare", *arguments.split(), "--batch", "2", "--device", device]) == 0
     output = capsys.readouterr().out
     assert "outputs agree" in output
-    assert "pointwise (" in output or "igemm_triton (" in output  # which takes 1×1 layers on most other cards
+    assert "pointwise (" in output
     assert ("gradient error" in output) == ("--train" in arguments)
 
 
