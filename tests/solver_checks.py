@@ -77,6 +77,10 @@ def epilogues(dtype):
         Epilogue(add="before"),
         Epilogue(activation="relu"),
         Epilogue(**norm, activation="relu"),
+        Epilogue(wide, activation="clipped_relu"),
+        Epilogue(wide, add="before", activation="relu"),
+        Epilogue(wide, add="after", activation="clipped_relu"),
+        Epilogue(wide, add="after"),
         Epilogue(**norm, add="before", activation="relu", keep_sums=True, statistics=True),
     ]
 

@@ -1,8 +1,9 @@
 """A list of kernel calls over shared buffers: described in Python once, then run by one native call."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -10,7 +11,7 @@ from torch_miconv import extension, torch_state
 from torch_miconv.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
 from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes, dense_strides, is_dense, three_axes
+from torch_miconv.layout import Sizes, ceil_div, dense_strides, is_dense, three_axes
 from torch_miconv.problem import FLOAT_DTYPES
 
 # Buffer slots, as in csrc/common/kernel.h: the inputs, then the outputs, then the workspace.
@@ -55,6 +56,10 @@ def _view(slot: int, offset_bytes: int, dtype: torch.dtype, sizes: Sizes, stride
     return View(slot, offset_bytes, dtype, sizes, strides)
 
 
+def _scratch_bytes(elements: int, dtype: torch.dtype) -> int:
+    return ceil_div(elements * dtype.itemsize, _SCRATCH_ALIGNMENT_BYTES) * _SCRATCH_ALIGNMENT_BYTES
+
+
 def _integers(argument: Argument) -> Sequence[int]:
     if isinstance(argument, View):
         slot, offset_bytes, dtype, sizes, strides = argument
@@ -92,8 +97,7 @@ class Program:
     def scratch(self, dtype: torch.dtype, sizes: Sizes, channels_last: bool = False) -> View:
         """Reserve a dense, uninitialised tensor in the workspace."""
         view = _view(_WORKSPACE_SLOT, self.workspace_bytes, dtype, sizes, dense_strides(sizes, channels_last))
-        size_bytes = view.numel * dtype.itemsize
-        self.workspace_bytes += size_bytes + -size_bytes % _SCRATCH_ALIGNMENT_BYTES
+        self.workspace_bytes += _scratch_bytes(view.numel, dtype)
         return view
 
     def epilogue(self, epilogue: Epilogue, result: View) -> dict[str, Argument]:
@@ -125,13 +129,13 @@ class Program:
         ]
         native = extension.binding().Program(steps, [view.numel > 0 for view in self._inputs])
         kernels = tuple(kernel for _, kernel, _ in self.steps)
-        return NativeLaunch(f"miconv::{label}", kernels, native.run, self._outputs, self.workspace_bytes)
+        return NativeLaunch(f"miconv::{label}", kernels, native, self._outputs, self.workspace_bytes)
 
 
 class NativeLaunch(NamedTuple):
     label: str
     kernels: tuple[str, ...]
-    run: Callable[..., None]
+    program: Any  # of the binding
     outputs: list[tuple[Sizes, Sizes, torch.dtype]]
     workspace_bytes: int
 
@@ -140,7 +144,7 @@ class NativeLaunch(NamedTuple):
         inputs: tuple[torch.Tensor, ...],
         scalars: tuple[float, ...] = Scalars(),
     ) -> list[torch.Tensor]:
-        label, _, run, layouts, workspace_bytes = self
+        label, _, program, layouts, workspace_bytes = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
         outputs = [allocate(*layout) for layout in layouts]
@@ -149,7 +153,50 @@ class NativeLaunch(NamedTuple):
         stream = torch_state.current_stream(index) if index >= 0 else 0
         if torch_state.profiling():
             with torch_state.profiler_range(label):
-                run(inputs, outputs, workspace, scalars, index, stream)
+                program.run(inputs, outputs, workspace, scalars, index, stream)
         else:
-            run(inputs, outputs, workspace, scalars, index, stream)
+            program.run(inputs, outputs, workspace, scalars, index, stream)
         return outputs
+
+
+class MergedLaunches:
+    """Native launches as one call. Whatever only they see lies in one allocation.
+
+    Tensors are numbered: those given, and then each launch's outputs. A launch comes with the numbers of its
+    inputs and with its scalars.
+    """
+
+    def __init__(
+        self,
+        given: int,
+        launches: Sequence[tuple[NativeLaunch, Sequence[int], tuple[float, ...]]],
+        results: Sequence[int],
+    ) -> None:
+        layouts = dict(enumerate((layout for each, _, _ in launches for layout in each.outputs), given))
+        self._layouts = [layout for number, layout in layouts.items() if number in results]
+        scratch = given + len(self._layouts)
+        indices, scratch_bytes = itertools.count(given), 0
+        places = [(number, 0) for number in range(given)]
+        for number, (sizes, _, dtype) in layouts.items():
+            places.append((next(indices), 0) if number in results else (scratch, scratch_bytes))
+            scratch_bytes += 0 if number in results else _scratch_bytes(math.prod(sizes), dtype)
+        self._native, outputs = extension.binding().Sequence(), iter(places[given:])
+        for launch, inputs, scalars in launches:
+            buffers = {slot: places[number] for slot, number in enumerate(inputs)}
+            buffers |= {_FIRST_OUTPUT_SLOT + index: next(outputs) for index in range(len(launch.outputs))}
+            if launch.workspace_bytes:
+                buffers[_WORKSPACE_SLOT] = (scratch, scratch_bytes)
+            flat = [value for slot, place in buffers.items() for value in (slot, *place)]
+            self._native.append(launch.program, flat, scalars)
+        if total_bytes := scratch_bytes + max(launch.workspace_bytes for launch, _, _ in launches):
+            self._layouts.append(((total_bytes,), (1,), torch.uint8))
+        self._first = launches[0][1][0]
+        self.results = [places[number][0] for number in results]  # in what a call returns
+
+    def __call__(self, tensors: list[Any]) -> list[Any]:
+        """Appends the new tensors to those given."""
+        first = tensors[self._first]
+        tensors += itertools.starmap(torch_state.allocator(first), self._layouts)
+        index = first.get_device()
+        self._native.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
+        return tensors

@@ -40,7 +40,16 @@ bool is_allocated(py::handle tensor, void* address) {
          (address && tensor.attr("untyped_storage")().attr("nbytes")().cast<int64_t>() > 0);
 }
 
+void* input_address(py::handle tensor, bool has_elements) {
+  void* address = address_of(tensor);
+  if (has_elements && !is_allocated(tensor, address))
+    throw std::runtime_error("The tensor has a non-zero number of elements, but its data is not allocated");
+  return address;
+}
+
 class Program {
+  friend class Sequence;
+
  public:
   using Description = std::tuple<std::string, std::string, Arguments::Values>;  // library, kernel, arguments
 
@@ -60,12 +69,8 @@ class Program {
         scalars.size() > kMaxScalars)
       throw std::logic_error("a launch was given the wrong number of arguments");
     Call call{{}, {}, device, reinterpret_cast<void*>(stream), run_parallel};
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      call.buffers[i] = address_of(inputs[i]);
-      if (input_has_elements_[i] && !is_allocated(inputs[i], call.buffers[i]))
-        throw std::runtime_error(
-            "The tensor has a non-zero number of elements, but its data is not allocated");
-    }
+    for (size_t i = 0; i < inputs.size(); ++i)
+      call.buffers[i] = input_address(inputs[i], input_has_elements_[i]);
     for (size_t i = 0; i < outputs.size(); ++i) call.buffers[kFirstOutputSlot + i] = address_of(outputs[i]);
     if (!workspace.is_none()) call.buffers[kWorkspaceSlot] = address_of(workspace);
     for (size_t i = 0; i < scalars.size(); ++i) call.scalars[i] = scalars[i].cast<double>();
@@ -78,12 +83,60 @@ class Program {
   std::vector<bool> input_has_elements_;
 };
 
+// Programs that run one after another, each with its buffers somewhere in a common list of tensors.
+class Sequence {
+ public:
+  // `places` holds a slot, a tensor's index and an offset in bytes for each buffer.
+  void append(const Program& program, const std::vector<int64_t>& places, const py::tuple& scalars) {
+    Part part{&program, {}, {{}, {}, 0, nullptr, run_parallel}};
+    for (size_t i = 0; i < scalars.size(); ++i) part.call.scalars[i] = scalars[i].cast<double>();
+    for (size_t i = 0; i < places.size(); i += 3) {
+      const size_t slot = places[i], tensor = places[i + 1];
+      part.places.push_back({slot, tensor, places[i + 2]});
+      read_[tensor] |= slot < program.input_has_elements_.size() && program.input_has_elements_[slot];
+    }
+    parts_.push_back(std::move(part));
+  }
+
+  void run(const py::list& tensors, int device, uintptr_t stream) const {
+    std::vector<char*> addresses(tensors.size());
+    for (const auto [index, has_elements] : read_)
+      addresses.at(index) = static_cast<char*>(input_address(tensors[index], has_elements));
+    const py::gil_scoped_release unlocked;
+    for (const Part& part : parts_) {
+      Call call = part.call;
+      call.device = device, call.stream = reinterpret_cast<void*>(stream);
+      for (const Place& place : part.places)
+        call.buffers[place.slot] = addresses[place.tensor] + place.offset_bytes;
+      for (const Step& step : part.program->steps_) step(call);
+    }
+  }
+
+ private:
+  struct Place {
+    size_t slot, tensor;
+    int64_t offset_bytes;
+  };
+  struct Part {
+    const Program* program;
+    std::vector<Place> places;
+    Call call;
+  };
+
+  std::vector<Part> parts_;
+  std::map<size_t, bool> read_;  // for each tensor in use, whether a program reads elements of it
+};
+
 }  // namespace
 }  // namespace miconv
 
 PYBIND11_MODULE(miconv_binding, module) {
-  using miconv::Program;
+  using miconv::Program, miconv::Sequence;
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init<const std::vector<Program::Description>&, std::vector<bool>>())
       .def("run", &Program::run);
+  py::class_<Sequence>(module, "Sequence", py::module_local())
+      .def(py::init<>())
+      .def("append", &Sequence::append, py::keep_alive<1, 2>())
+      .def("run", &Sequence::run);
 }

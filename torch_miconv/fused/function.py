@@ -1,6 +1,5 @@
 """A chain on tensors, differentiable to any order."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Packed, Wanted
+from torch_miconv.fused.passes import cast_launch
 from torch_miconv.fused.recorded import recorded_backward
 from torch_miconv.fused.replay import Recorder, Replays, Slots
 from torch_miconv.problem import ALIGNMENT_BYTES
@@ -109,10 +109,6 @@ def _aligned(tensors: Slots) -> bool:
     return addresses % ALIGNMENT_BYTES == 0
 
 
-def _cast(dtype: torch.dtype, inputs: tuple[Tensor, ...], scalars: Any = ()) -> list[Tensor]:
-    return [inputs[0].detach().to(dtype)]
-
-
 def _forward(
     conv: ConvSettings | None,
     chain: Chain,
@@ -125,9 +121,9 @@ def _forward(
     wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
     x, weight, residual, call = tensors.x, tensors.weight, tensors.residual, None
     if conv is not None:
-        # The weight is cast outside autograd, which casts a gradient back by itself and so needs no node.
+        # The weight is cast outside autograd, and its gradient back, which spares the graph a node.
         if (dtype := autocast_dtype(weight)) != weight.dtype:
-            (weight,) = recorder(functools.partial(_cast, dtype), (weight,))
+            (weight,) = recorder(cast_launch(weight, dtype), (weight,))
             tensors, packed = tensors._replace(weight=weight), None
         call = check_call(x.dim() - 2, x, weight, None, *conv)[0]
     shape = compute.result_shape(call, x)
@@ -232,6 +228,9 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:
     if by_kernels and plain is not None:
         recorder = Recorder(given)
         gradients = compute.backward(call, chain, tensors, result, plain, wanted, joins, recorder)
+        if gradients.weight is not None and ctx.uncast_weight is not None:
+            (wide,) = recorder(cast_launch(gradients.weight, ctx.uncast_weight.dtype), (gradients.weight,))
+            gradients = gradients._replace(weight=wide)
         if aligned:
             replays.keep(key, recorder, gradients)
         return gradients

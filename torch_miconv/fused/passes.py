@@ -11,9 +11,9 @@ from torch_miconv.device import Device
 from torch_miconv.epilogue import Epilogue, accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.fused.tiling import GPU_ACCESS_BYTES, plan_walk
-from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
+from torch_miconv.layout import Sizes, dense_strides, is_dense, suggests_channels_last
 from torch_miconv.problem import FLOAT_DTYPES
-from torch_miconv.program import Argument, NativeLaunch, Program, View
+from torch_miconv.program import Argument, Launch, NativeLaunch, Program, View
 from torch_miconv.torch_state import is_lazy
 
 CACHED_PASSES = 2048
@@ -25,7 +25,8 @@ Arguments = dict[str, Argument]
 def units(device: Device) -> list[Unit]:
     """Every library that the passes may load on this device."""
     norms = (unit("norm", device, dtype) for dtype in FLOAT_DTYPES)
-    return [unit("statistics", device), unit("pool", device), *norms]
+    casts = [unit("cast", device)] if device.type == "cuda" else []
+    return [unit("statistics", device), unit("pool", device), *norms, *casts]
 
 
 def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
@@ -115,6 +116,26 @@ def _channel_sum_launch(frame: Frame) -> NativeLaunch:
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
     program.finish("finish_sums", {**partials, "shift_gradient": total})
     return program.load("channel_sum")
+
+
+def cast_launch(x: Tensor, dtype: torch.dtype) -> Launch:
+    """From (x,) to [x as `dtype`], outside autograd. A GPU's is native, so that a replay can merge it."""
+    if x.is_cuda and x.numel() and any(is_dense(x.shape, x.stride(), last) for last in (False, True)):
+        return _gpu_cast_launch(x.shape, x.stride(), x.dtype, dtype, x.device)
+    return lambda inputs, scalars=(): [inputs[0].detach().to(dtype)]  # type: ignore[misc]
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _gpu_cast_launch(
+    shape: Sizes, strides: Sizes, source: torch.dtype, result: torch.dtype, device: torch.device
+) -> NativeLaunch:
+    program = Program()
+    views = {
+        "source": program.input(source, shape, strides),
+        "result": program.output(result, shape, strides),
+    }
+    program.step(unit("cast", Device.of(device)), "cast", **views)
+    return program.load("cast")
 
 
 @functools.lru_cache(CACHED_PASSES)

@@ -1,9 +1,10 @@
 """Records the launches that a call makes, so that a call like it need only repeat them.
 
 Checking a chain's tensors and finding its launches takes Python several times as long as making them, and a
-GPU would wait for it. A replay has one lookup and one native check instead.
+GPU would wait for it. A replay has one lookup, one native check and one native call instead.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from torch_miconv import torch_state
 from torch_miconv.epilogue import Scalars
-from torch_miconv.program import Launch
+from torch_miconv.program import Launch, MergedLaunches, NativeLaunch
 
 _KEPT_KEYS = 4096
 _KEPT_PER_KEY = 4
@@ -40,34 +41,51 @@ class Launcher:
 DIRECTLY = Launcher()
 
 
-class Replay(NamedTuple):
-    present: Pick
-    alike: Callable[..., bool]
-    steps: list[tuple[Launch, Pick, tuple[float, ...]]]
-    results: Pick
-    note: Any  # whatever else the call worked out
+class _Step(NamedTuple):
+    launch: Any
+    inputs: list[int]  # places among the given tensors, a None, and the launches' outputs
+    scalars: tuple[float, ...]
+
+
+class Replay:
+    def __init__(self, given: Slots, steps: list[_Step], results: list[int], note: Any) -> None:
+        self.present = _pick([index for index, tensor in enumerate(given) if tensor is not None])
+        self.alike = torch_state.layout_check(self.present(given))
+        self.note = note  # whatever else the call worked out
+        self._given, self._steps, self._results = len(given), steps, results
+
+    @functools.cached_property
+    def _merged(self) -> tuple[MergedLaunches, Pick] | None:
+        if not self._steps or not all(isinstance(step.launch, NativeLaunch) for step in self._steps):
+            return None
+        merged = MergedLaunches(self._given + 1, self._steps, self._results)
+        return merged, _pick(merged.results)
 
     def run(self, given: Slots) -> tuple[Any, ...]:
         slots = [*given, None]
-        for launch, inputs, scalars in self.steps:
-            slots += launch(inputs(slots), scalars)
-        return self.results(slots)
+        if self._merged and not torch_state.profiling():  # the profiler shows each launch
+            merged, results = self._merged
+            return results(merged(slots))
+        for launch, inputs, scalars in self._steps:
+            slots += launch(tuple(map(slots.__getitem__, inputs)), scalars)
+        return tuple(map(slots.__getitem__, self._results))
 
 
 class Recorder(Launcher):
     """Notes where each input comes from. One that is neither given nor a launch's output spoils it all."""
 
     def __init__(self, given: Slots) -> None:
-        self._present = [index for index, tensor in enumerate(given) if tensor is not None]
+        self._given = given
         self._slots = [*given, None]  # which also keeps each id in use
         self._places = {id(tensor): index for index, tensor in enumerate(self._slots)}
-        self._steps: list[tuple[Launch, Pick, tuple[float, ...]]] = []
-        self._spoiled = len(self._places) <= len(self._present)  # one tensor is given twice
+        self._steps: list[_Step] = []
+        present = sum(tensor is not None for tensor in given)
+        self._spoiled = len(self._places) <= present  # one tensor is given twice
 
     def __call__(
         self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[Tensor]:
-        self._steps.append((launch, self._find(inputs), scalars))
+        self._steps.append(_Step(launch, self._find(inputs), scalars))
         outputs = launch(inputs, scalars)
         self._places.update((id(tensor), index) for index, tensor in enumerate(outputs, len(self._slots)))
         self._slots += outputs
@@ -76,16 +94,14 @@ class Recorder(Launcher):
     def spoil(self) -> None:
         self._spoiled = True
 
-    def _find(self, tensors: Slots) -> Pick:
+    def _find(self, tensors: Slots) -> list[int]:
         indices = [self._places.get(id(tensor), -1) for tensor in tensors]
         self._spoiled |= -1 in indices
-        return _pick(indices)
+        return indices
 
     def replay(self, results: Slots, note: Any) -> Replay | None:
-        pick, present = self._find(results), _pick(self._present)
-        if self._spoiled:
-            return None
-        return Replay(present, torch_state.layout_check(present(self._slots)), self._steps, pick, note)
+        places = self._find(results)
+        return None if self._spoiled else Replay(self._given, self._steps, places, note)
 
 
 class Replays:

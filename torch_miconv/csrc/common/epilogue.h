@@ -43,7 +43,7 @@ struct Epilogue {
   ActivationFunction<S> activation;
 
   // Whether affine() is anything but the identity.
-  MICONV_INLINE bool has_affine() const {
+  constexpr bool has_affine() const {
     return bias.data || scale.data || shift.data || mean.data || variance.data || conv_scale != 1;
   }
 

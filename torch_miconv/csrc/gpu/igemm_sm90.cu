@@ -23,12 +23,13 @@ Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring
   return [=](const Call& call) {
     const DeviceScope scope(call);
     permit.obtain(call, kernel, shared_bytes);
-    const Destination<T> to{result.data<T>(call),
-                            partials.data<float4>(call),
-                            moments.data<float>(call),
-                            int(result.size[1]),
-                            storing,
-                            epilogue.bind<float>(call)};
+    Destination<T> to{result.data<T>(call),
+                      partials.data<float4>(call),
+                      moments.data<float>(call),
+                      int(result.size[1]),
+                      storing,
+                      epilogue.bind<float>(call)};
+    to.folded_block = to.is_folded_block();
     Job<Gemm, T> job{{}, {}, schedule, ring, gemm, to};
     a.encode(call, job.a_map);
     b.encode(call, job.b_map);
@@ -42,8 +43,8 @@ Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring
 template <class Tile>
 Step prepare(const Arguments& arguments) {
   const Gemm gemm(arguments, Tile::kLine);
-  const RingPlan ring =
-      plan_ring(Gemm::kABytes<Tile>, gemm.b_bytes<Tile>(), int(arguments.integer("resident_steps")));
+  const RingPlan ring = plan_ring(kRingBytes<Gemm, Tile>, Gemm::kABytes<Tile>, gemm.b_bytes<Tile>(),
+                                  int(arguments.integer("resident_steps")));
   return step_for(arguments, gemm, ring, igemm_sm90<Gemm, Tile>, kSharedBytes<Gemm, Tile>);
 }
 

@@ -74,6 +74,7 @@ MICONV_INLINE T shuffle_xor(T value, int mask) {
 struct Grid {
   dim3 blocks, threads;
   size_t shared_bytes = 0;
+  bool overlaps = true;  // whether the kernel may start while the one before it drains
 };
 
 // Enough blocks for a grid-stride loop over `count` items.
@@ -103,7 +104,7 @@ void launch(const Call& call, void (*kernel)(Parameters), const Grid& grid, cons
   const auto stream = static_cast<cudaStream_t>(call.stream);
 #if defined(MICONV_OVERLAPPED_LAUNCH)
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  overlap.val.programmaticStreamSerializationAllowed = grid.overlaps;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes, stream, &overlap, 1};
   check(cudaLaunchKernelEx(&config, kernel, parameters));
 #else

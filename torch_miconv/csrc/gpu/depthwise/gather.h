@@ -10,6 +10,7 @@
 namespace miconv::depthwise {
 
 constexpr int kTableBytes = 62 * 1024;  // the most that the weights take; as in depthwise.py
+constexpr size_t kLargeBytes = 24 << 20;
 
 struct GatherJob {
   Layout layout;
@@ -257,7 +258,9 @@ __global__ void __launch_bounds__(kThreads, kMaySpill ? 3 : 2) depthwise_gather(
   __syncthreads();
 
   for (int patch = thread.first_patch; active && patch < layout.patches; patch += thread.patch_step) {
-    int n = patch;
+    // The end of the source is the likeliest to be in L2, except after batch norm's pass, which runs
+    // backwards.
+    int n = job.moments ? patch : layout.patches - 1 - patch;
     const int q = width.peel_patch(n, Shape::kWidth), p = height.peel_patch(n, kHeight),
               o = depth.peel_patch(n, 1);
     const int w = q * width.phases.value + phase[2].index, h = p * height.phases.value + phase[1].index,
@@ -331,8 +334,12 @@ Step prepare(const Arguments& arguments) {
     job.result.data = result.data<T>(call);
     job.moments = moments.data<S>(call);
     job.epilogue = epilogue.bind<S>(call);
+    // In a fused model the Hopper GEMM ran just before, with most of the first-level cache as shared memory.
+    // A multiprocessor gets that cache back only by falling idle, which is worth it for a large tensor.
+    const bool fused = moments || job.epilogue.has_affine();
+    const bool overlaps = !fused || source.numel() * sizeof(T) < kLargeBytes;
     permit.obtain(call, depthwise_gather<Shape>, kTableBytes);
-    launch(call, depthwise_gather<Shape>, grid, job);
+    launch(call, depthwise_gather<Shape>, {grid.blocks, grid.threads, grid.shared_bytes, overlaps}, job);
   };
 }
 

@@ -21,16 +21,19 @@ struct Job {
 };
 
 // Shared memory holds the ring, then the store's buffers, then the barriers.
-constexpr int kRingBytes = 192 * 1024, kMaxStages = 12;
+constexpr int kMaxStages = 12;
 template <class Gemm, class Tile>
-constexpr int kBarriersAt = kRingBytes + TileStore<Gemm, Tile>::kSharedBytes;
+constexpr int kRingBytes =
+    std::min(192, 227 - ceil_div(TileStore<Gemm, Tile>::kSharedBytes + 24 * kMaxStages, 1024)) * 1024;
+template <class Gemm, class Tile>
+constexpr int kBarriersAt = kRingBytes<Gemm, Tile> + TileStore<Gemm, Tile>::kSharedBytes;
 template <class Gemm, class Tile>
 constexpr int kSharedBytes = kBarriersAt<Gemm, Tile> + 24 * kMaxStages;
 
 // `resident_steps` is how many steps of B stay resident: all of a tile's, or none.
-inline RingPlan plan_ring(int a_bytes, int b_bytes, int resident_steps) {
+inline RingPlan plan_ring(int bytes, int a_bytes, int b_bytes, int resident_steps) {
   const int stage_bytes = a_bytes + (resident_steps ? 0 : b_bytes);
-  const int stages = std::min(kMaxStages, (kRingBytes - resident_steps * b_bytes) / stage_bytes);
+  const int stages = std::min(kMaxStages, (bytes - resident_steps * b_bytes) / stage_bytes);
   if (stages < 2 || a_bytes % 1024 || b_bytes % 1024) throw std::logic_error("the ring does not fit");
   return {Divisor(stages), stage_bytes, a_bytes, b_bytes, resident_steps > 0};
 }
@@ -198,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - kFeederRegisters) / 2));
-    consume<Gemm, Tile>(job, ring, shared + kRingBytes, warp - 4, transposed);
+    consume<Gemm, Tile>(job, ring, shared + kRingBytes<Gemm, Tile>, warp - 4, transposed);
   }
 }
 

@@ -31,6 +31,31 @@ struct PatchRows {
 };
 
 template <class T>
+struct Rounding {
+  MICONV_INLINE uint32_t operator()(float low, float high) const { return pack_pair<T>(low, high); }
+};
+
+// ReLU with a ceiling, at a quarter of its cost on floats. Rounding keeps order, so it may come first.
+template <class T>
+struct RectifiedRounding {
+  uint32_t ceilings;
+
+  explicit MICONV_INLINE RectifiedRounding(float ceiling) : ceilings(pack_pair<T>(ceiling, ceiling)) {}
+
+  MICONV_INLINE uint32_t operator()(float low, float high) const {
+    uint32_t word;
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+      asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(ceilings));
+    } else {
+      asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+      asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(ceilings));
+    }
+    return word;
+  }
+};
+
+template <class T>
 struct Patch {
   static constexpr int kLine = kLineBytes / sizeof(T), kVector = 16 / sizeof(T), kPerWord = 4 / sizeof(T);
   static constexpr int kValues = kLine / 2;  // a lane's share, in the order of wgmma's sums
@@ -42,13 +67,15 @@ struct Patch {
   int64_t column_stride;
   Storing storing;
 
-  MICONV_INLINE void write(const float* values) const {
+  // For a 16-bit type, round(low, high) makes a word of two values.
+  template <class Round>
+  MICONV_INLINE void write(const float* values, Round round) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (sizeof(T) == 2) {
         const float* v = values + 8 * i;
-        store_matrices(matrix_row(i), {pack_pair<T>(v[0], v[1]), pack_pair<T>(v[2], v[3]),
-                                       pack_pair<T>(v[4], v[5]), pack_pair<T>(v[6], v[7])});
+        store_matrices(matrix_row(i),
+                       {round(v[0], v[1]), round(v[2], v[3]), round(v[4], v[5]), round(v[6], v[7])});
       } else {
         pair(i, 0) = {values[4 * i], values[4 * i + 1]};
         pair(i, 1) = {values[4 * i + 2], values[4 * i + 3]};

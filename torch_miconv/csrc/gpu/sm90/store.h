@@ -19,6 +19,15 @@ struct Destination {
   int channels;
   Storing storing;
   Epilogue<float> epilogue;
+  bool folded_block = false;  // see is_folded_block
+
+  // Whether this is the usual epilogue of inference: an affine map, perhaps a residual, perhaps a ReLU.
+  bool is_folded_block() const {
+    const Activation mode = epilogue.activation.mode;
+    const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
+    return storing == Storing::row_vectors && epilogue.has_affine() && !epilogue.sums && !moments &&
+           (mode == Activation::identity || (rectifies && !epilogue.add_after));
+  }
 };
 
 // Sums of the deviations from the first value seen, for the columns in one 32-bit word of a line.
@@ -94,7 +103,8 @@ class TileStore {
     if (partial >= 0) {
       store_partial(sums, partial);
     } else if constexpr (Gemm::kHasEpilogue) {
-      store_through_epilogue(sums);
+      constexpr bool kFits = sizeof(T) == 2 && Tile::kN < 256;  // the widest tile would spill
+      kFits&& to_.folded_block ? store_folded_block(sums) : store_through_epilogue(sums);
     } else {
       write(sums, to_.result, false);
     }
@@ -156,12 +166,24 @@ class TileStore {
             storing};
   }
 
+  // Thin layers wait for their stores, so the commonest epilogue has straight code of its own.
+  MICONV_INLINE void store_folded_block(Sums& sums) {
+    const ActivationFunction<float>& activation = to_.epilogue.activation;
+    apply_affine(sums);
+    if (residual()) add_residual(sums, Storing::row_vectors);
+    if (activation.mode == Activation::identity)
+      return write_as(Storing::row_vectors, sums, to_.result, false);
+    const RectifiedRounding<T> round(activation.mode == Activation::relu ? INFINITY : activation.alpha);
+    write_as(Storing::row_vectors, sums, to_.result, false, round);
+  }
+
   // A loop, so that the code which two stages share stands once.
   MICONV_INLINE void store_through_epilogue(Sums& sums) {
 #pragma unroll 1
     for (int stage = first_stage_; stage <= kResult; ++stage) {
       if (stage == kActivation && has_affine_) apply_affine(sums);
-      if (residual() && stage == (to_.epilogue.add_after ? kResult : kActivation)) add_residual(sums);
+      if (residual() && stage == (to_.epilogue.add_after ? kResult : kActivation))
+        add_residual(sums, to_.storing);
       if (stage == kActivation) {
         activate_all(to_.epilogue.activation, sums);
       } else {
@@ -178,7 +200,9 @@ class TileStore {
     write_as(Storing::row_vectors, sums, tensor, false);
   }
 
-  MICONV_INLINE void write_as(Storing storing, const Sums& sums, T* tensor, bool with_moments) {
+  template <class Round = Rounding<T>>
+  MICONV_INLINE void write_as(Storing storing, const Sums& sums, T* tensor, bool with_moments,
+                              Round round = {}) {
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
       const PatchRows rows(own_row(m), storing, lane_);
@@ -186,7 +210,7 @@ class TileStore {
 #pragma unroll
       for (int block = 0; block < kColumnBlocks; ++block) {
         const Patch<T> here = patch(m * kColumnBlocks + block, rows, storing);
-        here.write(sums + (m * kColumnBlocks + block) * kValues);
+        here.write(sums + (m * kColumnBlocks + block) * kValues, round);
         here.copy_to(tensor);
         if (Gemm::kHasEpilogue && counted_rows) moments_[block].add(here, counted_rows, counted_ == 0);
       }
@@ -230,14 +254,14 @@ class TileStore {
       patch(index, PatchRows(own_row(index / kColumnBlocks), storing, lane_), storing).request(residual());
   }
 
-  MICONV_INLINE void add_residual(Sums& sums) const {
+  MICONV_INLINE void add_residual(Sums& sums, Storing storing) const {
 #pragma unroll
     for (int index = 0; index < kPatches; ++index) {
       if (index % kBuffers == 0) {
-        if (index > 0 || !requests_early()) request_residual(index, to_.storing);
+        if (index > 0 || !requests_early()) request_residual(index, storing);
         Patch<T>::await_requests();
       }
-      patch(index, PatchRows(), to_.storing).add_to(sums + index * kValues, to_.epilogue.residual_scale);
+      patch(index, PatchRows(), storing).add_to(sums + index * kValues, to_.epilogue.residual_scale);
     }
   }
 
@@ -252,11 +276,12 @@ class TileStore {
 
   MICONV_INLINE void fill_affine_table() {
     const Columns at = columns(0);
-    const int column = (warp_ * 32 + lane_) % Tile::kTeamThreads;
-    static_assert(!Gemm::kHasEpilogue || Tile::kN <= Tile::kTeamThreads);
-    const Affine<float> line = to_.epilogue.affine(at.channel + min(column, at.count - 1));
     sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
-    if (column < Tile::kN) shared_at<Affine<float>>(affine_table() + 8 * column) = line;
+#pragma unroll 1
+    for (int column = (warp_ * 32 + lane_) % Tile::kTeamThreads; column < Tile::kN;
+         column += Tile::kTeamThreads)
+      shared_at<Affine<float>>(affine_table() + 8 * column) =
+          to_.epilogue.affine(at.channel + min(column, at.count - 1));
     sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
     tabled_channel_ = at.channel;
   }
