@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from reference import assert_close, reference
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
+from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
@@ -317,6 +319,46 @@ def test_a_repeated_launch_is_taken_only_for_tensors_like_the_last(device, freez
             y, expected = model(x, shortcut=given), stock(x, shortcut=given)
             assert y.dtype == expected.dtype
             assert_close(y, expected, 1e-5)
+
+
+class Residuals(nn.Module):
+    """One residual ends in its chain, one is read again later, and one is also its chain's input."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(20, 20, 3 if i % 2 else 1, padding=i % 2) for i in range(9))
+
+    def forward(self, x):
+        a, b, c, d, e, f, g, h, i = self.convs
+        first = a(x).relu()
+        second = (c(b(first)) + first).relu()
+        third = e(d(second)) + second
+        fourth = f(third) + third
+        seen = g(fourth) + second
+        return i(h(seen)), seen
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_frozen_model_reuses_only_memory_that_nobody_sees(device, mode):
+    stock = Residuals().to(device, memory_format=torch.channels_last).eval()
+    model = mc.fuse(copy.deepcopy(stock), freeze=True)
+    inputs = [torch.randn(n, 20, 17, 17, device=device) for n in (2, 3, 1) for _ in range(8)]
+
+    def run(x):
+        with mode():
+            return model(x)
+
+    outputs = list(map(run, inputs))
+    with ThreadPoolExecutor(3) as threads:
+        outputs += threads.map(run, inputs)
+    for x, results in zip(inputs * 2, outputs, strict=True):
+        for result, expected in zip(results, stock(x), strict=True):
+            assert_close(result, expected, 1e-5)
+    for _ in range(3):
+        with profile(profile_memory=True) as seen:
+            run(inputs[-1])
+    sizes = [event.nbytes() for event in seen.profiler.kineto_results.events() if event.name() == "[memory]"]
+    assert device == "cuda" or sizes.count(inputs[-1].nbytes) <= 3  # of the nine results
 
 
 @torch.no_grad()

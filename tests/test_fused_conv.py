@@ -282,6 +282,22 @@ def test_autocast(device, norm, residual_dtype):
     assert_close(y, exact, 1e-2)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_autocast_casts_a_weight_as_pytorch_does(device, dtype, channels_last):
+    fused, _, x = small_block(device, "none", "relu", channels_last=channels_last)
+    cast = copy.deepcopy(fused)
+    cast.conv.weight.data = cast.conv.weight.data.to(dtype)
+    for _ in range(3):  # the later calls are replays
+        for block in (fused, cast):
+            block.zero_grad()
+        with torch.autocast(device, dtype):
+            y, expected = fused(x), cast(x)
+        (y + expected).sum().backward()
+        assert torch.equal(y, expected)
+        assert torch.equal(fused.conv.weight.grad, cast.conv.weight.grad.float())
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_residual_may_broadcast(device, norm):
     fused, unfused, x = small_block(device, norm)

@@ -26,7 +26,7 @@ from solver_checks import (
 
 from torch_miconv.device import Device, supported_cpu_isas
 from torch_miconv.edge_shapes import EDGES
-from torch_miconv.epilogue import Epilogue
+from torch_miconv.epilogue import Epilogue, Scalars
 from torch_miconv.problem import Direction
 
 
@@ -148,7 +148,8 @@ def test_nan_and_inf_are_kept_and_contained(trials, target):
         held = exact(problem.direction, problem.geometry, ~inputs[0].isfinite(), torch.ones_like(second)) > 0
         config = one_config(solver, problem, turn)
         with trials(solver, problem, config):
-            reached = ~run(solver, problem, config, inputs)[0].isfinite()
+            # A scale gives the epilogue an affine map, and some kernels another path.
+            reached = ~run(solver, problem, config, inputs, Scalars(1.0 + turn // 3 % 2))[0].isfinite()
             assert bool(reached[held].all()), f"lost the {value} at {at}"
             if problem.device.type == "cpu":
                 assert not bool(reached[~held].any()), f"spread the {value} at {at} beyond its windows"

@@ -143,11 +143,13 @@ class NativeLaunch(NamedTuple):
         self,
         inputs: tuple[torch.Tensor, ...],
         scalars: tuple[float, ...] = Scalars(),
+        result: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
+        """A launch with one output may be given the `result` to fill."""
         label, _, program, layouts, workspace_bytes = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
-        outputs = [allocate(*layout) for layout in layouts]
+        outputs = [allocate(*layout) for layout in layouts] if result is None else [result]
         workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
         index = first.get_device()
         stream = torch_state.current_stream(index) if index >= 0 else 0

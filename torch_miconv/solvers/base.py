@@ -8,10 +8,10 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from torch_miconv.device import Device
-from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.epilogue import Scalars, accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.problem import FLOAT_DTYPES, Problem
-from torch_miconv.program import Launch, Program, View
+from torch_miconv.program import Launch, NativeLaunch, Program, View
 
 # A config is a NamedTuple of integers, so that it compares, prints and can be stored as plain data.
 Config = TypeVar("Config", bound=tuple)
@@ -21,19 +21,33 @@ class NoConfig(NamedTuple):
     """The config of a solver that has nothing to tune."""
 
 
+class PackedLaunch(NamedTuple):
+    """Takes the usual inputs, and uses a packed weight in place of the second."""
+
+    native: NativeLaunch
+    weight: torch.Tensor
+
+    def __call__(
+        self,
+        inputs: tuple[torch.Tensor, ...],
+        scalars: tuple[float, ...] = Scalars(),
+        result: torch.Tensor | None = None,
+    ) -> list[torch.Tensor]:
+        return self.native((inputs[0], self.weight, *inputs[2:]), scalars, result)
+
+
 class Packing(NamedTuple):
     """A launch in two parts, of which the first need run only once for a weight that does not change."""
 
     key: Hashable  # packings of one weight that have the same key give the same tensor
     pack: Launch  # from (weight,) to [packed weight]
-    launch: Launch  # takes the packed weight as its second operand
+    launch: NativeLaunch  # takes the packed weight as its second operand
 
-    def bind(self, weight: torch.Tensor, packed: dict[Hashable, torch.Tensor]) -> Launch:
-        """A launch that takes the usual inputs. `packed` holds this weight's packed forms."""
+    def bind(self, weight: torch.Tensor, packed: dict[Hashable, torch.Tensor]) -> PackedLaunch:
+        """`packed` holds this weight's packed forms."""
         if self.key not in packed:
             packed[self.key] = self.pack((weight,))[0]
-        launch, second = self.launch, packed[self.key]
-        return lambda inputs, *scalars: launch((inputs[0], second, *inputs[2:]), *scalars)
+        return PackedLaunch(self.launch, packed[self.key])
 
 
 class Solver(abc.ABC, Generic[Config]):

@@ -1,5 +1,5 @@
 // How a convolution is cut into items, each a block of channels over a box of cells, and shared among
-// workers. solvers/cpu/plan.py chooses the sizes.
+// workers. solvers/cpu/tiled.py chooses the sizes.
 #pragma once
 
 #include "cpu/matrix.h"

@@ -27,6 +27,9 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     cores: int
     lanes: int
+    narrow_core: (
+        bool  # AVX-512 without its bfloat16 part: an Intel core that issues 4 or 5 instructions at once
+    )
     columns: int  # per group: the channels that lie along the lanes
     channels: int  # per group: the other ones
     cells: Sizes  # along the batch, depth, height and width
@@ -110,6 +113,7 @@ def layer_of(problem: Problem) -> Layer:
         problem.dtype,
         problem.device.cores,
         LANES[problem.device.isa],
+        problem.device.isa == "avx512" and not problem.device.bf16_dot,
         columns // g.groups,
         channels // g.groups,
         (g.n, *cells),

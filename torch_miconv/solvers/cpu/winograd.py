@@ -65,9 +65,11 @@ def _gather_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     g, lanes, positions = layer.geometry, layer.lanes, (tile + 2) ** 2
     vectors, tiles = ceil_div(layer.columns, lanes), math.prod(_tiles(layer, tile))
     kept = tiles > 64 and positions * g.filter[0] * layer.channels * vectors * 4 * lanes <= _KEPT_BYTES
-    # A narrow panel lets its weights and its products, at every position, share the cache.
-    panel = panel_for(vectors, lanes) if vectors <= 3 else 2
-    chunk = even_part(layer.channels, (128 if kept else 64) // g.filter[0], lanes)
+    # A narrow panel lets its weights and its products, at every position, share the cache. But its loads take
+    # more issue slots than a narrow core has to spare.
+    wide = layer.narrow_core and vectors % 4 == 0 and (kept or tiles <= 64)
+    panel = panel_for(vectors, lanes) if vectors <= 3 else 4 if wide else 2
+    chunk = even_part(layer.channels, (128 if kept else 64) // (g.filter[0] << wide), lanes)
     for block in (vectors, even_part(vectors, ceil_div(vectors * g.groups, layer.cores), panel)):
         box = shared_evenly(layer, tiles, 32 if kept else 64, g.groups * ceil_div(vectors, block))
         yield Tiling(panel, block, chunk, box)
@@ -88,12 +90,21 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
 
     transform = positions * _TRANSFORM_CYCLES
     cycles = positions * chunks * product_cycles(boxes.mean_size, width, depth / chunks, panel, lanes)
-    cycles *= 1 if keep else 1.25  # the patches then come from the last-level cache for every panel
+    if not keep:
+        cycles *= 1.25  # the patches come from the last-level cache for every panel
+    elif layer.narrow_core and kept * 4 * lanes > 3 * CACHE_BYTES:
+        cycles *= 1.15  # the weights do, for every box
     cycles += ceil_div(layer.channels, lanes) * (
         slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform
     )
     cycles += boxes.mean_size * width * (transform + tile * tile * copy_cycles(layer.other_last))
-    cycles += width * depth * (9 * 8 + transform / 2) / (boxes_per_worker if keep else 1)
+    # The transformed weights pass through the second-level cache, which is slow on a narrow core.
+    cycles += (
+        width
+        * depth
+        * (9 * 8 + positions * (10 if layer.narrow_core else 2))
+        / (boxes_per_worker if keep else 1)
+    )
 
     scratch = _STAGED_VECTORS * (slab | 1) + (g.taps * chunk | 1) + (kept if keep else weights)
     scratch += positions * (
