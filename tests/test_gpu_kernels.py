@@ -17,6 +17,7 @@ from torch_miconv.solvers.registry import solvers_for
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 EVERYTHING = Epilogue(torch.float32, add="before", activation="relu", keep_sums=True, statistics=True)
+FOLDED = Epilogue(torch.float32, add="before", activation="clipped_relu")
 MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
 
 
@@ -47,9 +48,9 @@ def test_each_kernel_once_on_cuda(name, precision):
             if new := {(direction, feature) for feature in features} - seen:
                 seen |= new
                 check_integers(trials, solver, problem, [config])
-                if direction is not Direction.BACKWARD_WEIGHTS:
+                for epilogue in (EVERYTHING, FOLDED) * (direction is not Direction.BACKWARD_WEIGHTS):
                     with trials(solver, problem, config):
-                        check_epilogue(solver, dataclasses.replace(problem, epilogue=EVERYTHING), config)
+                        check_epilogue(solver, dataclasses.replace(problem, epilogue=epilogue), config)
     if not trials.count:
         pytest.skip(f"{name} does not run on this GPU")
     trials.verdict()

@@ -24,6 +24,7 @@ _LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 _SECONDS_PER_STORED_SUM = 1.05e-6 / (128 * 128)
 _STORING_BY_ELEMENTS = 1.5
 _STORING_IN_TURN = 0.9  # the share that the other team's products do not hide
+_RESIDUAL_WAIT_SECONDS = 1.5e-6
 _JOIN_SECONDS = 2.5e-6
 _PARTIAL_BYTES_PER_SECOND = 2.9e12
 
@@ -85,9 +86,10 @@ def _split_counts(left: int, cores: int, steps: float) -> set[int]:
 
 
 @functools.lru_cache(1)  # pointwise and igemm_sm90 often lower a problem to the same GEMM
-def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, float]:
+def estimates(gemm: Gemm, cores: int, statistics: bool, residual: bool) -> dict[GemmConfig, float]:
     """The seconds of each valid config."""
     least_memory, memory_down, memory_across = _memory_seconds(gemm)
+    least_memory += residual * _pass_seconds(gemm.result)
     joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
     found = {}
     for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
@@ -103,6 +105,8 @@ def estimates(gemm: Gemm, cores: int, statistics: bool) -> dict[GemmConfig, floa
         store = tile_m * tile_n * _SECONDS_PER_STORED_SUM * (_STORING_IN_TURN if teams == 2 else 1)
         if gemm.storing(taps) is Storing.COLUMN_ELEMENTS:
             store *= _STORING_BY_ELEMENTS
+        if residual:  # a warp has room for two patches of it, and waits for each further two
+            store += (ceil_div(tile_m * tile_n * teams, 256 * gemm.line) - 1) * _RESIDUAL_WAIT_SECONDS / teams
 
         multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, b_lines)
         waves, left = divmod(tiles, cores)

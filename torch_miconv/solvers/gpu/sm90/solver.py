@@ -69,7 +69,8 @@ class HopperSolver(GpuSolver[GemmConfig]):
             len(program.steps) * common.LAUNCH_SECONDS
             + 2 * program.workspace_bytes / common.MEMORY_BYTES_PER_SECOND
         )
-        found = cost.estimates(gemm, problem.device.cores, problem.epilogue.statistics)
+        epilogue = problem.epilogue
+        found = cost.estimates(gemm, problem.device.cores, epilogue.statistics, epilogue.add is not None)
         return {config: seconds + repacking for config, seconds in found.items()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
