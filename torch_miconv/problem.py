@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import torch
@@ -18,6 +18,14 @@ FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 ALIGNMENT_BYTES = 16
 
 T = TypeVar("T")
+
+
+def all_aligned(tensors: Iterable[torch.Tensor | None]) -> bool:
+    addresses = 0
+    for tensor in tensors:
+        if tensor is not None:
+            addresses |= tensor.data_ptr()
+    return addresses % ALIGNMENT_BYTES == 0
 
 
 class Direction(enum.StrEnum):

@@ -1,6 +1,5 @@
 """A list of kernel calls over shared buffers: described in Python once, then run by one native call."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -15,8 +14,8 @@ from torch_miconv.layout import Sizes, ceil_div, dense_strides, is_dense, three_
 from torch_miconv.problem import FLOAT_DTYPES
 
 # Buffer slots, as in csrc/common/kernel.h: the inputs, then the outputs, then the workspace.
-_FIRST_OUTPUT_SLOT = 16
-_WORKSPACE_SLOT = 31
+FIRST_OUTPUT_SLOT = 16
+WORKSPACE_SLOT = 31
 _SCRATCH_ALIGNMENT_BYTES = 256
 
 
@@ -56,7 +55,7 @@ def _view(slot: int, offset_bytes: int, dtype: torch.dtype, sizes: Sizes, stride
     return View(slot, offset_bytes, dtype, sizes, strides)
 
 
-def _scratch_bytes(elements: int, dtype: torch.dtype) -> int:
+def padded_bytes(elements: int, dtype: torch.dtype) -> int:
     return ceil_div(elements * dtype.itemsize, _SCRATCH_ALIGNMENT_BYTES) * _SCRATCH_ALIGNMENT_BYTES
 
 
@@ -92,12 +91,12 @@ class Program:
         self._outputs.append(
             (tuple(sizes), tuple(dense_strides(sizes) if strides is None else strides), dtype)
         )
-        return _view(_FIRST_OUTPUT_SLOT + len(self._outputs) - 1, 0, dtype, sizes, strides)
+        return _view(FIRST_OUTPUT_SLOT + len(self._outputs) - 1, 0, dtype, sizes, strides)
 
     def scratch(self, dtype: torch.dtype, sizes: Sizes, channels_last: bool = False) -> View:
         """Reserve a dense, uninitialised tensor in the workspace."""
-        view = _view(_WORKSPACE_SLOT, self.workspace_bytes, dtype, sizes, dense_strides(sizes, channels_last))
-        self.workspace_bytes += _scratch_bytes(view.numel, dtype)
+        view = _view(WORKSPACE_SLOT, self.workspace_bytes, dtype, sizes, dense_strides(sizes, channels_last))
+        self.workspace_bytes += padded_bytes(view.numel, dtype)
         return view
 
     def epilogue(self, epilogue: Epilogue, result: View) -> dict[str, Argument]:
@@ -110,7 +109,7 @@ class Program:
         if epilogue.add:
             arguments["residual"] = self.input(result.dtype, result.sizes, result.strides)
         if epilogue.keep_sums:
-            sizes, strides, dtype = self._outputs[result.slot - _FIRST_OUTPUT_SLOT]
+            sizes, strides, dtype = self._outputs[result.slot - FIRST_OUTPUT_SLOT]
             arguments["sums"] = self.output(dtype, sizes, strides)
         arguments["add_after"] = epilogue.add == "after"
         arguments["activation"] = ACTIVATIONS.index(epilogue.activation)
@@ -143,13 +142,11 @@ class NativeLaunch(NamedTuple):
         self,
         inputs: tuple[torch.Tensor, ...],
         scalars: tuple[float, ...] = Scalars(),
-        result: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        """A launch with one output may be given the `result` to fill."""
         label, _, program, layouts, workspace_bytes = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
-        outputs = [allocate(*layout) for layout in layouts] if result is None else [result]
+        outputs = [allocate(*layout) for layout in layouts]
         workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
         index = first.get_device()
         stream = torch_state.current_stream(index) if index >= 0 else 0
@@ -159,46 +156,3 @@ class NativeLaunch(NamedTuple):
         else:
             program.run(inputs, outputs, workspace, scalars, index, stream)
         return outputs
-
-
-class MergedLaunches:
-    """Native launches as one call. Whatever only they see lies in one allocation.
-
-    Tensors are numbered: those given, and then each launch's outputs. A launch comes with the numbers of its
-    inputs and with its scalars.
-    """
-
-    def __init__(
-        self,
-        given: int,
-        launches: Sequence[tuple[NativeLaunch, Sequence[int], tuple[float, ...]]],
-        results: Sequence[int],
-    ) -> None:
-        layouts = dict(enumerate((layout for each, _, _ in launches for layout in each.outputs), given))
-        self._layouts = [layout for number, layout in layouts.items() if number in results]
-        scratch = given + len(self._layouts)
-        indices, scratch_bytes = itertools.count(given), 0
-        places = [(number, 0) for number in range(given)]
-        for number, (sizes, _, dtype) in layouts.items():
-            places.append((next(indices), 0) if number in results else (scratch, scratch_bytes))
-            scratch_bytes += 0 if number in results else _scratch_bytes(math.prod(sizes), dtype)
-        self._native, outputs = extension.binding().Sequence(), iter(places[given:])
-        for launch, inputs, scalars in launches:
-            buffers = {slot: places[number] for slot, number in enumerate(inputs)}
-            buffers |= {_FIRST_OUTPUT_SLOT + index: next(outputs) for index in range(len(launch.outputs))}
-            if launch.workspace_bytes:
-                buffers[_WORKSPACE_SLOT] = (scratch, scratch_bytes)
-            flat = [value for slot, place in buffers.items() for value in (slot, *place)]
-            self._native.append(launch.program, flat, scalars)
-        if total_bytes := scratch_bytes + max(launch.workspace_bytes for launch, _, _ in launches):
-            self._layouts.append(((total_bytes,), (1,), torch.uint8))
-        self._first = launches[0][1][0]
-        self.results = [places[number][0] for number in results]  # in what a call returns
-
-    def __call__(self, tensors: list[Any]) -> list[Any]:
-        """Appends the new tensors to those given."""
-        first = tensors[self._first]
-        tensors += itertools.starmap(torch_state.allocator(first), self._layouts)
-        index = first.get_device()
-        self._native.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
-        return tensors

@@ -15,7 +15,7 @@ from torch_miconv.fused.compute import Forward, Packed, Wanted
 from torch_miconv.fused.passes import cast_launch
 from torch_miconv.fused.recorded import recorded_backward
 from torch_miconv.fused.replay import Recorder, Replays, Slots
-from torch_miconv.problem import ALIGNMENT_BYTES
+from torch_miconv.problem import all_aligned
 from torch_miconv.selection import dispatch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -82,7 +82,7 @@ def run_chain(
         autocast_state(),
         dispatch.ambient(),
     )
-    aligned = _aligned((x, weight, tensors.residual))
+    aligned = all_aligned((x, weight, tensors.residual))
     if packed is None and aligned and (replay := _forwards.find(key, given)):
         (y, statistics, *saved), backward = replay.run(given), replay.note
     else:
@@ -99,14 +99,6 @@ def run_chain(
         y, branch[0] = _record_forked((backward, y, saved), *tensors)
         return y, statistics
     return _record((backward, y, saved), *tensors), statistics
-
-
-def _aligned(tensors: Slots) -> bool:
-    addresses = 0
-    for tensor in tensors:
-        if tensor is not None:
-            addresses |= tensor.data_ptr()
-    return addresses % ALIGNMENT_BYTES == 0
 
 
 def _forward(
@@ -219,7 +211,7 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:
     if by_kernels:
         given = (*saved, plain, joins)
         key = (joins is None, dispatch.ambient())
-        aligned = _aligned((*saved[:2], *saved[_TENSORS - 1 : _TENSORS + 2], plain, joins))
+        aligned = all_aligned((*saved[:2], *saved[_TENSORS - 1 : _TENSORS + 2], plain, joins))
         if aligned and (replay := replays.find(key, given)):
             return replay.run(given)
     tensors, result = Tensors._make(saved[:_TENSORS]), Forward._make(saved[_TENSORS:])

@@ -122,7 +122,7 @@ def cast_launch(x: Tensor, dtype: torch.dtype) -> Launch:
     """From (x,) to [x as `dtype`], outside autograd. A GPU's is native, so that a replay can merge it."""
     if x.is_cuda and x.numel() and any(is_dense(x.shape, x.stride(), last) for last in (False, True)):
         return _gpu_cast_launch(x.shape, x.stride(), x.dtype, dtype, x.device)
-    return lambda inputs, scalars=(): [inputs[0].detach().to(dtype)]  # type: ignore[misc]
+    return lambda inputs, scalars=(): [inputs[0].detach().to(dtype)]
 
 
 @functools.lru_cache(CACHED_PASSES)

@@ -7,13 +7,14 @@ GPU would wait for it. A replay has one lookup, one native check and one native 
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from torch_miconv import torch_state
 from torch_miconv.epilogue import Scalars
-from torch_miconv.program import Launch, MergedLaunches, NativeLaunch
+from torch_miconv.merging import MergedLaunches, Step
+from torch_miconv.program import Launch, NativeLaunch
 
 _KEPT_KEYS = 4096
 _KEPT_PER_KEY = 4
@@ -41,32 +42,24 @@ class Launcher:
 DIRECTLY = Launcher()
 
 
-class _Step(NamedTuple):
-    launch: Any
-    inputs: list[int]  # places among the given tensors, a None, and the launches' outputs
-    scalars: tuple[float, ...]
-
-
 class Replay:
-    def __init__(self, given: Slots, steps: list[_Step], results: list[int], note: Any) -> None:
+    def __init__(self, given: Slots, steps: list[Step], results: list[int], note: Any) -> None:
         self.present = _pick([index for index, tensor in enumerate(given) if tensor is not None])
         self.alike = torch_state.layout_check(self.present(given))
         self.note = note  # whatever else the call worked out
         self._given, self._steps, self._results = len(given), steps, results
 
     @functools.cached_property
-    def _merged(self) -> tuple[MergedLaunches, Pick] | None:
+    def _merged(self) -> MergedLaunches | None:
         if not self._steps or not all(isinstance(step.launch, NativeLaunch) for step in self._steps):
             return None
-        merged = MergedLaunches(self._given + 1, self._steps, self._results)
-        return merged, _pick(merged.results)
+        return MergedLaunches(self._given + 1, self._steps, self._results)
 
     def run(self, given: Slots) -> tuple[Any, ...]:
         slots = [*given, None]
         if self._merged and not torch_state.profiling():  # the profiler shows each launch
-            merged, results = self._merged
-            return results(merged(slots))
-        for launch, inputs, scalars in self._steps:
+            return self._merged(slots)
+        for launch, inputs, scalars, _ in self._steps:
             slots += launch(tuple(map(slots.__getitem__, inputs)), scalars)
         return tuple(map(slots.__getitem__, self._results))
 
@@ -78,14 +71,14 @@ class Recorder(Launcher):
         self._given = given
         self._slots = [*given, None]  # which also keeps each id in use
         self._places = {id(tensor): index for index, tensor in enumerate(self._slots)}
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         present = sum(tensor is not None for tensor in given)
         self._spoiled = len(self._places) <= present  # one tensor is given twice
 
     def __call__(
         self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[Tensor]:
-        self._steps.append(_Step(launch, self._find(inputs), scalars))
+        self._steps.append(Step(launch, self._find(inputs), scalars))
         outputs = launch(inputs, scalars)
         self._places.update((id(tensor), index) for index, tensor in enumerate(outputs, len(self._slots)))
         self._slots += outputs

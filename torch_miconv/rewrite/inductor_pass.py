@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch_miconv import ops, torch_state
 from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.replay import Recorder, Replays
-from torch_miconv.problem import ALIGNMENT_BYTES
+from torch_miconv.problem import all_aligned
 from torch_miconv.selection import dispatch
 
 _MOST_TENSORS = 11  # that one of our operators takes
@@ -96,10 +96,7 @@ def _listed(result: Tensor | list[Tensor]) -> list[Tensor]:
 
 
 def _real(call: str, *tensors: Tensor) -> list[Tensor]:
-    key, addresses = (call, dispatch.ambient()), 0
-    for tensor in tensors:
-        addresses |= tensor.data_ptr()
-    aligned = addresses % ALIGNMENT_BYTES == 0
+    key, aligned = (call, dispatch.ambient()), all_aligned(tensors)
     if aligned and (replay := _replays.find(key, tensors)):
         return list(replay.run(tensors))
     target, arguments = _restore(call, tensors)

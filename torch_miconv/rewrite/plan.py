@@ -11,7 +11,7 @@ from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
 from torch_miconv.rewrite.lowering import fork, lower, lower_pooling
 from torch_miconv.rewrite.matcher import find_chains
-from torch_miconv.rewrite.shortcut import add_shortcuts
+from torch_miconv.rewrite.stretch import add_stretches
 from torch_miconv.rewrite.tracer import Trace
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
@@ -30,7 +30,7 @@ def make_plan(name: str, trace: Trace, inference: bool = False, freeze: bool = F
                 fold(match, trace.state, guards)
             lower(match)
         if inference:
-            add_shortcuts(graph, guards.namespace)
+            add_stretches(graph, guards.namespace)
         else:
             for match in matches:
                 fork(match.nodes[-1])

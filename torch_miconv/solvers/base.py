@@ -31,9 +31,8 @@ class PackedLaunch(NamedTuple):
         self,
         inputs: tuple[torch.Tensor, ...],
         scalars: tuple[float, ...] = Scalars(),
-        result: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
-        return self.native((inputs[0], self.weight, *inputs[2:]), scalars, result)
+        return self.native((inputs[0], self.weight, *inputs[2:]), scalars)
 
 
 class Packing(NamedTuple):
