@@ -28,7 +28,7 @@ from torch_miconv.solvers.cpu.tiled import (
 )
 
 _DEPTH = 512  # steps per product: enough to hide a tile's start and end, few enough to cache a panel
-_GRADIENT_DEPTH = 128
+_GRADIENT_DEPTHS = (128, 100)  # the second lets a panel stay in the 32 KiB nearest cache of a narrow core
 _TILE_CYCLES = 40
 
 
@@ -150,11 +150,19 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     small = 48 * max(
         1 if g.taps == 1 and layer.first_last else 2, 512 // (vectors * (g.taps * layer.channels + 16))
     )
-    for most, target, chunk in (
-        # A small box takes whole pixels, which lie in one run of memory.
-        (cached, small, even_part(layer.channels, 3 * steps, lanes)),
-        (CACHE_BYTES * 4 // 5 // (400 * vector_bytes), 400, even_part(layer.channels, steps, lanes)),
-    ):
+    sums = CACHE_BYTES * 4 // 5 // (400 * vector_bytes)
+    # A small box takes whole pixels, which lie in one run of memory.
+    shapes = [(cached, small, 3 * steps), (sums, 400, steps)]
+    if phases > 1 and cached < 2 * panel:  # large weights should be packed for few boxes
+        shapes.append((2 * sums // phases, 400 * phases, steps // phases + lanes // 2))
+    if layer.narrow_core and g.taps == 1 and not layer.first_last:
+        # Each channel lies on a page of its own, and such a core translates only 64 pages quickly.
+        shapes = [
+            (sums // phases, 200 * phases, 64),
+            (sums * math.prod(layer.strides) // phases, 200 * phases, 64),
+        ]
+    for most, target, depth in shapes:
+        chunk = even_part(layer.channels, depth, lanes)
         for block in (even_block(vectors, most, panel), even_block(vectors, min(most, per_core), panel)):
             blocks = g.groups * ceil_div(vectors, block)
             yield Tiling(
@@ -232,7 +240,7 @@ def _gradient_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
         blocks,
         CACHE_BYTES * 3 // 4 // (4 * lanes),
         cells,
-        _GRADIENT_DEPTH * (1 if layer.first_last else 2),
+        _GRADIENT_DEPTHS[layer.narrow_core] * (1 if layer.first_last else 2),
     )
 
 

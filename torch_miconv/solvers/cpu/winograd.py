@@ -49,6 +49,12 @@ class Winograd(TiledSolver):
         )
 
 
+def _copy_cycles(layer: Layer, channels_last: bool) -> float:
+    """A narrow core waits for each line of a group that takes just one from every pixel."""
+    scattered = layer.narrow_core and layer.geometry.groups > 1 and layer.channels <= layer.lanes
+    return copy_cycles(channels_last) + 16 * (scattered and channels_last)
+
+
 def _tiles(layer: Layer, tile: int) -> Sizes:
     n, d, h, w = layer.cells
     return n, d, ceil_div(h, tile), ceil_div(w, tile)
@@ -95,9 +101,9 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
     elif layer.narrow_core and kept * 4 * lanes > 3 * CACHE_BYTES:
         cycles *= 1.15  # the weights do, for every box
     cycles += ceil_div(layer.channels, lanes) * (
-        slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform
+        slab * _copy_cycles(layer, layer.first_last) + boxes.mean_size * depth_taps * transform
     )
-    cycles += boxes.mean_size * width * (transform + tile * tile * copy_cycles(layer.other_last))
+    cycles += boxes.mean_size * width * (transform + tile * tile * _copy_cycles(layer, layer.other_last))
     # The transformed weights pass through the second-level cache, which is slow on a narrow core.
     cycles += (
         width
@@ -137,8 +143,10 @@ def _gradient_plan(layer: Layer, tiling: Tiling) -> Plan:
         * x_vectors
         * product_cycles(channels / x_vectors, width, boxes.mean_size, panel, lanes)
     )
-    cycles += x_vectors * (slab * copy_cycles(layer.first_last) + boxes.mean_size * depth_taps * transform)
-    cycles += width * boxes.mean_size * (tile * tile * copy_cycles(layer.other_last) + transform)
+    cycles += x_vectors * (
+        slab * _copy_cycles(layer, layer.first_last) + boxes.mean_size * depth_taps * transform
+    )
+    cycles += width * boxes.mean_size * (tile * tile * _copy_cycles(layer, layer.other_last) + transform)
     cycles += width * channels * depth_taps * transform
 
     plane = boxes.size | 1
