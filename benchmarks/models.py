@@ -37,6 +37,7 @@ OURS = ("converted", "fused", "frozen", "tuned", "fused-compiled", "backend")
 INFERENCE_ONLY = ("onnxruntime", "frozen")
 DTYPES = ("float32", "tf32", "bfloat16", "float16")
 ROUNDS, ROUND_SECONDS = 7, 0.1
+LEARNING_CALLS = 4  # after which our routes repeat their launches, as they do while timed
 CHECKED_SAMPLES = 4  # in inference, where samples are independent
 
 Step = Callable[[], Tensor]
@@ -155,6 +156,8 @@ def prepare(arguments: argparse.Namespace) -> list[Route]:
         run = rewritten(name, model, x, train)
         step = with_options(make_step(run, x, train, dtype if dtype.itemsize == 2 else None), name)
         with compiler_settings(name, train):
+            for _ in range(LEARNING_CALLS * (name in OURS)):
+                step()
             found = results(step, model, train)
         routes.append(Route(name, step, list(map(relative_error, found, expected))))
     return routes

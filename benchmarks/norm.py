@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torch_miconv import passes
 from torch_miconv.epilogue import Scalars
-from torch_miconv.fused import compute, passes
+from torch_miconv.fused import compute
 from torch_miconv.fused.chain import Chain, Tensors
 from torch_miconv.fused.pool import max_pool2d
 

@@ -13,8 +13,8 @@ import torch_miconv as mc
 from torch_miconv.fused import function
 from torch_miconv.fused.chain import Chain, ConvSettings, Tensors, nonlinearity_of
 from torch_miconv.fused.function import run_forking_chain
-from torch_miconv.fused.replay import Recorder
 from torch_miconv.fusion import Activation
+from torch_miconv.replay import Recorder
 
 NORMS = ("none", "inference", "training")
 

@@ -6,8 +6,8 @@ from chains import ACTIVATIONS, Unfused, assert_same_step, batch_norm, randn, st
 from reference import DTYPES, assert_close, in_float64
 from torch import nn
 
+from torch_miconv import passes
 from torch_miconv.device import supported_cpu_isas
-from torch_miconv.fused import passes
 from torch_miconv.fused.block import run_block
 from torch_miconv.fused.chain import Nonlinearity
 from torch_miconv.selection import dispatch

@@ -10,7 +10,7 @@ from torch_miconv import extension, notices, toolchain
 from torch_miconv.architectures import ARCHITECTURES, architecture_of, gpu_named
 from torch_miconv.edge_shapes import conv, depthwise
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.selection.candidates import offers
+from torch_miconv.selection.candidates import cheapest, offers
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.gpu import igemm_triton
@@ -36,6 +36,7 @@ def test_no_benchmark_layer_falls_to_naive(layers, architecture):
             dtype, last = (torch.float16, torch.float32, torch.bfloat16)[turn % 3], turn % 2 == 0
             problem = Problem.dense(direction, geometry, dtype, card, last)
             choice = offers(problem, Options())[0]
+            assert cheapest(problem, Options()) == choice
             chosen.add(choice.solver.name)
             units.update(choice.units(problem) if turn % 8 == 0 else ())
     assert "naive" not in chosen

@@ -65,7 +65,19 @@ def test_a_database_of_format_1_still_answers(empty_database):
     assert database.lookup(problem, Options()).solver.name == "igemm_tiled"
 
 
-def test_imports_form_no_cycle():
+# From the bottom up, as in docs/architecture.md. A module that is not named belongs to the first layer.
+LAYERS = [
+    "", "extension toolchain", "program merging replay", "passes channel_walk", "solvers", "selection",
+    "ops checks autograd", "modules functional", "fusion fused", "rewrite", "cli __main__ torch_miconv",
+]  # fmt: skip
+
+
+def layer_of(module):
+    top = module.split(".")[:2][-1]
+    return next((index for index, names in enumerate(LAYERS) if top in names.split()), 0)
+
+
+def test_imports_point_down_and_form_no_cycle():
     def name_of(path):
         return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
@@ -79,5 +91,7 @@ def test_imports_form_no_cycle():
         }
         for module, path in files.items()
     }
-    order = list(graphlib.TopologicalSorter(imports).static_order())
-    assert order.index("torch_miconv.solvers.base") < order.index("torch_miconv.cli")
+    graphlib.TopologicalSorter(imports).prepare()  # raises on a cycle
+    pairs = [(module, other) for module in files for other in imports[module] if other in files]
+    assert len(pairs) > len(files)
+    assert not [pair for pair in pairs if layer_of(pair[0]) < layer_of(pair[1])]

@@ -37,8 +37,8 @@ from torch_miconv.edge_shapes import conv, depthwise
 from torch_miconv.epilogue import ACTIVATIONS, Epilogue
 from torch_miconv.fused.block import run_block
 from torch_miconv.fused.chain import Nonlinearity
-from torch_miconv.fused.passes import channel_sum
 from torch_miconv.fused.pool import max_pool2d
+from torch_miconv.passes import channel_sum
 from torch_miconv.problem import Direction
 from torch_miconv.solvers.registry import solvers_for
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torch_miconv import torch_state
 from torch_miconv.epilogue import Epilogue
-from torch_miconv.fused.passes import channel_sum
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import suggests_channels_last
+from torch_miconv.passes import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options

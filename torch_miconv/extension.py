@@ -63,8 +63,12 @@ BINDING = Unit("miconv_binding", "binding.cpp", (*toolchain.HOST_FLAGS, "-O1"), 
 
 def cache_dir() -> Path:
     chosen = os.environ.get("MICONV_CACHE_DIR")
-    usual = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/torch_miconv"
-    return Path(chosen or usual).expanduser().absolute()
+    return _folder(chosen or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/torch_miconv")
+
+
+@functools.cache  # each new shape asks
+def _folder(name: str) -> Path:
+    return Path(name).expanduser().absolute()
 
 
 def kernel_folder() -> Path:

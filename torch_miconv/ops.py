@@ -18,10 +18,10 @@ from torch_miconv import torch_state
 from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.checks import CACHED_CALLS, PerAxis, autocast, batched, describe_call, has_kernels
 from torch_miconv.epilogue import Epilogue
-from torch_miconv.fused.replay import DIRECTLY, Launcher
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import Direction
+from torch_miconv.replay import DIRECTLY, Launcher
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import current_options
 

@@ -133,8 +133,7 @@ class Problem:
         )
         if way is Direction.BACKWARD_WEIGHTS:
             channels_last = suggests_channels_last(weight.shape, weight.stride())
-        given = way.by_role(x.data_ptr(), weight.data_ptr(), 0)
-        aligned = (given[0] | given[1]) % ALIGNMENT_BYTES == 0
+        aligned = all_aligned(way.by_role(x, weight, None)[:2])
         tf32 = x.is_cuda and x.dtype == torch.float32 and torch_state.tf32_allowed()
         return Problem(
             way, geometry, x.dtype, Device.of(x.device), first, second, channels_last, aligned, tf32

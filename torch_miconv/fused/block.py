@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from torch_miconv import modules
-from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.chain import Chain, ConvSettings, Nonlinearity, Running, Tensors
 from torch_miconv.fused.function import run_chain
 
@@ -52,7 +51,7 @@ def run_block(
     if conv is None and norm is None and residual is None and (activation or _IDENTITY) == _IDENTITY:
         return x
     settings = weight = bias = scale = shift = mean = variance = running = None
-    kind: Any = None
+    kind = None
     if conv is not None:
         weight, bias = conv.weight, conv.bias
         x, settings = _padded(x, conv)
@@ -67,9 +66,8 @@ def run_block(
             )
         if kind == "training":
             mean = variance = None
-    add: Any = None if residual is None else "after" if add_after else "before"
-    mode, *parameters = activation or _IDENTITY
-    chain = Chain(kind, add, mode, Scalars(1.0, 1.0, 0.0 if norm is None else norm.eps, *parameters))
+    add = None if residual is None else "after" if add_after else "before"
+    chain = Chain.of(kind, add, activation, 0.0 if norm is None else norm.eps)
     tensors = Tensors(x, weight, bias, scale, shift, mean, variance, residual)
     return run_chain(settings, chain, tensors, running)[0]
 

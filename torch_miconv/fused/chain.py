@@ -34,6 +34,12 @@ class Chain(NamedTuple):
     activation: str = "identity"
     scalars: Scalars = Scalars()
 
+    @staticmethod
+    def of(norm: Any, add: Any, nonlinearity: Nonlinearity | None, eps: float = 0.0) -> "Chain":
+        """With no scale on the convolution or the residual."""
+        mode, alpha, beta, gamma = nonlinearity or Nonlinearity()
+        return Chain(norm, add, mode, Scalars(1.0, 1.0, eps, alpha, beta, gamma))
+
 
 class Tensors(NamedTuple):
     """What a chain reads, or the gradients of the same. `mean` and `variance` belong to an inference norm."""

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_miconv import passes
 from torch_miconv.autograd import Call, operand_gradients
+from torch_miconv.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
-from torch_miconv.fused import passes
 from torch_miconv.fused.chain import Chain, Running, Tensors
-from torch_miconv.fused.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
-from torch_miconv.fused.replay import DIRECTLY, Launcher
-from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
 from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
 from torch_miconv.problem import FLOAT_DTYPES, Direction
+from torch_miconv.replay import DIRECTLY, Launcher
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.torch_state import is_lazy
 

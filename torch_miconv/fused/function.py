@@ -12,10 +12,10 @@ from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Packed, Wanted
-from torch_miconv.fused.passes import cast_launch
 from torch_miconv.fused.recorded import recorded_backward
-from torch_miconv.fused.replay import Recorder, Replays, Slots
+from torch_miconv.passes import cast_launch
 from torch_miconv.problem import all_aligned
+from torch_miconv.replay import Recorder, Replays, Slots
 from torch_miconv.selection import dispatch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))

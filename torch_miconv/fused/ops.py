@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import ops, torch_state
+from torch_miconv import ops, passes, torch_state
 from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.checks import has_kernels
 from torch_miconv.epilogue import ACTIVATIONS, Scalars, accumulator_dtype
-from torch_miconv.fused import composite, compute, passes
+from torch_miconv.fused import composite, compute
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
-from torch_miconv.fused.replay import DIRECTLY, Launcher
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 from torch_miconv.problem import Direction
+from torch_miconv.replay import DIRECTLY, Launcher
 
 _VECTORS = "Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance"
 _TENSORS = f"Tensor input, Tensor? weight, {_VECTORS}, Tensor? residual"

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_miconv import passes
 from torch_miconv.autograd import readable
+from torch_miconv.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.checks import runs_eagerly
 from torch_miconv.device import Device
-from torch_miconv.fused import passes
-from torch_miconv.fused.passes import CACHED_PASSES, Frame, dense
-from torch_miconv.fused.tiling import GPU_ACCESS_BYTES
 from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.passes import CACHED_PASSES, Frame, dense
 from torch_miconv.program import NativeLaunch, Program
 
 _STRIDE = 2

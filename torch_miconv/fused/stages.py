@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_miconv import passes
 from torch_miconv.checks import check_call
 from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, Scalars, accumulator_dtype
-from torch_miconv.fused import compute, passes
+from torch_miconv.fused import compute
 from torch_miconv.fused.chain import Chain, Running, Tensors
 from torch_miconv.fused.function import run_chain
-from torch_miconv.fused.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
 from torch_miconv.fused.steps import BACKWARD_KINDS, Step
 from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
 from torch_miconv.program import Launch
 from torch_miconv.selection.dispatch import launch_for
 

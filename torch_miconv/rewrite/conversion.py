@@ -8,7 +8,6 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from torch_miconv import modules
-from torch_miconv.epilogue import Scalars
 from torch_miconv.fused.chain import Chain
 from torch_miconv.fused.composite import add_and_activate
 from torch_miconv.fusion import FusedConv
@@ -103,8 +102,7 @@ def stock_block_class(cls: type) -> type:
         if isinstance(self.activation, nn.Module):
             y = self.activation(y)
         elif nonlinearity := self._nonlinearity():
-            mode, *parameters = nonlinearity
-            y = add_and_activate(Chain(None, None, mode, Scalars(1.0, 1.0, 0.0, *parameters)), y, None)
+            y = add_and_activate(Chain.of(None, None, nonlinearity), y, None)
         return y + residual if residual is not None and self.add_after_activation else y
 
     return derived_class(cls, (cls,), stock_block_class, forward=forward)

@@ -11,8 +11,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 
 from torch_miconv import ops, torch_state
 from torch_miconv.epilogue import Scalars
-from torch_miconv.fused.replay import Recorder, Replays
 from torch_miconv.problem import all_aligned
+from torch_miconv.replay import Recorder, Replays
 from torch_miconv.selection import dispatch
 
 _MOST_TENSORS = 11  # that one of our operators takes

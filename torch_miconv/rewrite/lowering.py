@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_miconv.checks import autocast_dtype
-from torch_miconv.epilogue import Scalars
-from torch_miconv.fused.chain import Chain, ConvSettings, Nonlinearity, Running, Tensors
+from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Packed
 from torch_miconv.fused.function import run_chain, run_forking_chain
 from torch_miconv.fused.pool import max_pool2d
@@ -68,7 +67,7 @@ def lower(match: Match) -> None:
     tensors = Tensors(head.input, residual=match.residual)
     if conv:
         tensors = tensors._replace(weight=conv.weight, bias=conv.bias)
-    kind: Any = None
+    kind = None
     running = None
     if norm:
         kind = "training" if norm.training else "inference"
@@ -77,11 +76,11 @@ def lower(match: Match) -> None:
             tensors = tensors._replace(mean=norm.running_mean, variance=norm.running_var)
         elif norm.running_mean is not None:
             running = Running(norm.running_mean, norm.running_var, norm.batches, norm.momentum)
-    mode, *parameters = match.activation.nonlinearity if match.activation else Nonlinearity()
-    place: Any = add and ("after" if match.add_after else "before")
+    activation = match.activation.nonlinearity if match.activation else None
+    place = add and ("after" if match.add_after else "before")
     block = Block(
         conv.settings if conv else None,
-        Chain(kind, place, mode, Scalars(1.0, 1.0, norm.eps if norm else 0.0, *parameters)),
+        Chain.of(kind, place, activation, norm.eps if norm else 0.0),
         match.ranks,
         match.residual_first,
         add is not None and add.in_place,

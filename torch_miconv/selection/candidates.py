@@ -1,5 +1,6 @@
 """What each solver makes of a problem, without timing anything."""
 
+import math
 from typing import Any, NamedTuple
 
 from torch_miconv import text, torch_state
@@ -66,11 +67,26 @@ def offer(solver: Solver[Any], problem: Problem, options: Options) -> Choice | s
 
 
 def offers(problem: Problem, options: Options) -> list[Choice]:
-    """The default choice of each allowed solver that applies. The heuristic takes the first."""
+    """The default choice of each allowed solver that applies. The first is the cheapest."""
     solvers = solvers_for(problem.device)
     answers = {name: offer(solvers[name], problem, options) for name in allowed_solvers(options)}
     choices = [answer for answer in answers.values() if isinstance(answer, Choice)]
     if not choices:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in answers.items())
         raise NotApplicableError(f"no solver takes {problem}{reasons}")
-    return sorted(choices, key=lambda choice: (choice.solver.name == "naive", choice.cost(problem)))
+    return sorted(choices, key=lambda choice: _rank(choice, problem))
+
+
+def _rank(choice: Choice, problem: Problem) -> tuple[bool, float]:
+    return choice.solver.name == "naive", choice.cost(problem)
+
+
+def cheapest(problem: Problem, options: Options) -> Choice:
+    """The first of the `offers`, without asking a solver that cannot win."""
+    solvers, best, rank = solvers_for(problem.device), None, (True, math.inf)
+    for name in allowed_solvers(options):
+        if (False, solvers[name].least_cost(problem)) < rank:
+            answer = offer(solvers[name], problem, options)
+            if isinstance(answer, Choice) and _rank(answer, problem) < rank:
+                best, rank = answer, _rank(answer, problem)
+    return best or offers(problem, options)[0]  # which raises, with every reason

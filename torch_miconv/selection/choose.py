@@ -6,7 +6,7 @@ from torch_miconv import extension, toolchain, torch_state
 from torch_miconv.notices import warn_once
 from torch_miconv.problem import Problem
 from torch_miconv.selection import database
-from torch_miconv.selection.candidates import Choice, offers
+from torch_miconv.selection.candidates import Choice, cheapest, offers
 from torch_miconv.selection.options import Options, allowed_solvers, find_mode
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.selection.timing import capturing
@@ -45,7 +45,7 @@ def choose(problem: Problem, options: Options, device: torch.device) -> Choice:
     options = _within_reach(problem, options)
     if stored := stored_choice(problem, options):
         return stored
-    estimated = offers(problem, options)[0]
+    estimated = cheapest(problem, options)
     if mode == "heuristic" or torch_state.deterministic() or capturing(device) or not problem.geometry.flops:
         return estimated
     if not (trials := search(problem, options, device, EFFORTS[mode])):

@@ -43,9 +43,7 @@ def _unless_out_of_memory() -> Iterator[None]:
         yield
     except (MemoryError, RuntimeError) as error:
         # The CPU allocator raises a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)):
             raise
 
 

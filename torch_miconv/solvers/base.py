@@ -77,6 +77,10 @@ class Solver(abc.ABC, Generic[Config]):
     def cost(self, problem: Problem, config: Config) -> float:
         """The estimated seconds of one launch. Nothing is timed."""
 
+    def least_cost(self, problem: Problem) -> float:
+        """A bound under every `cost`, far quicker to work out, which may spare a new shape the estimates."""
+        return 0.0
+
     def default_config(self, problem: Problem) -> Config:
         return min(self.configs(problem), key=functools.partial(self.cost, problem))
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from torch_miconv import passes
 from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
-from torch_miconv.fused import passes
 from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.cpu.depthwise import Depthwise as CpuDepthwise
 from torch_miconv.solvers.cpu.depthwise import Grouped as CpuGrouped
@@ -37,7 +37,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     IgemmTiled(),
     PortablePointwise(),
     IgemmTriton(),
-)  # fmt: skip
+)
 
 
 def solver_names() -> tuple[str, ...]:

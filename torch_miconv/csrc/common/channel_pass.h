@@ -1,4 +1,4 @@
-// What passes over a tensor with per-channel constants or sums have in common. fused/tiling.py plans them.
+// What passes over a tensor with per-channel constants or sums have in common. channel_walk.py plans them.
 //
 // A pass is written once, over an `Access`, and run by cpu/channel_walk.h or gpu/channel_walk.h:
 //   constants(channel)                     the kConstants values that it needs for a channel

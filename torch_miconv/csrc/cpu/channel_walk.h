@@ -1,4 +1,4 @@
-// Runs the passes and finishers of common/channel_pass.h on the CPU. fused/tiling.py describes the two walks.
+// Runs the passes and finishers of common/channel_pass.h on the CPU. channel_walk.py describes the two walks.
 #pragma once
 
 #include "common/channel_pass.h"
@@ -51,7 +51,7 @@ class CpuWalk {
  private:
   // Less work than a grain is not worth waking a thread for.
   static constexpr int64_t kGrainElements = 32768, kGrainPartials = 8192, kPartialsPerWrite = 12;
-  static constexpr int kPieceVectors = 64;  // as _CPU_PIECE_VECTORS in fused/tiling.py
+  static constexpr int kPieceVectors = 64;  // as _CPU_PIECE_VECTORS in channel_walk.py
   static constexpr int64_t kStripRows = 4, kAheadElements = 1024;
 
   // The tensor is [rows, width], and `inner` neighbours share a channel. Rows are cut into chunks, and either

@@ -6,7 +6,7 @@
 
 namespace miconv {
 
-constexpr int kAccessBytes = 16;  // as GPU_ACCESS_BYTES in fused/tiling.py
+constexpr int kAccessBytes = 16;  // as GPU_ACCESS_BYTES in channel_walk.py
 
 template <class S, int count>
 struct Lanes {

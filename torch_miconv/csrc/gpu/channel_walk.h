@@ -1,4 +1,4 @@
-// Runs the passes and finishers of common/channel_pass.h on a GPU. fused/tiling.py plans the walk.
+// Runs the passes and finishers of common/channel_pass.h on a GPU. channel_walk.py plans the walk.
 //
 // A thread keeps to one column of vectors, so its constants and tallies stay in registers. A block is a tile
 // of columns by rows. Blocks take rows in turn, so that together they sweep through memory in order.
@@ -10,7 +10,7 @@
 
 namespace miconv {
 
-constexpr int kWalkThreads = 256;  // as in fused/tiling.py
+constexpr int kWalkThreads = 256;  // as in channel_walk.py
 
 // Shared memory with `lanes` consecutive items for each thread, spread so that no two meet in a bank.
 template <class Item, int lanes>

@@ -53,6 +53,7 @@ def partial_sums(program: Program, count: int, result: View) -> View:
     return program.scratch(accumulator_dtype(result.dtype), (count, result.numel))
 
 
+@functools.lru_cache(1)  # each solver asks in turn
 def index_refusal(problem: Problem) -> str | None:
     g = problem.geometry
     axes = zip(g.input, g.filter, g.dilation, g.stride, g.pad_low, strict=True)

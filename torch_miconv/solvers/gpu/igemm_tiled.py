@@ -85,6 +85,10 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         )
         return "needs fewer than 2^30 tiles" if tiles >= 2**30 else None
 
+    def least_cost(self, problem: Problem) -> float:
+        fmas = math.prod(_Sizes.of(problem)) * problem.geometry.groups
+        return common.LAUNCH_SECONDS + fmas / (common.FMAS_PER_CORE_SECOND * problem.device.cores)
+
     def estimate(self, problem: Problem) -> dict[TiledConfig, float]:
         gemm_m, gemm_n, gemm_k, phases = _Sizes.of(problem)
         steps, cores, wide = ceil_div(gemm_k, _DEPTH), problem.device.cores, problem.dtype == torch.float64

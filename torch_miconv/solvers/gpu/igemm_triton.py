@@ -125,6 +125,10 @@ def _estimates(problem: Problem) -> dict[TritonConfig, float]:
     return found
 
 
+def _handicap(problem: Problem) -> int:
+    return 1 if problem.device.architecture != "sm_90" and _on_matrix_units(problem) else _HANDICAP
+
+
 def _batch_and_axes(problem: Problem) -> tuple[int, int]:
     """A plain 1×1 convolution needs no axes: each pixel counts as an image, unless planes must be stored."""
     g = problem.geometry
@@ -215,8 +219,10 @@ class IgemmTriton(Solver[TritonConfig]):
         return list(_estimates(problem))
 
     def cost(self, problem: Problem, config: TritonConfig) -> float:
-        needed = problem.device.architecture != "sm_90" and _on_matrix_units(problem)
-        return _estimates(problem)[config] * (1 if needed else _HANDICAP)
+        return _estimates(problem)[config] * _handicap(problem)
+
+    def least_cost(self, problem: Problem) -> float:
+        return (common.LAUNCH_SECONDS + common.memory_seconds(problem)) * _handicap(problem)
 
     def workspace_bytes(self, problem: Problem, config: TritonConfig) -> int:
         copied = sum(

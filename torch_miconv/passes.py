@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_miconv.channel_walk import GPU_ACCESS_BYTES, plan_walk
 from torch_miconv.device import Device
 from torch_miconv.epilogue import Epilogue, accumulator_dtype
 from torch_miconv.extension import Unit
-from torch_miconv.fused.tiling import GPU_ACCESS_BYTES, plan_walk
 from torch_miconv.layout import Sizes, dense_strides, is_dense, suggests_channels_last
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.program import Argument, Launch, NativeLaunch, Program, View
