@@ -35,6 +35,12 @@ _GPU_CLASSES = {
     "large_depthwise": 15,
 }
 _CPU_CLASSES = {"pointwise": 1.1, "dense": 1.4, "grouped": 2, "depthwise": 2.5, "stem": 1.4}
+_CPU_MODELS = [
+    _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.15),
+    _model("ResNet-50 inference, batch 8", "resnet50", 1.3),
+    _model("MobileNetV2 inference, batch 8", "mobilenet_v2", 1.3),
+    _model("ResNet-50 training, batch 8", "resnet50 --train", 1.4),
+]
 _AVX2 = {"MICONV_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
 SECTIONS = {
@@ -60,12 +66,7 @@ SECTIONS = {
     ],
     "gpu-norm": [Run("Batch norm", "norm.py")],
     "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
-    "cpu-models": [
-        _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.15),
-        _model("ResNet-50 inference, batch 8", "resnet50", 1.3),
-        _model("MobileNetV2 inference, batch 8", "mobilenet_v2", 1.3),
-        _model("ResNet-50 training, batch 8", "resnet50 --train", 1.4),
-    ],
+    "cpu-models": _CPU_MODELS,
     "cpu-other-models": [
         *_against_eager("EfficientNet-B0, batch 8,", "efficientnet_b0"),
         *_against_eager("ConvNeXt-T, batch 4,", "convnext_tiny --batch 4"),
@@ -80,4 +81,7 @@ SECTIONS = {
     ],
     "cpu-scaling": [Run("Scaling", "cpu_scaling.py")],
     "cpu-host": [Run("Host", "host.py --only build warm new import workspace")],
+    # For a processor without AVX-512. They run only when they are named.
+    "avx2-models": [run._replace(targets={"all": None}) for run in _CPU_MODELS],
+    "avx2-layers": [Run("{}", "layers.py --tuned", dict.fromkeys(_CPU_CLASSES, 1))],
 }
