@@ -82,10 +82,11 @@ def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: boo
         lambda pair: stock(*pair),
         lambda pair: compute(call, *pair),
     ]
-    if tuned:
-        best = search(problem, options, device)[0].choice
+    best = search(problem, options, device)[0].choice if tuned else choice
+    if best != choice:
         launch = best.solver.prepare(problem, best.config)
-        sides.append(lambda pair: launch(pair)[0])
+        # It follows stock, as ours does. Straight after ours it would find warmer caches.
+        sides += [sides[0], lambda pair: launch(pair)[0]]
     expected, *results = (side(operands) for side in sides)
     bound = error_bound(problem.dtype, problem.tf32)
     for result in results:
@@ -95,8 +96,9 @@ def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: boo
                 return Timing(choice=str(choice), untimed=f"WRONG: error {error:.2g} against float64")
     moved_bytes = sum(tensor.nbytes for tensor in (*operands, expected))
     floor = max(problem.geometry.flops / limits.flops_per_second, moved_bytes / limits.bytes_per_second)
-    timing = Timing(floor, *median_seconds(sides, operands), choice=str(choice))
-    return timing._replace(tuned_choice=str(best)) if tuned else timing
+    seconds = median_seconds(sides, operands)
+    timing = Timing(floor, seconds[0], seconds[1], choice=str(choice))
+    return timing._replace(tuned=seconds[-1], tuned_choice=str(best)) if tuned else timing
 
 
 def line(geometry: Geometry, direction: Direction, t: Timing) -> str:
