@@ -178,3 +178,14 @@ def test_large_layers_get_a_tiled_solver_and_little_workspace(geometry, cores):
         choice = offers(problem, Options())[0]
         assert choice.solver.name != "naive"
         assert choice.workspace_bytes(problem) <= 64 << 20
+
+
+def test_strided_groups_get_small_boxes_on_a_narrow_core():
+    geometry = conv(4, 512, 512, (64, 64), 3, stride=2, padding=1, groups=16)
+
+    def box(bf16_dot):
+        device = Device("cpu", "", "x86_64", 2, "avx512", bf16_dot)
+        problem = Problem.dense(Direction.FORWARD, geometry, torch.float32, device, True, False)
+        return offers(problem, Options())[0].config.box
+
+    assert box(bf16_dot=False) < 128 < box(bf16_dot=True)

@@ -192,10 +192,12 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
     depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
     cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, lanes)
     cycles += chunks * slab * terms * copy_cycles(layer.first_last)
-    # Each panel reads the source again, and only a small box of it stays near.
-    cycles += (
-        boxes.mean_size * layer.channels / lanes * (2 + width / panel if boxes.size * chunk > 1 << 15 else 1)
-    )
+    # Each panel reads the source again, and only a small box of it stays near. Where a group takes just a few
+    # lines of each pixel, a narrow core also feels the pixels that a stride puts between the cells.
+    scattered = layer.narrow_core and layer.first_last and g.groups > 1 and layer.channels <= 4 * lanes
+    spread = math.prod(map(min, layer.strides, g.filter)) if scattered else 1
+    far = boxes.size * spread * chunk > 1 << 15
+    cycles += boxes.mean_size * layer.channels / lanes * ((2 + width / panel) * spread if far else 1)
     cycles += boxes.mean_size * phases * width * copy_cycles(layer.other_last)
     cycles += width * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)
 
