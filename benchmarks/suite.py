@@ -81,7 +81,11 @@ SECTIONS = {
     ],
     "cpu-scaling": [Run("Scaling", "cpu_scaling.py")],
     "cpu-host": [Run("Host", "host.py --only build warm new import workspace")],
-    # For a processor without AVX-512. They run only when they are named.
+    # For other kinds of processor. They run only when they are named.
     "avx2-models": [run._replace(targets={"all": None}) for run in _CPU_MODELS],
     "avx2-layers": [Run("{}", "layers.py --tuned", dict.fromkeys(_CPU_CLASSES, 1))],
+    "xeon-layers": [
+        Run("{}", "layers.py --tuned", _CPU_CLASSES),
+        _resnet_layers("NCHW", "--layout nchw", 1.5),
+    ],
 }
