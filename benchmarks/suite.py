@@ -35,6 +35,10 @@ _GPU_CLASSES = {
     "large_depthwise": 15,
 }
 _CPU_CLASSES = {"pointwise": 1.1, "dense": 1.4, "grouped": 2, "depthwise": 2.5, "stem": 1.4}
+_CPU_LAYERS = [
+    Run("{}", "layers.py --tuned", _CPU_CLASSES),
+    _resnet_layers("NCHW", "--layout nchw", 1.5),
+]
 _CPU_MODELS = [
     _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.15),
     _model("ResNet-50 inference, batch 8", "resnet50", 1.3),
@@ -74,8 +78,7 @@ SECTIONS = {
         *_against_eager("Decoder, batch 1, 8×8,", "decoder --batch 1 --size 8"),
     ],
     "cpu-layers": [
-        Run("{}", "layers.py --tuned", _CPU_CLASSES),
-        _resnet_layers("NCHW", "--layout nchw", 1.5),
+        *_CPU_LAYERS,
         _resnet_layers("bfloat16", "--dtype bfloat16", 1.2),
         Run("{}, AVX2", "layers.py", dict.fromkeys(_CPU_CLASSES, 1), _AVX2),
     ],
@@ -84,8 +87,5 @@ SECTIONS = {
     # For other kinds of processor. They run only when they are named.
     "avx2-models": [run._replace(targets={"all": None}) for run in _CPU_MODELS],
     "avx2-layers": [Run("{}", "layers.py --tuned", dict.fromkeys(_CPU_CLASSES, 1))],
-    "xeon-layers": [
-        Run("{}", "layers.py --tuned", _CPU_CLASSES),
-        _resnet_layers("NCHW", "--layout nchw", 1.5),
-    ],
+    "xeon-layers": _CPU_LAYERS,
 }

@@ -185,7 +185,7 @@ def test_strided_groups_get_small_boxes_on_a_narrow_core():
 
     def box(bf16_dot):
         device = Device("cpu", "", "x86_64", 2, "avx512", bf16_dot)
-        problem = Problem.dense(Direction.FORWARD, geometry, torch.float32, device, True, False)
+        problem = problem_for(Direction.FORWARD, geometry, device=device)
         return offers(problem, Options())[0].config.box
 
     assert box(bf16_dot=False) < 128 < box(bf16_dot=True)
