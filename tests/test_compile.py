@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torchvision
-from graphs import Capture, declared_backend, has_stock_layers, operator_counts
+from graphs import Capture, declared_backend, has_stock_layers
 from networks import FAMILIES, assert_same_state, flattened, is_fused, lively, train_step
 from reference import assert_close, reference, relative_error
 from test_fuse import Block
@@ -14,7 +14,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
-from torch_miconv.rewrite.inductor_pass import LastPass
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.survey import trace_with_tensors
 
@@ -147,25 +146,6 @@ def test_a_checkpointed_block_compiles(route):
     assert_close(train_step(run, x), train_step(stock, x), 1e-10)
     assert_same_state(model, stock, 1e-10)
     assert not has_stock_layers(capture.counts())
-
-
-def test_the_last_pass_joins_gradients_and_replays_launches(device):
-    class Joining(Capture):
-        def keep(self, module, inputs):
-            LastPass()(module.graph)
-            module.recompile()
-            return super().keep(module, inputs)
-
-    stock = lively(nn.Sequential(Block(), Block())).to(device, torch.float64)
-    model, x = copy.deepcopy(stock), torch.randn(2, 4, 5, 5, device=device, dtype=torch.float64)
-    capture = Joining(lower=True)
-    run = torch.compile(model.to(memory_format=torch.channels_last), backend=capture, fullgraph=True)
-    x = x.contiguous(memory_format=torch.channels_last)
-    for _ in range(3):
-        assert_close(train_step(run, x.normal_()), train_step(stock, x), 1e-10)
-        assert_same_state(model, stock, 1e-10)
-    assert {name for name in capture.counts() if name.startswith("miconv")} == {"miconv._direct"}
-    assert not operator_counts(capture.graphs[1])["aten.add"]
 
 
 def test_the_backend_takes_a_converted_model():

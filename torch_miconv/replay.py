@@ -5,6 +5,7 @@ GPU would wait for it. A replay has one lookup, one native check and one native 
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -25,6 +26,11 @@ Pick = Callable[[Slots], tuple[Any, ...]]
 
 def _pick(indices: Sequence[int]) -> Pick:
     return operator.itemgetter(*indices) if len(indices) > 1 else lambda slots: (slots[indices[0]],)
+
+
+def _repeats_a_tensor(given: Slots) -> bool:
+    present = [id(tensor) for tensor in given if tensor is not None]
+    return len(set(present)) < len(present)
 
 
 class Launcher:
@@ -49,6 +55,22 @@ class Replay:
         self.note = note  # whatever else the call worked out
         self._given, self._steps, self._results = len(given), steps, results
 
+    @staticmethod
+    def joining(
+        given: Slots, parts: Sequence[tuple["Replay", Sequence[int]]], results: Sequence[int]
+    ) -> "Replay | None":
+        """Native replays, one after another. Numbers count `given`, and then the results of each."""
+        if not all(replay._merged for replay, _ in parts) or _repeats_a_tensor(given):
+            return None
+        places, steps, fresh = list(range(len(given))), [], itertools.count(len(given) + 1)
+        for replay, numbers in parts:
+            slots = [*(places[number] for number in numbers), len(given)]
+            for step in replay._steps:
+                steps.append(step._replace(inputs=[slots[index] for index in step.inputs]))
+                slots += itertools.islice(fresh, len(step.launch.outputs))
+            places += [slots[index] for index in replay._results]
+        return Replay(given, steps, [places[number] for number in results], None)
+
     @functools.cached_property
     def _merged(self) -> MergedLaunches | None:
         if not self._steps or not all(isinstance(step.launch, NativeLaunch) for step in self._steps):
@@ -72,8 +94,7 @@ class Recorder(Launcher):
         self._slots = [*given, None]  # which also keeps each id in use
         self._places = {id(tensor): index for index, tensor in enumerate(self._slots)}
         self._steps: list[Step] = []
-        present = sum(tensor is not None for tensor in given)
-        self._spoiled = len(self._places) <= present  # one tensor is given twice
+        self._spoiled = _repeats_a_tensor(given)
 
     def __call__(
         self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()
@@ -92,7 +113,7 @@ class Recorder(Launcher):
         self._spoiled |= -1 in indices
         return indices
 
-    def replay(self, results: Slots, note: Any) -> Replay | None:
+    def replay(self, results: Slots, note: Any = None) -> Replay | None:
         places = self._find(results)
         return None if self._spoiled else Replay(self._given, self._steps, places, note)
 
@@ -112,8 +133,8 @@ class Replays:
                 return replay
         return None
 
-    def keep(self, key: Hashable, recorder: Recorder, results: Slots, note: Any = None) -> None:
-        if replay := recorder.replay(results, note):
+    def keep(self, key: Hashable, replay: Replay | None) -> None:
+        if replay:
             if len(self._kept) >= _KEPT_KEYS:
                 self._kept.clear()
             self._kept[key] = (replay, *self._kept.get(key, ()))[:_KEPT_PER_KEY]

@@ -92,7 +92,7 @@ def run_chain(
             return _run_in_parts(conv, chain, tensors, running, packed)
         (y, statistics, *saved), backward = outcome
         if packed is None and aligned:  # a replay would keep the packed weight alive
-            _forwards.keep(key, recorder, *outcome)
+            _forwards.keep(key, recorder.replay(*outcome))
     if backward is None:
         return y, statistics
     if branch and conv is not None and backward.wanted[0]:
@@ -224,7 +224,7 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:
             (wide,) = recorder(cast_launch(gradients.weight, ctx.uncast_weight.dtype), (gradients.weight,))
             gradients = gradients._replace(weight=wide)
         if aligned:
-            replays.keep(key, recorder, gradients)
+            replays.keep(key, recorder.replay(gradients))
         return gradients
     if ctx.uncast_weight is not None:
         with torch_state.without_transforms(), torch.enable_grad():

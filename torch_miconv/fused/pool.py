@@ -18,15 +18,16 @@ from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.passes import CACHED_PASSES, Frame, dense
 from torch_miconv.program import NativeLaunch, Program
 
-_STRIDE = 2
+STRIDE = 2
 _MOST_ELEMENTS = 2**31 - 1  # the kernels count in 32 bits
 _SQUARES: dict[Any, int] = {form: side for side in range(4) for form in (side, (side,), (side, side))}
 
 
-class _Pooling(NamedTuple):
+class Pooling(NamedTuple):
     frame: Frame
     window: int
     padding: int
+    ceil_mode: bool
     pooled_shape: Sizes
 
 
@@ -40,15 +41,29 @@ def max_pool2d(
 ) -> Tensor:
     """See `torch.nn.functional.max_pool2d`."""
     pooling = None
-    if runs_eagerly(input, input) and input.dim() == 4 and passes.is_channels_last(input):
-        settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
-        sides = (_SQUARES.get(tuple(value) if isinstance(value, list) else value) for value in settings)
-        pooling = _pooling(Frame.of(input, True), *sides, ceil_mode)
+    if runs_eagerly(input, input) and passes.is_channels_last(input):
+        pooling = describe(input, kernel_size, stride, padding, dilation, ceil_mode)
     if pooling is None:
         return nn.functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode)
     if torch.is_grad_enabled() and input.requires_grad:
         return _MaxPool.apply(pooling, input)
-    return _forward_launch(pooling, False)((dense(input, True),))[0]
+    return forward_launch(pooling, False)((dense(input, True),))[0]
+
+
+def describe(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Pooling | None:
+    """None where the kernels would not apply, even to a channels-last copy of the input."""
+    if input.dim() != 4:
+        return None
+    settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
+    sides = (_SQUARES.get(tuple(value) if isinstance(value, list) else value) for value in settings)
+    return _pooling(Frame.of(input, True), *sides, ceil_mode)
 
 
 @functools.lru_cache(CACHED_PASSES)
@@ -59,10 +74,9 @@ def _pooling(
     padding: int | None,
     dilation: int | None,
     ceil_mode: bool,
-) -> _Pooling | None:
-    """None where the kernels do not apply."""
+) -> Pooling | None:
     batch, channels, height, width = frame.shape
-    if window not in (2, 3) or padding not in (0, 1) or (stride, dilation) != (_STRIDE, 1):
+    if window not in (2, 3) or padding not in (0, 1) or (stride, dilation) != (STRIDE, 1):
         return None
     if min(height, width) < window or not 0 < batch * channels * height * width <= _MOST_ELEMENTS:
         return None
@@ -72,13 +86,14 @@ def _pooling(
     starts = (
         min(size + 2 * padding - window + bool(ceil_mode), size + padding - 1) for size in (height, width)
     )
-    return _Pooling(frame, window, padding, (batch, channels, *(last // _STRIDE + 1 for last in starts)))
+    pooled_shape = (batch, channels, *(last // STRIDE + 1 for last in starts))
+    return Pooling(frame, window, padding, bool(ceil_mode), pooled_shape)
 
 
 def _program(
-    pooling: _Pooling, kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
+    pooling: Pooling, kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
 ) -> NativeLaunch:
-    frame, window, padding, pooled_shape = pooling
+    frame, window, padding, _, pooled_shape = pooling
     program, views = Program(), {}
     for name in (*inputs, *outputs):
         shape = tuple(frame.shape) if name == "image" else pooled_shape
@@ -91,19 +106,19 @@ def _program(
 
 
 @functools.lru_cache(CACHED_PASSES)
-def _forward_launch(pooling: _Pooling, with_taps: bool) -> NativeLaunch:
+def forward_launch(pooling: Pooling, with_taps: bool) -> NativeLaunch:
     return _program(pooling, "max_pool", ("image",), ("pooled", "taps") if with_taps else ("pooled",))
 
 
 @functools.lru_cache(CACHED_PASSES)
-def _backward_launch(pooling: _Pooling) -> NativeLaunch:
+def backward_launch(pooling: Pooling) -> NativeLaunch:
     return _program(pooling, "max_pool_gradient", ("pooled", "taps"), ("image",))
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pooling: _Pooling, x: Tensor) -> Tensor:
-        y, taps = _forward_launch(pooling, True)((dense(x, True),))
+    def forward(ctx: Any, pooling: Pooling, x: Tensor) -> Tensor:
+        y, taps = forward_launch(pooling, True)((dense(x, True),))
         ctx.pooling = pooling
         ctx.save_for_backward(taps)
         return y
@@ -113,13 +128,13 @@ class _MaxPool(torch.autograd.Function):
         (taps,), plain = ctx.saved_tensors, readable(gradient)
         if plain is None or torch.is_grad_enabled():
             return None, _scatter(ctx.pooling, gradient, taps)
-        return None, _backward_launch(ctx.pooling)((dense(plain, True), dense(taps, True)))[0]
+        return None, backward_launch(ctx.pooling)((dense(plain, True), dense(taps, True)))[0]
 
 
-def _scatter(pooling: _Pooling, gradient: Tensor, taps: Tensor) -> Tensor:
+def _scatter(pooling: Pooling, gradient: Tensor, taps: Tensor) -> Tensor:
     """The same gradient, in operators that autograd and vmap can see through."""
-    frame, window, padding, (batch, channels, *pooled) = pooling
-    tops, lefts = (torch.arange(size, device=frame.device) * _STRIDE - padding for size in pooled)
+    frame, window, padding, _, (batch, channels, *pooled) = pooling
+    tops, lefts = (torch.arange(size, device=frame.device) * STRIDE - padding for size in pooled)
     taps = taps.long()
     places = (tops[:, None] + taps // window) * frame.shape[3] + lefts + taps % window
     zeros = torch.zeros(frame.shape, dtype=frame.dtype, device=frame.device).flatten(2)

@@ -8,8 +8,10 @@ from torch import fx
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 
+from torch_miconv.fused import pool_ops
+from torch_miconv.rewrite.batching import batch_updates
 from torch_miconv.rewrite.inductor_pass import LastPass
-from torch_miconv.rewrite.lowering import lower
+from torch_miconv.rewrite.lowering import lower, poolings, run_fused
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.steps import takes_constants
 
@@ -36,6 +38,11 @@ def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _specialized)
             for match in find_chains(part.graph):
                 lower(match)
+            for node in poolings(part.graph):  # after anything else, Inductor can fuse the two
+                if any(source.target is run_fused for source in node.all_input_nodes):
+                    node.target = pool_ops.max_pool2d
+            if part is module:
+                batch_updates(part.graph)
             part.recompile()
     return module
 

@@ -1,6 +1,7 @@
 """Replacing each chain of a graph by one call of the fused kernels."""
 
 import operator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor, fx
 from torch_miconv.checks import autocast_dtype
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Packed
-from torch_miconv.fused.function import run_chain, run_forking_chain
-from torch_miconv.fused.pool import max_pool2d
+from torch_miconv.fused.function import Result, run_chain, run_forking_chain
 from torch_miconv.layout import suggests_channels_last
 from torch_miconv.rewrite.matcher import Match, may_mutate
 
@@ -26,16 +26,20 @@ class Block(NamedTuple):
 
 
 def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Tensor:
+    return run_measuring(block, tensors, running, packed)[0]
+
+
+def run_measuring(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Result:
     conv, chain, ranks, residual_first, in_place = block
     x, residual = tensors.x, tensors.residual
     if ranks and x.dim() not in ranks:
         raise _wrong_rank(x, ranks)
     if chain.add is None:
-        return run_chain(conv, chain, tensors, running, packed)[0]
+        return run_chain(conv, chain, tensors, running, packed)
     if not isinstance(residual, Tensor):
         residual = torch.scalar_tensor(residual, dtype=torch.float64)  # type: ignore[arg-type]
-        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed)[0]
-    y = run_chain(conv, chain, tensors, running, packed)[0]
+        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed)
+    y, statistics = run_chain(conv, chain, tensors, running, packed)
     # A sum takes its first operand's memory format and, in place, its dtype too.
     if residual_first and y.stride() != residual.stride() and y.shape == residual.shape:
         channels_last = torch.channels_last if y.dim() == 4 else torch.channels_last_3d
@@ -43,8 +47,8 @@ def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: P
         y = y.contiguous(memory_format=channels_last if wanted else torch.contiguous_format)
     if in_place:
         dtype = residual.dtype if residual_first else autocast_dtype(x) if conv else x.dtype
-        return y if y.dtype is dtype else y.to(dtype)
-    return y
+        y = y if y.dtype is dtype else y.to(dtype)
+    return y, statistics
 
 
 def _run_forking(
@@ -96,11 +100,13 @@ def lower(match: Match) -> None:
         last.graph.erase_node(node)
 
 
-def lower_pooling(graph: fx.Graph) -> None:
+def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The max poolings that return no indices, with the arguments that ours takes."""
     for node in graph.find_nodes(op="call_function", target=torch.nn.functional.max_pool2d):
         kwargs = dict(node.kwargs)
         if kwargs.pop("return_indices", False) is False and len(node.args) < 7:
-            node.target, node.kwargs = max_pool2d, kwargs
+            node.kwargs = kwargs
+            yield node
 
 
 def fork(node: fx.Node) -> None:
@@ -123,8 +129,13 @@ def fork(node: fx.Node) -> None:
             branch.add(each)
     if end not in branch:  # a backward pass from `end` would free what this chain saved for another
         return
+    end.replace_input_with(x, second_result(node, _run_forking))
+
+
+def second_result(node: fx.Node, target: Callable[..., tuple[Any, Any]]) -> fx.Node:
+    """Have the node call `target`, which returns the node's result and one more."""
     with node.graph.inserting_before(node.next):
-        y, again = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))
-    node.replace_all_uses_with(y, lambda user: user is not y and user is not again)
-    node.target = _run_forking
-    end.replace_input_with(x, again)
+        first, second = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))
+    node.replace_all_uses_with(first, lambda user: user is not first and user is not second)
+    node.target = target
+    return second

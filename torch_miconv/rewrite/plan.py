@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import fx, nn
 
+from torch_miconv.fused.pool import max_pool2d
 from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
-from torch_miconv.rewrite.lowering import fork, lower, lower_pooling
+from torch_miconv.rewrite.lowering import fork, lower, poolings
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.stretch import add_stretches
 from torch_miconv.rewrite.tracer import Trace
@@ -34,7 +35,8 @@ def make_plan(name: str, trace: Trace, inference: bool = False, freeze: bool = F
         else:
             for match in matches:
                 fork(match.nodes[-1])
-        lower_pooling(graph)
+        for node in poolings(graph):
+            node.target = max_pool2d
         body = list(_statements(graph, guards))
         inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}
     variables = "".join(f"{name}, " for name in inputs if name not in guards.namespace)
