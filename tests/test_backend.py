@@ -74,6 +74,15 @@ def test_a_large_backward_pass_frees_its_inputs_in_parts(device, monkeypatch):
     assert calls[0] < calls[1]
 
 
+def test_strides_may_be_dynamic_where_sizes_are_not(device):
+    stock = blocks(device)
+    model, capture = copy.deepcopy(stock), WithLastPass(lower=True)
+    for step in (1, 2, 3):
+        x = randn((2 * step, 4, 7, 6), device, torch.float64, channels_last=True)[::step]
+        train_both(stock, capture, x, 4, model)
+    assert len(capture.graphs) == 4
+
+
 def test_merged_calls_take_tensors_that_cannot_be_replayed(device):
     stock, capture = blocks(device), WithLastPass(lower=True)
     model = copy.deepcopy(stock)

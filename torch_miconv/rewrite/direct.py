@@ -44,7 +44,8 @@ def _is_static(node: fx.Node) -> bool:
 
 
 def _input_bytes(nodes: Sequence[fx.Node]) -> int:
-    return sum(node.meta["val"].nbytes for node in nodes if node.op == "placeholder" and _is_static(node))
+    values = (node.meta["val"] for node in nodes if node.op == "placeholder" and _is_static(node))
+    return sum(value.numel() * value.itemsize for value in values)  # `nbytes` fails on a symbolic stride
 
 
 def _neighbours(graph: fx.Graph) -> Iterator[list[fx.Node]]:
