@@ -16,11 +16,11 @@ LARGE = [
     depthwise(1, 65_544, (3, 3), 3, padding=1),
 ]
 
-FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "stem")
+FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "square_depthwise", "stem")
 
 
 def random_geometry(rng, family):
-    axes = 2 if family == "three_by_three" else rng.choice((1, 2, 2, 3))
+    axes = 2 if family in ("three_by_three", "square_depthwise") else rng.choice((1, 2, 2, 3))
 
     def per_axis(low, high):
         values = tuple(rng.randint(low, high) for _ in range(axes))
@@ -33,6 +33,8 @@ def random_geometry(rng, family):
         c, k = groups * width, groups * rng.choice((width, other))
     elif family == "depthwise":
         groups, k = c, c * rng.choice((1, 1, 2))
+    elif family == "square_depthwise":
+        groups = c = k = 8 * rng.randint(1, 40)
     elif family == "stem":
         c, k = rng.sample((rng.randint(1, 4), k), 2)
     filter_, padding = per_axis(1, (9, 5, 3)[axes - 1]), per_axis(0, 3)
@@ -41,6 +43,8 @@ def random_geometry(rng, family):
         filter_, padding = (1,) * axes, (0,) * axes
     elif family == "three_by_three":
         filter_, stride, dilation = (3, 3), (1, 1), (1, 1)
+    elif family == "square_depthwise":
+        filter_, stride, dilation = (rng.choice((3, 3, 5, 7)),) * 2, (rng.choice((1, 1, 2)),) * 2, (1, 1)
     spare = per_axis(0, (140, 17, 5)[axes - 1])
     size = [
         max((r - 1) * d + 1 - 2 * p, 1) + s

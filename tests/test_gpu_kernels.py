@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from forcing import Trials, all_configs, assert_equal, exact, make_problem
+from forcing import Trials, all_configs, assert_equal, exact, make_problem, sample
 from solver_checks import FIRST, LAST, check_epilogue, check_integers
 
 from torch_miconv.device import Device
@@ -25,7 +25,8 @@ MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
     ("name", "precision"),
     [
         *itertools.product(
-            ("naive", "pointwise", "igemm_sm90", "stem", "grouped", "depthwise"), ["bfloat16"]
+            ("naive", "pointwise", "igemm_sm90", "stem", "grouped", "depthwise", "depthwise_sm90"),
+            ["bfloat16"],
         ),
         *itertools.product(("pointwise", "igemm_sm90"), ["tf32"]),
         ("igemm_tiled", "float32"),
@@ -56,12 +57,29 @@ def test_each_kernel_once_on_cuda(name, precision):
     trials.verdict()
 
 
+@pytest.mark.parametrize("direction", Direction, ids=str)
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+def test_no_stage_is_refilled_under_its_readers_on_cuda(direction, side, stride):
+    """That takes a busy GPU and small thread blocks, and even then spoils one value in 100,000."""
+    device, trials = Device.of(torch.device("cuda")), Trials()
+    solver = solvers_for(device)["depthwise_sm90"]
+    for channels, size in ((240, 28), (672, 14)):
+        geometry = depthwise(128, channels, (size, size), side, stride=stride, padding=side // 2)
+        problem = make_problem(direction, geometry, "float16", device, LAST)
+        if refusal := solver.refusal(problem):
+            pytest.skip(refusal)
+        check_integers(trials, solver, problem, all_configs(solver, problem) * 3)
+        sample.cache_clear()
+    trials.verdict()
+
+
 HUGE = {
     "pointwise": lambda rows: conv(1, 64, 64, (rows, 1024), 1),
     "igemm_sm90": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),
     "igemm_tiled": lambda rows: conv(1, 64, 64, (rows, 1024), (3, 1), padding=(1, 0)),
     "grouped": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1, groups=8),
     "depthwise": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),
+    "depthwise_sm90": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),
     "stem": lambda rows: conv(1, 3, 64, (rows, 1024), 3, padding=1),
 }
 

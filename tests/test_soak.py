@@ -109,6 +109,7 @@ BUSY_SHAPES = {
     "grouped": [conv(n, 128, 128, (28, 28), 3, padding=1, groups=32) for n in (17, 1)],
     "depthwise": [depthwise(4, 96, (28, 28), r, stride=u, padding=r // 2) for r in (3, 5, 7) for u in (1, 2)],
 }
+BUSY_SHAPES["depthwise_sm90"] = BUSY_SHAPES["depthwise"]
 # By columns, by columns of odd width, by small planes, by whole planes and by odd ones.
 NORM_SHAPES = [
     ((16, 64, 28, 28), True),

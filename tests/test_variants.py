@@ -22,11 +22,17 @@ def depthwise_piece(problem, config):
     return g.filter[-1] if g.dilation[-1] == 1 else 1, g.stride[-1] if g.stride[-1] <= 2 else 0
 
 
+def strip_row(problem, config):
+    rows = {(row[0], row[1], row[3]): row for row in extension.variants("gpu/depthwise_sm90.def")}
+    return rows[problem.geometry.filter[0], problem.geometry.stride[0], config.columns]
+
+
 # For each table: who uses it, and the leading values of the row that a problem and config run.
 TABLES = {
     "cpu/gemm_tiles.inc": ("igemm", CPUS, lambda p, c: (32 if p.device.isa == "avx512" else 16, c.panel)),
     "cpu/depthwise_pieces.inc": ("depthwise", CPUS[:1], depthwise_piece),
     "gpu/depthwise.def": ("depthwise", HOPPER, lambda p, c: (c.taps, c.step)),
+    "gpu/depthwise_sm90.def": ("depthwise_sm90", HOPPER, strip_row),
     "gpu/igemm_tiled.def": ("igemm_tiled", HOPPER, lambda p, c: (c.tile_m, c.tile_n)),
     "gpu/igemm_sm90.def": (
         "igemm_sm90",

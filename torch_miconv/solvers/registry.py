@@ -12,6 +12,7 @@ from torch_miconv.solvers.cpu.igemm import Igemm
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.winograd import Winograd
 from torch_miconv.solvers.gpu.depthwise import Depthwise
+from torch_miconv.solvers.gpu.depthwise_sm90 import DepthwiseSm90
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
@@ -34,6 +35,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Stem(),
     Grouped(),
     Depthwise(),
+    DepthwiseSm90(),
     IgemmTiled(),
     PortablePointwise(),
     IgemmTriton(),

@@ -39,7 +39,8 @@ MICONV_INLINE void activate_all(const ActivationFunction<S>& function, S (&value
   in_batches<kBatch>(values, [&](auto& batch) {
     if (function.mode == A::silu) return map_all(Activate<A::silu, S>{}, batch);
     if (function.mode == A::hardswish) return map_all(Activate<A::hardswish, S>{}, batch);
-    in_batches<4>(batch, [&](auto& few) { function.with([&](auto activate) { map_all(activate, few); }); });
+    in_batches<kBatch % 4 ? 2 : 4>(
+        batch, [&](auto& few) { function.with([&](auto activate) { map_all(activate, few); }); });
   });
 }
 

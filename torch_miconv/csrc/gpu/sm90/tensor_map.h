@@ -12,8 +12,9 @@ namespace miconv::sm90 {
 // All of a tensor map but its address. Axes go from the fastest to the slowest.
 class TensorMapRecipe {
  public:
-  TensorMapRecipe(const Arguments& arguments, const std::string& name)
-      : tensor_(arguments.view(name)), im2col_(arguments.has(name + "_lower")) {
+  TensorMapRecipe(const Arguments& arguments, const std::string& name,
+                  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B)
+      : tensor_(arguments.view(name)), im2col_(arguments.has(name + "_lower")), swizzle_(swizzle) {
     const auto copy = [&](const char* field, auto* to) {
       const std::vector<int64_t>& values = arguments.list(name + field);
       std::copy(values.begin(), values.end(), to);
@@ -40,8 +41,8 @@ class TensorMapRecipe {
         tensor_.dtype == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const auto finish = [&](auto encoder, auto... shape) {
       return encoder(&map, type, rank_, tensor_.data(call), sizes_, strides_bytes_, shape..., steps_,
-                     CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     const CUresult status =
         im2col_ ? finish(encode_im2col, lower_, upper_, box_[0], box_[1]) : finish(encode_tiled, box_);
@@ -61,6 +62,7 @@ class TensorMapRecipe {
 
   View tensor_;
   bool im2col_;
+  CUtensorMapSwizzle swizzle_;
   cuuint32_t rank_, box_[5] = {}, steps_[5] = {1, 1, 1, 1, 1};
   cuuint64_t sizes_[5] = {}, strides_bytes_[4] = {};
   int lower_[3] = {}, upper_[3] = {};

@@ -1,4 +1,4 @@
-"""Describes tensor maps, through which the copy engine loads lines of 128 bytes. See tensor_map.h."""
+"""Describes tensor maps, through which the copy engine loads boxes of a tensor. See tensor_map.h."""
 
 import enum
 import math
@@ -88,6 +88,12 @@ def plane_map(name: str, view: View) -> dict[str, Argument]:
     batch, channels, *_ = zip(view.sizes, view.strides, strict=True)
     axes = [(math.prod(view.sizes[2:]), 1), channels, batch]
     return {**_map(name, view, axes, (line, line, 1)), f"{name}_reading": Reading.PLANES}
+
+
+def box_map(name: str, view: View, channels: int, width: int, height: int) -> dict[str, Argument]:
+    """Loads a box of one 2-D image."""
+    axes = list(zip(view.sizes, view.strides, strict=True))
+    return _map(name, view, [axes[i] for i in (1, 4, 3, 0)], (channels, width, height, 1))
 
 
 def weight_map(name: str, w: View, groups: int, lines: int, taps: int) -> dict[str, Argument]:

@@ -1,0 +1,14 @@
+// Depthwise convolutions fed by Hopper's copy engine, for one element type and one of the two kernels.
+#if MICONV_BACKWARD_WEIGHTS
+#include "gpu/strips/weight_gradient.h"
+#else
+#include "gpu/strips/gather.h"
+#endif
+
+MICONV_KERNELS(kernels) {
+  using namespace miconv::strips;
+#define VARIANT(side, stride, channels, columns, threads) \
+  kernels["strips_" #side "_" #stride "_" #columns] =     \
+      prepare<Shape<side, stride, channels, columns, threads>>;
+#include "gpu/depthwise_sm90.def"
+}

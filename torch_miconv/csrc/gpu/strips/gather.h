@@ -1,0 +1,225 @@
+// Forward, and backward-data at stride 1 with the filter turned round. A thread keeps its channels' weights,
+// and the sums of the rows that are open, in registers.
+#pragma once
+
+#include "common/epilogue.h"
+#include "common/moments.h"
+#include "gpu/activate.h"
+#include "gpu/strips/strip.h"
+
+namespace miconv::strips {
+
+struct GatherJob {
+  CUtensorMap source;
+  Layout layout;
+  const T* weights;
+  int64_t weight_stride[3];  // of the channel, the row and the column
+  T* result;                 // dense and channels-last
+  float* moments;
+  Epilogue<float> epilogue;
+};
+
+// The table is [taps, then the epilogue's scale and shift][the block's channels].
+template <class Shape>
+MICONV_INLINE void fill_table(const GatherJob& job, const Thread<Shape>& thread) {
+  constexpr int kTaps = Shape::kSide * Shape::kSide, kInFlight = 6;
+  const int users = job.layout.users(), pitch = thread.block_channels;
+  const int channels = min(pitch, job.layout.channels - thread.first_channel), entries = channels * kTaps;
+  float* table = Ring::table();
+#pragma unroll 1
+  for (int first = threadIdx.x; first < entries; first += kInFlight * users) {
+    T loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const unsigned entry = min(first + i * users, entries - 1), tap = entry % kTaps;
+      loaded[i] =
+          job.weights[(thread.first_channel + entry / kTaps) * job.weight_stride[0] +
+                      tap / Shape::kSide * job.weight_stride[1] + tap % Shape::kSide * job.weight_stride[2]];
+    }
+#pragma unroll
+    for (T& value : loaded) asm volatile("" : "+h"(value.bits));  // or each load waits in its store's branch
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      if (const unsigned entry = first + i * users; entry < entries)
+        table[entry % kTaps * pitch + entry / kTaps] = widen(loaded[i]);
+  }
+#pragma unroll 1
+  for (int c = users - 1 - threadIdx.x; c < channels; c += users) {
+    const Affine<float> line = job.epilogue.affine(thread.first_channel + c);
+    table[kTaps * pitch + c] = line.scale, table[(kTaps + 1) * pitch + c] = line.shift;
+  }
+}
+
+// Takes a thread's sums of one row through the epilogue to the result.
+template <class Shape, bool kMoments>
+class RowStore {
+  static constexpr int kChannels = Shape::kChannels, kValues = Shape::kValues;
+  using Stored = Pixels<Shape, Shape::kColumns>;
+  using Words = typename Stored::Words;
+
+ public:
+  // `lines` are the thread's scales, and `pitch` further on its shifts.
+  MICONV_INLINE RowStore(const GatherJob& job, int columns, const float* lines, int pitch)
+      : job_(job), columns_(columns), plain_(job.epilogue.is_identity()), lines_(lines), pitch_(pitch) {}
+
+  MICONV_INLINE void store(int64_t offset, float (&values)[kValues]) {
+    const Epilogue<float>& epilogue = job_.epilogue;
+    if (!plain_) {
+      if (epilogue.sums) write(static_cast<T*>(epilogue.sums) + offset, values);
+      const auto scale = Pack<float, kChannels>::of(lines_),
+                 shift = Pack<float, kChannels>::of(lines_ + pitch_);
+#pragma unroll
+      for (int e = 0; e < kValues; ++e)
+        values[e] = values[e] * scale.at[e % kChannels] + shift.at[e % kChannels];
+      if (epilogue.residual && !epilogue.add_after) add_residual(offset, values);
+      activate_all(epilogue.activation, values);
+      if (epilogue.residual && epilogue.add_after) add_residual(offset, values);
+    }
+    const Stored stored = write(job_.result + offset, values);
+    if constexpr (kMoments) tally(stored);
+  }
+
+  MICONV_INLINE Moments<float> moments(int c) const {
+    return Moments<float>::around(columns_ ? pivot_[c] : 0, float(rows_) * columns_, sum_[c], squares_[c]);
+  }
+
+ private:
+  MICONV_INLINE Stored write(T* first, const float (&values)[kValues]) const {
+    Stored stored;
+#pragma unroll
+    for (int e = 0; e < kValues; e += 2)
+      stored.words[e / kChannels].at[e % kChannels / 2] = pack_pair<T>(values[e], values[e + 1]);
+#pragma unroll
+    for (int i = 0; i < Shape::kColumns; ++i)
+      store_if(i < columns_, first + int64_t(i) * job_.layout.channels, stored.words[i]);
+    return stored;
+  }
+
+  MICONV_INLINE void add_residual(int64_t offset, float (&values)[kValues]) const {
+    const T* first = static_cast<const T*>(job_.epilogue.residual) + offset;
+    Stored added = {};
+#pragma unroll
+    for (int i = 0; i < Shape::kColumns; ++i)
+      if (i < columns_)
+        added.words[i] = *reinterpret_cast<const Words*>(first + int64_t(i) * job_.layout.channels);
+#pragma unroll
+    for (int e = 0; e < kValues; ++e) values[e] += job_.epilogue.residual_scale * added.at(e);
+  }
+
+  MICONV_INLINE void tally(const Stored& stored) {
+#pragma unroll
+    for (int e = 0; e < kValues; ++e) {
+      const int c = e % kChannels;
+      if (e < kChannels && !rows_) pivot_[c] = stored.at(e);
+      const float gap = stored.at(e) - pivot_[c];
+      if (e / kChannels < columns_) sum_[c] += gap, squares_[c] += gap * gap;
+    }
+    ++rows_;
+  }
+
+  const GatherJob& job_;
+  const int columns_;
+  const bool plain_;
+  const float* lines_;
+  const int pitch_;
+  int rows_ = 0;
+  float pivot_[kChannels] = {}, sum_[kChannels] = {}, squares_[kChannels] = {};
+};
+
+template <class Shape, bool kMoments>
+__global__ void __launch_bounds__(Shape::kThreads, 1) strip_gather(const __grid_constant__ GatherJob job) {
+  constexpr int kSide = Shape::kSide, kOpen = Shape::kOpen, kChannels = Shape::kChannels;
+  const Layout& layout = job.layout;
+  const Thread<Shape> thread(layout);
+  if (threadIdx.x == layout.users()) sm90::prefetch(job.source);
+  Ring ring(layout);
+  await_previous_kernel();
+  if (threadIdx.x >= layout.users()) {
+    if (sm90::elect_one())
+      layout.walk(thread.band, [&](int n, int p, int count) {
+#pragma unroll 1
+        for (int step = 0; step < count + kOpen - 1; ++step)
+          ring.feed(Shape::kStride * Window<Shape>::row_bytes(layout, thread),
+                    [&](uint32_t to, Barrier landed) {
+                      Window<Shape>::load(job.source, to, landed, layout, thread, n, p + step);
+                    });
+      });
+    return;
+  }
+
+  fill_table(job, thread);
+  ring.sync_users();
+  const float* own = Ring::table() + thread.lane * kChannels;
+  Pack<float, kChannels> weights[kSide * kSide];
+#pragma unroll
+  for (int tap = 0; tap < kSide * kSide; ++tap)
+    weights[tap] = Pack<float, kChannels>::of(own + tap * thread.block_channels);
+  RowStore<Shape, kMoments> store(job, thread.columns, own + kSide * kSide * thread.block_channels,
+                                  thread.block_channels);
+
+  float sums[kOpen][Shape::kValues] = {};  // by the steps since their row was opened
+  layout.walk(thread.band, [&](int n, int p, int count) {
+    const int64_t row_stride = int64_t(layout.width) * layout.channels;
+    int64_t offset = (n * layout.height.value + p) * row_stride + int64_t(thread.column()) * layout.channels +
+                     thread.channel();
+#pragma unroll 1
+    for (int step = 0; step < count + kOpen - 1; ++step) {
+      Window<Shape> window;
+      window.read(ring.take(), layout, thread);
+#pragma unroll
+      for (int age = kOpen - 1; age >= 0; --age) {
+        if (unsigned(step - age) >= unsigned(count)) continue;
+#pragma unroll
+        for (int e = 0; e < Shape::kValues; ++e) sums[age][e] = age ? sums[age - 1][e] : 0;
+        window.for_each_product(age, [&](int r, int s, int e, float pixel) {
+          sums[age][e] += weights[r * kSide + s].at[e % kChannels] * pixel;
+        });
+        if (age == kOpen - 1) store.store(offset, sums[age]), offset += row_stride;
+      }
+    }
+  });
+
+  if constexpr (kMoments) {
+    auto* shares = reinterpret_cast<Moments<float>*>(Ring::table());
+    ring.sync_users();
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) shares[threadIdx.x * kChannels + c] = store.moments(c);
+    ring.sync_users();
+    const int channels = min(thread.block_channels, layout.channels - thread.first_channel);
+    for (int c = threadIdx.x; c < channels; c += layout.users()) {
+      Moments<float> total = {};
+      for (int slot = 0; slot < layout.slots; ++slot)
+        total = total + shares[slot * thread.block_channels + c];
+      total.store(job.moments, thread.share, layout.channels, thread.first_channel + c);
+    }
+  }
+}
+
+template <class Shape>
+Step prepare(const Arguments& arguments) {
+  const sm90::TensorMapRecipe source(arguments, "source", CU_TENSOR_MAP_SWIZZLE_NONE);
+  const View weights = arguments.view("weights"), result = arguments.view("result"),
+             moments = arguments.view("moments");
+  const EpilogueArguments epilogue(arguments);
+  const Layout layout(arguments);
+  const Grid grid = layout.grid(arguments.integer("shared_bytes"));
+  const int64_t* stride = weights.stride;
+  const int way = arguments.integer("backward_data") ? -1 : 1;
+  const int64_t first_tap = way < 0 ? (Shape::kSide - 1) * (stride[3] + stride[4]) : 0;
+  const GatherJob prepared{{}, layout, nullptr, {stride[0], way * stride[3], way * stride[4]}};
+  const auto kernel = moments ? strip_gather<Shape, true> : strip_gather<Shape, false>;
+  const SharedMemoryPermit permit;
+  return [=](const Call& call) {
+    const DeviceScope scope(call);
+    GatherJob job = prepared;
+    source.encode(call, job.source);
+    job.weights = weights.data<T>(call) + first_tap;
+    job.result = result.data<T>(call);
+    job.moments = moments.data<float>(call);
+    job.epilogue = epilogue.bind<float>(call);
+    permit.obtain(call, kernel, kMostSharedBytes);
+    launch(call, kernel, grid, job);
+  };
+}
+
+}  // namespace miconv::strips
