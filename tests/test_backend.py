@@ -70,8 +70,9 @@ def test_a_large_backward_pass_frees_its_inputs_in_parts(device, monkeypatch):
     for small_bytes in (1 << 20, 0):
         monkeypatch.setattr(direct, "_SMALL_BYTES", small_bytes)
         train_both(blocks(device), capture := WithLastPass(lower=True), image(device), steps=4)
-        calls.append(operator_counts(capture.graphs[1])["miconv._direct"])
-    assert calls[0] < calls[1]
+        calls.append([operator_counts(graph)["miconv._direct"] for graph in capture.graphs])
+    (forward, backward), (large_forward, large_backward) = calls
+    assert large_forward == forward and large_backward > backward
 
 
 def test_strides_may_be_dynamic_where_sizes_are_not(device):

@@ -7,6 +7,7 @@ the parts in full, because Inductor keeps its code on disk.
 
 import functools
 import json
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from torch_miconv.replay import Recorder, Replay, Replays
 from torch_miconv.selection import dispatch
 
 # A call holds its inputs until it returns. So that a backward pass frees the saved tensors as it goes, one
-# call reads about this share of a graph's inputs, unless they are small.
+# call reads about this share of that graph's inputs, unless they are small.
 _SHARE_OF_INPUTS, _SMALL_BYTES = 1 / 16, 16 << 20
 _CACHED_RUNS = 4096
 
@@ -49,7 +50,9 @@ def _input_bytes(nodes: Sequence[fx.Node]) -> int:
 
 
 def _neighbours(graph: fx.Graph) -> Iterator[list[fx.Node]]:
-    room = max(_SMALL_BYTES, _SHARE_OF_INPUTS * _input_bytes(list(graph.nodes)))
+    inputs = graph.find_nodes(op="placeholder")
+    backward = any(node.name.startswith("tangents") for node in inputs)
+    room = max(_SMALL_BYTES, _SHARE_OF_INPUTS * _input_bytes(inputs)) if backward else math.inf
     calls: list[fx.Node] = []
     held, where = 0, None
     for node in graph.nodes:
