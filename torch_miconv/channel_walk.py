@@ -12,7 +12,7 @@ import torch
 
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.layout import ceil_div
+from torch_miconv.layout import ceil_div, even_part
 
 GPU_ACCESS_BYTES = 16
 _GPU_THREADS = 256
@@ -89,7 +89,7 @@ def _gpu_walk(
         lanes = 1 if width % lanes else lanes
         columns, run, adjacent = width // lanes, 1, inner
         widest = _GPU_TILE_BYTES // (lanes * dtype.itemsize)
-        tile_columns = ceil_div(columns, ceil_div(columns, widest))
+        tile_columns = even_part(columns, widest)
     else:
         lanes = 1 if odd_planes else lanes
         columns, run, adjacent = channels, inner // lanes, lanes

@@ -9,6 +9,12 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def even_part(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest, nearly equal parts of `total` that are multiples and at most about `most`."""
+    parts = ceil_div(total, max(most - most % multiple, multiple))
+    return min(total, ceil_div(total, parts * multiple) * multiple)
+
+
 def _fastest_first(rank: int, channels_last: bool) -> Sequence[int]:
     return (1, *range(rank - 1, 1, -1), 0) if channels_last else range(rank - 1, -1, -1)
 

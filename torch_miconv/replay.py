@@ -28,7 +28,8 @@ def _pick(indices: Sequence[int]) -> Pick:
     return operator.itemgetter(*indices) if len(indices) > 1 else lambda slots: (slots[indices[0]],)
 
 
-def _repeats_a_tensor(given: Slots) -> bool:
+def repeats_a_tensor(given: Slots) -> bool:
+    """Then a layout check would never pass."""
     present = [id(tensor) for tensor in given if tensor is not None]
     return len(set(present)) < len(present)
 
@@ -60,7 +61,7 @@ class Replay:
         given: Slots, parts: Sequence[tuple["Replay", Sequence[int]]], results: Sequence[int]
     ) -> "Replay | None":
         """Native replays, one after another. Numbers count `given`, and then the results of each."""
-        if not all(replay._merged for replay, _ in parts) or _repeats_a_tensor(given):
+        if not all(replay._merged for replay, _ in parts) or repeats_a_tensor(given):
             return None
         places, steps, fresh = list(range(len(given))), [], itertools.count(len(given) + 1)
         for replay, numbers in parts:
@@ -94,7 +95,7 @@ class Recorder(Launcher):
         self._slots = [*given, None]  # which also keeps each id in use
         self._places = {id(tensor): index for index, tensor in enumerate(self._slots)}
         self._steps: list[Step] = []
-        self._spoiled = _repeats_a_tensor(given)
+        self._spoiled = repeats_a_tensor(given)
 
     def __call__(
         self, launch: Launch, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()

@@ -31,39 +31,32 @@ class Pooling(NamedTuple):
     pooled_shape: Sizes
 
 
-def max_pool2d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
+def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """See `torch.nn.functional.max_pool2d`."""
     pooling = None
     if runs_eagerly(input, input) and passes.is_channels_last(input):
-        pooling = describe(input, kernel_size, stride, padding, dilation, ceil_mode)
+        pooling = describe(Frame.of(input, True), *args, **kwargs)
     if pooling is None:
-        return nn.functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode)
+        return nn.functional.max_pool2d(input, *args, **kwargs)
     if torch.is_grad_enabled() and input.requires_grad:
         return _MaxPool.apply(pooling, input)
     return forward_launch(pooling, False)((dense(input, True),))[0]
 
 
 def describe(
-    input: Tensor,
+    frame: Frame,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> Pooling | None:
-    """None where the kernels would not apply, even to a channels-last copy of the input."""
-    if input.dim() != 4:
+    """From the arguments of `max_pool2d`. None where the kernels do not apply."""
+    if len(frame.shape) != 4:
         return None
     settings = (kernel_size, kernel_size if stride is None else stride, padding, dilation)
     sides = (_SQUARES.get(tuple(value) if isinstance(value, list) else value) for value in settings)
-    return _pooling(Frame.of(input, True), *sides, ceil_mode)
+    return _pooling(frame, *sides, ceil_mode)
 
 
 @functools.lru_cache(CACHED_PASSES)

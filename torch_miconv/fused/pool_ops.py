@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch_miconv import ops
 from torch_miconv.fused import pool
 from torch_miconv.layout import Sizes, dense_strides
-from torch_miconv.passes import dense, is_channels_last
+from torch_miconv.passes import Frame, dense, is_channels_last
 from torch_miconv.replay import DIRECTLY, Launcher
 
 _SETTINGS = "int window, int padding, bool ceil_mode"
@@ -17,19 +17,18 @@ _SETTINGS = "int window, int padding, bool ceil_mode"
 def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """See `torch.nn.functional.max_pool2d`, which takes every image of dynamic size."""
     static = ops.takes(input) and ops.prefers_channels_last(input) and type(input.numel()) is int
-    pooling = pool.describe(input, *args, **kwargs) if static else None
+    pooling = pool.describe(Frame.of(input, True), *args, **kwargs) if static else None
     if pooling is None:
         return nn.functional.max_pool2d(input, *args, **kwargs)
     with_taps = torch.is_grad_enabled() and input.requires_grad
-    y = _FORWARD(ops.as_channels_last(input), with_taps, pooling.window, pooling.padding, pooling.ceil_mode)[
-        0
-    ]
+    settings = (pooling.window, pooling.padding, pooling.ceil_mode)
+    y = _FORWARD(ops.as_channels_last(input), with_taps, *settings)[0]
     return y if is_channels_last(input) else ops.as_channels_first(y)
 
 
 def _describe(like: Tensor, shape: Sizes, window: int, padding: int, ceil_mode: bool) -> pool.Pooling:
-    image = like.new_empty(()).expand(tuple(map(int, shape)))
-    pooling = pool.describe(image, window, pool.STRIDE, padding, 1, ceil_mode)
+    frame = Frame.of(like, True)._replace(shape=tuple(map(int, shape)))
+    pooling = pool.describe(frame, window, pool.STRIDE, padding, 1, ceil_mode)
     if pooling is None:
         raise RuntimeError(f"no pooling kernel takes {list(shape)} of {like.dtype}, {window=}, {padding=}")
     return pooling

@@ -17,6 +17,7 @@ from torch_miconv.fused.compute import Packed
 from torch_miconv.merging import MergedLaunches, Step
 from torch_miconv.problem import all_aligned
 from torch_miconv.program import Launch, NativeLaunch
+from torch_miconv.replay import repeats_a_tensor
 from torch_miconv.rewrite.guards import is_constant
 from torch_miconv.rewrite.lowering import run_fused
 from torch_miconv.rewrite.shortcut import Shortcut
@@ -51,7 +52,7 @@ class _Memory(NamedTuple):
 def _can_merge(launches: Sequence[Launch | None], given: tuple[Tensor, ...]) -> bool:
     return (
         all(isinstance(launch, NativeLaunch | PackedLaunch) for launch in launches)
-        and len(set(map(id, given))) == len(given)  # or the layout check would never pass
+        and not repeats_a_tensor(given)
         and len({tensor.device for tensor in given}) == 1
         and all_aligned(given)
     )

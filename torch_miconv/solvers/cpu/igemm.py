@@ -10,10 +10,10 @@ import torch
 from torch_miconv import extension
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div, is_dense
+from torch_miconv.layout import Sizes, ceil_div, even_part, is_dense
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument
-from torch_miconv.solvers.cpu.layer import Layer, even_part, uses_dot_product
+from torch_miconv.solvers.cpu.layer import Layer, uses_dot_product
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,

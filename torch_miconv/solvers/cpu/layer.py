@@ -15,12 +15,6 @@ from torch_miconv.program import View
 LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 
 
-def even_part(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest, nearly equal parts of `total` that are multiples and at most about `most`."""
-    parts = ceil_div(total, max(most - most % multiple, multiple))
-    return min(total, ceil_div(total, parts * multiple) * multiple)
-
-
 class Layer(NamedTuple):
     geometry: Geometry  # in 3-D, with the pixels of a plain 1×1 convolution along the width
     direction: Direction

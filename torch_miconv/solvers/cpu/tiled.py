@@ -14,11 +14,11 @@ import torch
 
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.layout import Sizes, ceil_div, even_part
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program
 from torch_miconv.solvers.base import NativeSolver, Operands, Packing
-from torch_miconv.solvers.cpu.layer import Layer, even_part, layer_of
+from torch_miconv.solvers.cpu.layer import Layer, layer_of
 
 # What a worker may count on keeping in its second-level cache: half of a recent server core's.
 CACHE_BYTES = 512 * 1024

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.layout import Sizes, ceil_div, even_part
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
-from torch_miconv.solvers.cpu.layer import Layer, even_part
+from torch_miconv.solvers.cpu.layer import Layer
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,

@@ -12,7 +12,7 @@ from torch_miconv import extension
 from torch_miconv.device import Device
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.layout import Sizes, ceil_div, even_part
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program
 from torch_miconv.solvers.base import Operands
@@ -62,10 +62,6 @@ def _result_size(problem: Problem) -> Sizes:
 
 def _whole_lines(count_bytes: int) -> int:
     return ceil_div(count_bytes, LINE_BYTES) * LINE_BYTES
-
-
-def _even_share(count: int, most: int) -> int:
-    return ceil_div(count, ceil_div(count, most))
 
 
 @functools.cache
@@ -136,13 +132,13 @@ def _configs(problem: Problem) -> Iterator[StripConfig]:
     """For several widths in channels, the widest strips of which one to four blocks fit a multiprocessor."""
     g, width = problem.geometry, _result_size(problem)[1]
     unit = _VECTOR if g.c % _SECTOR else _SECTOR
-    widths = dict.fromkeys(_even_share(g.c // unit, most // unit) * unit for most in (_BOX_SIDE, 128, 64, 32))
+    widths = dict.fromkeys(even_part(g.c, most, unit) for most in (_BOX_SIDE, 128, 64, 32))
     for v in _variants(g.filter, g.stride).values():
         widest = ((_BOX_SIDE - v.side) // v.stride + 1) // v.columns
         for lanes in (channels // v.channels for channels in widths):
             for blocks in range(1, 5):
                 if most := min((v.threads // _WARP // blocks - 1) * _WARP // lanes, widest):
-                    yield StripConfig(v.columns, lanes, _even_share(ceil_div(width, v.columns), most))
+                    yield StripConfig(v.columns, lanes, even_part(ceil_div(width, v.columns), most))
 
 
 class DepthwiseSm90(GpuSolver[StripConfig]):
