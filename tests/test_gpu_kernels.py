@@ -60,7 +60,7 @@ def test_each_kernel_once_on_cuda(name, precision):
 @pytest.mark.parametrize("direction", Direction, ids=str)
 @pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
 def test_no_stage_is_refilled_under_its_readers_on_cuda(direction, side, stride):
-    """That takes a busy GPU and small thread blocks, and even then spoils one value in 100,000."""
+    """That takes a busy GPU and small thread blocks, and even then spoils few values."""
     device, trials = Device.of(torch.device("cuda")), Trials()
     solver = solvers_for(device)["depthwise_sm90"]
     for channels, size in ((240, 28), (672, 14)):
