@@ -1,7 +1,10 @@
 """Selection for cards that are absent, from their facts alone."""
 
+import random
+
 import pytest
 import torch
+from geometries import FAMILIES, random_geometry
 from no_hopper import switch_hopper_off
 from processes import ROOT
 
@@ -44,6 +47,18 @@ def test_no_benchmark_layer_falls_to_naive(layers, architecture):
     by_triton = architecture != "sm_90" and architecture_of(card).matrix_types and igemm_triton._installed()
     assert ("igemm_triton" in chosen) == bool(by_triton)
     assert units <= set(units_for(card))
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx90a"])
+def test_no_estimate_is_under_the_bound_that_spares_it(layers, architecture):
+    rng, card = random.Random(0), gpu_named(architecture, 132)
+    for geometry in (*layers, *(random_geometry(rng, family) for family in FAMILIES * 40)):
+        dtype = rng.choice((torch.bfloat16, torch.float32, torch.float64))
+        problem = Problem.dense(rng.choice(list(Direction)), geometry, dtype, card, rng.random() < 0.7)
+        choices = offers(problem, Options())
+        assert cheapest(problem, Options()) == choices[0]
+        for choice in choices:
+            assert choice.solver.least_cost(problem) <= choice.cost(problem), (problem, choice)
 
 
 @pytest.mark.parametrize("architecture", ["gfx90a", "sm_80", "sm_120"])

@@ -84,8 +84,9 @@ def _rank(choice: Choice, problem: Problem) -> tuple[bool, float]:
 def cheapest(problem: Problem, options: Options) -> Choice:
     """The first of the `offers`, without asking a solver that cannot win."""
     solvers, best, rank = solvers_for(problem.device), None, (True, math.inf)
-    for name in allowed_solvers(options):
-        if (False, solvers[name].least_cost(problem)) < rank:
+    bounds = {name: solvers[name].least_cost(problem) for name in allowed_solvers(options)}
+    for name in sorted(bounds, key=bounds.__getitem__):
+        if (False, bounds[name]) < rank:
             answer = offer(solvers[name], problem, options)
             if isinstance(answer, Choice) and _rank(answer, problem) < rank:
                 best, rank = answer, _rank(answer, problem)

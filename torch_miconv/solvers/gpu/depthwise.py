@@ -26,6 +26,7 @@ _MOST_ROWS_APART = 4
 
 # Fitted on an H100: the overheads, and the time and traffic that each line under a warp's load adds.
 _PATCH_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 230, 1000
+_INSTRUCTION_SECONDS = _THREADS / common.FMAS_PER_CORE_SECOND / 0.7  # for a whole block
 _SLOWDOWN_PER_LINE, _TRAFFIC_PER_LINE = 0.012, 0.05
 _UNROLLED_TAPS = 3  # chunks up to this size take a whole block of filter rows at once
 
@@ -123,7 +124,7 @@ class _Plan:
         # Fewer blocks than fit hide less latency, and a warp's load is slower the more lines it touches.
         blocks = full * self._resident + (left and (left + self._resident) / 2)
         scatter = 1 + _SLOWDOWN_PER_LINE * 32 / config.lanes
-        return blocks * _THREADS * (rounds * patch * scatter + block) / common.FMAS_PER_CORE_SECOND / 0.7
+        return blocks * (rounds * patch * scatter + block) * _INSTRUCTION_SECONDS
 
 
 def _axes(problem: Problem) -> list[_Axis]:
@@ -168,6 +169,14 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         if max(pixel_strides) * g.stride[-1] * g.dilation[-1] * problem.dtype.itemsize >= 2**31:
             return "needs neighbouring pixels fewer than 2^31 bytes apart"
         return None
+
+    def least_cost(self, problem: Problem) -> float:
+        weights = problem.direction is Direction.BACKWARD_WEIGHTS
+        # What `busy_seconds` counts for one patch in a block that has its multiprocessor to itself.
+        lone_block = (
+            (1.5 if weights else 2) * (_PATCH_INSTRUCTIONS + _BLOCK_INSTRUCTIONS) * _INSTRUCTION_SECONDS
+        )
+        return common.LAUNCH_SECONDS * (1 + weights) + max(lone_block, common.memory_seconds(problem))
 
     def estimate(self, problem: Problem) -> dict[DepthwiseConfig, float]:
         g, axes, operands = problem.geometry, _axes(problem), Operands(Program(), problem)

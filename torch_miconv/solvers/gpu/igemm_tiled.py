@@ -1,6 +1,7 @@
 """A portable implicit GEMM on the ordinary multiply-add units, for any card, dtype, layout and grouping."""
 
 import enum
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 
-_SOURCE = "gpu/igemm_tiled.cu"
+_SOURCE, _VARIANTS = "gpu/igemm_tiled.cu", "gpu/igemm_tiled.def"
 _DEPTH = 16  # of a step
 _RUN = 4  # channels that are loaded together
 _BLOCKS_PER_CORE = 2
@@ -28,6 +29,7 @@ _MOST_STEPS_PER_SPLIT = 2048  # longer sums lose too much in float32
 # Besides its own multiply-adds, a step costs this many for each row and column that it loads.
 _FMAS_PER_LINE = 440
 _STEPS_PER_TILE = 2.3
+_LEAST_BLOCKS = 1.5  # a multiprocessor with a single block cannot hide its latencies
 
 
 class TiledConfig(NamedTuple):
@@ -75,6 +77,16 @@ def _needs_64_bit_offsets(problem: Problem) -> bool:
     return any(sum(map(operator.mul, sizes, strides)) >= 2**32 for sizes, strides in operands)
 
 
+def _step_seconds(tile_m: int, tile_n: int, wide: bool = False) -> float:
+    fmas = tile_m * tile_n * _DEPTH * (1 + wide) + (tile_m + tile_n) * _FMAS_PER_LINE
+    return fmas / common.FMAS_PER_CORE_SECOND
+
+
+@functools.cache
+def _least_step_seconds() -> float:
+    return min(_step_seconds(m, n) for m, n, *_ in extension.variants(_VARIANTS))
+
+
 class IgemmTiled(GpuSolver[TiledConfig]):
     name = "igemm_tiled"
 
@@ -86,8 +98,11 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         return "needs fewer than 2^30 tiles" if tiles >= 2**30 else None
 
     def least_cost(self, problem: Problem) -> float:
-        fmas = math.prod(_Sizes.of(problem)) * problem.geometry.groups
-        return common.LAUNCH_SECONDS + fmas / (common.FMAS_PER_CORE_SECOND * problem.device.cores)
+        sizes = _Sizes.of(problem)
+        fmas = math.prod(sizes) * problem.geometry.groups / problem.device.cores
+        steps = min(ceil_div(sizes.gemm_k, _DEPTH), _LEAST_STEPS_PER_SPLIT) + _STEPS_PER_TILE
+        one_tile = _LEAST_BLOCKS * steps * _least_step_seconds()
+        return common.LAUNCH_SECONDS + max(fmas / common.FMAS_PER_CORE_SECOND, one_tile)
 
     def estimate(self, problem: Problem) -> dict[TiledConfig, float]:
         gemm_m, gemm_n, gemm_k, phases = _Sizes.of(problem)
@@ -96,19 +111,16 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         most_splits = max(min(steps // _LEAST_STEPS_PER_SPLIT, common.PARTIAL_SUMS_BYTES // partial_bytes), 1)
         huge = _needs_64_bit_offsets(problem)
         memory, found = common.memory_seconds(problem), {}
-        for tile_m, tile_n, squares_m, squares_n in extension.variants("gpu/igemm_tiled.def"):
+        for tile_m, tile_n, squares_m, squares_n in extension.variants(_VARIANTS):
             if (wide or huge) and squares_m * squares_n > 1:
                 continue
             tiles = ceil_div(gemm_m, tile_m) * ceil_div(gemm_n, tile_n) * phases * problem.geometry.groups
-            step = (
-                tile_m * tile_n * _DEPTH * (1 + wide) + (tile_m + tile_n) * _FMAS_PER_LINE
-            ) / common.FMAS_PER_CORE_SECOND
+            step = _step_seconds(tile_m, tile_n, wide)
             wanted = (1, 2, *(waves * _BLOCKS_PER_CORE * cores // tiles for waves in (1, 2, 3)))
             for splits in {
                 min(max(count, ceil_div(steps, _MOST_STEPS_PER_SPLIT)), most_splits) for count in wanted
             }:
-                # A multiprocessor with a single block cannot hide its latencies.
-                blocks = max(ceil_div(tiles * splits, cores), 1.5)
+                blocks = max(ceil_div(tiles * splits, cores), _LEAST_BLOCKS)
                 busy = blocks * (ceil_div(steps, splits) + _STEPS_PER_TILE) * step
                 adding = common.LAUNCH_SECONDS + splits * partial_bytes / common.MEMORY_BYTES_PER_SECOND
                 seconds = common.LAUNCH_SECONDS + common.overlapped(busy, memory) + (splits > 1) * adding
