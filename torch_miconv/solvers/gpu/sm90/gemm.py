@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -43,14 +44,15 @@ class Storing(enum.IntEnum):
 
 def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool, banded: bool) -> Unit:
     # The approximate exponential and division err far less than a TF32 or 16-bit product.
-    flags = (f"-DMICONV_BANDED={banded:d}", "--use_fast_math", "--ftz=false", "--split-compile=2")
+    flags = (f"-DMICONV_BANDED={banded:d}", "--use_fast_math", "--ftz=false", "--split-compile=0")
     unit = kernel_unit("gpu/igemm_sm90.cu", device, dtype, backward_weights, *flags)
     return unit._replace(name=f"{unit.name}_banded") if banded else unit
 
 
-def windows_of(direction: Direction, g: Geometry) -> list[Window]:
+@functools.lru_cache(1)  # for the refusal, the estimates and the launch in turn
+def windows_of(direction: Direction, g: Geometry) -> tuple[Window, ...]:
     over = windows.over_output if direction is Direction.BACKWARD_DATA else windows.over_input
-    return [over(g, axis) for axis in range(3)]
+    return tuple(over(g, axis) for axis in range(3))
 
 
 @dataclasses.dataclass(unsafe_hash=True)
@@ -81,7 +83,7 @@ class Gemm:
         )
         if self.planar:
             plane = ceil_div(math.prod(g.input), self.line) * self.line
-            self.windows = [Window(1), Window(1), Window(plane)]
+            self.windows: tuple[Window, ...] = (Window(1), Window(1), Window(plane))
         else:
             self.windows = windows_of(direction, g)
         self.phases = math.prod(len(window.phases) for window in self.windows)
