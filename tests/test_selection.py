@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import logging
 import sys
 import warnings
@@ -255,6 +256,19 @@ def test_timing_passes_over_a_faulty_candidate(pair, monkeypatch, fault):
         assert solvers_used(*pair) != ["faulty"]
     assert ["wrong result" in str(warning.message) for warning in caught] == [True] * (fault == "wrong")
     assert len(list(database.records())) == 1
+
+
+def test_a_candidate_that_is_fast_only_briefly_does_not_win(device, monkeypatch):
+    x, weight = (torch.randn(shape, device=device) for shape in ((4, 128, 28, 28), (128, 128, 3, 3)))
+    ticks = itertools.count(1)
+    monkeypatch.setattr(search, "seconds_per_call", lambda *_, **__: next(ticks))
+    monkeypatch.setattr(
+        search, "sustained_seconds", lambda *given: given[-1] + (1000 if given[-1] <= 3 else 0.5)
+    )
+    options = Options(solvers=("igemm", "winograd", "igemm_tiled"))
+    trials = search.search(mc.Problem.from_tensors(x, weight), options, x.device)
+    assert trials[0].seconds == 4.5
+    assert [trial.seconds for trial in trials[-3:]] == [1001, 1002, 1003]
 
 
 def test_tune_covers_a_training_step_and_changes_nothing(device, no_timing):

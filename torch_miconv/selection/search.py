@@ -1,6 +1,7 @@
 """Finds the fastest choice for a problem by timing the candidates."""
 
 import contextlib
+import functools
 import math
 import time
 import warnings
@@ -15,7 +16,7 @@ from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.problem import Problem
 from torch_miconv.selection.candidates import Choice, by_cost, offers
 from torch_miconv.selection.options import Options
-from torch_miconv.selection.timing import random_inputs, seconds_per_call
+from torch_miconv.selection.timing import random_inputs, seconds_per_call, sustained_seconds
 from torch_miconv.solvers.base import NoConfig
 from torch_miconv.solvers.naive import Naive
 
@@ -87,8 +88,22 @@ class _Bench:
             launch = choice.solver.prepare(self.problem, choice.config)
             launch(self.inputs)
             hopeless = _GIVE_UP_RATIO * min(self.seconds.values(), default=math.inf)
-            seconds = seconds_per_call(lambda: launch(self.inputs), self.device, hopeless=hopeless)
-            self.seconds[choice] = min(seconds, self.seconds.get(choice, math.inf))
+            self.seconds[choice] = seconds_per_call(
+                lambda: launch(self.inputs), self.device, hopeless=hopeless
+            )
+
+    def confirm_leaders(self, deadline: float) -> None:
+        """Time the leaders again, and whatever then overtakes them, lest one lucky moment decide."""
+        confirmed: set[Choice] = set()
+        while time.perf_counter() < deadline:
+            leaders = (choice for choice in self.ranking()[:_FINALISTS] if choice.solver.name != "naive")
+            if not (choice := next((choice for choice in leaders if choice not in confirmed), None)):
+                return
+            confirmed.add(choice)
+            with _unless_out_of_memory():
+                call = functools.partial(choice.solver.prepare(self.problem, choice.config), self.inputs)
+                call()
+                self.seconds[choice] = sustained_seconds(call, self.device, self.seconds[choice])
 
     def ranking(self) -> list[Choice]:
         return sorted(self.seconds, key=lambda choice: (choice.solver.name == "naive", self.seconds[choice]))
@@ -120,9 +135,7 @@ def search(
         for choice in others:
             if time.perf_counter() < deadline:
                 bench.time(choice)
-        for choice in bench.ranking()[:_FINALISTS]:  # again, lest one lucky or unlucky moment decide
-            if time.perf_counter() < deadline and choice.solver.name != "naive":
-                bench.time(choice)
+        bench.confirm_leaders(deadline)
         # A lone candidate is the heuristic's choice, which would run whatever a check said.
         while len(bench.seconds) > 1 and not bench.winner_is_right():
             wrong = bench.ranking()[0]

@@ -12,6 +12,7 @@ from torch_miconv.layout import Sizes, extent
 from torch_miconv.problem import Problem
 
 _SAMPLE_SECONDS = 2e-4  # calls are repeated until one sample takes about this long
+_SUSTAINED_SECONDS = 2e-3
 _MOST_CALLS = 16
 _HOST_CYCLES_PER_CALL = 150_000  # GPU clock cycles within which the host can queue one call
 
@@ -60,6 +61,10 @@ def _sample(call: Callable[[], object], device: torch.device, calls: int) -> flo
     return start.elapsed_time(end) / 1e3 / calls
 
 
+def _calls_to_fill(seconds: float, each: float) -> int:
+    return min(int(seconds / max(each, 1e-9)) + 1, _MOST_CALLS)
+
+
 def seconds_per_call(
     call: Callable[[], object], device: torch.device, samples: int = 3, hopeless: float = float("inf")
 ) -> float:
@@ -67,5 +72,12 @@ def seconds_per_call(
     best = _sample(call, device, 1)
     if best > hopeless:
         return best
-    calls = min(int(_SAMPLE_SECONDS / max(best, 1e-9)) + 1, _MOST_CALLS)
+    calls = _calls_to_fill(_SAMPLE_SECONDS, best)
     return min([best, *(_sample(call, device, calls) for _ in range(samples - 1))])
+
+
+def sustained_seconds(call: Callable[[], object], device: torch.device, briefly: float) -> float:
+    """A second look at a call that took `briefly`. On an H100, some tiles slow by a third within 1 ms."""
+    if device.type == "cpu":
+        return min(briefly, seconds_per_call(call, device))
+    return min(_sample(call, device, _calls_to_fill(_SUSTAINED_SECONDS, briefly)) for _ in range(2))
