@@ -87,5 +87,6 @@ SECTIONS = {
     # For other kinds of processor. They run only when they are named.
     "avx2-models": [run._replace(targets={"all": None}) for run in _CPU_MODELS],
     "avx2-layers": [Run("{}", "layers.py --tuned", dict.fromkeys(_CPU_CLASSES, 1))],
+    "xeon-models": _CPU_MODELS,
     "xeon-layers": _CPU_LAYERS,
 }
