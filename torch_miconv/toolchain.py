@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from torch_miconv.architectures import compiler_flags, gpu_named
+from torch_miconv.architectures import architecture_of, compiler_flags, gpus_listed
 from torch_miconv.device import Device
 
 _ISA_FLAGS = {
@@ -19,6 +20,7 @@ _ISA_FLAGS = {
     "portable": (),
 }
 HOST_FLAGS = ("-O3", "-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi")
+_ENGLISH = {"LANGUAGE": "C"}  # for the compilers' messages, which we read
 
 _which = functools.cache(shutil.which)  # selection asks at each new shape
 
@@ -34,11 +36,7 @@ def build_targets() -> list[Device]:
         return [cpu, *dict.fromkeys(gpus)]
     variable = "PYTORCH_ROCM_ARCH" if torch.version.hip else "TORCH_CUDA_ARCH_LIST"
     listed = os.environ.get(variable, "") if torch.backends.cuda.is_built() else ""
-    for name in re.findall(r"[^\s;,]+", listed):
-        if not (parts := re.fullmatch(r"(gfx\w+)|(\d+)\.(\d)[af]?(?:\+PTX)?", name)):
-            raise ValueError(f"cannot read {name!r} in {variable}: architectures look like 9.0 or gfx90a")
-        gpus.append(gpu_named(parts[1] or f"sm_{parts[2]}{parts[3]}"))
-    return [cpu, *dict.fromkeys(gpus)]
+    return [cpu, *gpus_listed(listed, variable)]
 
 
 def target_name(device: Device) -> str:
@@ -55,11 +53,15 @@ def host_compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++"))
 
 
+def _toolkit_home(vendor: str) -> str | None:
+    """From the variables that PyTorch reads, in its order."""
+    kit = "ROCM" if vendor == "amd" else "CUDA"
+    return os.environ.get(f"{kit}_HOME") or os.environ.get(f"{kit}_PATH")
+
+
 def gpu_compiler(vendor: str) -> str | None:
-    name, variable, usual = (
-        ("hipcc", "ROCM_HOME", "/opt/rocm") if vendor == "amd" else ("nvcc", "CUDA_HOME", "/usr/local/cuda")
-    )
-    home = os.environ.get(variable)
+    name, usual = ("hipcc", "/opt/rocm") if vendor == "amd" else ("nvcc", "/usr/local/cuda")
+    home = _toolkit_home(vendor)
     return _which(name, path=f"{home}/bin" if home else f"{os.environ.get('PATH', os.defpath)}:{usual}/bin")
 
 
@@ -71,35 +73,77 @@ def missing_gpu_compiler(device: Device) -> str:
     return f"{need}. Install {kit}, or set {variable} to it."
 
 
+@functools.cache
+def _banner(compiler: str | None) -> str | None:
+    """What a compiler says of its version, less the name that it was called by. None if it does not run."""
+    if not compiler:
+        return None
+    try:
+        output = subprocess.check_output(
+            [compiler, "--version"], env=os.environ | _ENGLISH, stderr=subprocess.DEVNULL, errors="replace"
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return re.sub(r"^\S+ (?=\()", "", output)
+
+
 def compiler_version(compiler: str) -> str:
-    output = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace").stdout
-    version = re.search(r"\d+\.\d+\.\d+", output)
+    version = re.search(r"\d+\.\d+\.\d+", _banner(compiler) or "")
     return version[0] if version else "unknown version"
+
+
+def _obstacle(device: Device | None) -> str | None:
+    """Why this host cannot build for `device`, or the Python binding if None."""
+    if not host_compiler():
+        return (
+            f"torch_miconv compiles its kernels at first use, and the C++ compiler "
+            f"{os.environ.get('CXX', 'c++')!r} was not found. Install g++ (`apt install g++` or "
+            "`dnf install gcc-c++`), or set CXX to a compiler."
+        )
+    if device is None and not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return (
+            "torch_miconv compiles its kernels at first use, and Python.h was not found. Install Python's "
+            "headers (`apt install python3-dev` or `dnf install python3-devel`)."
+        )
+    if device is None or device.type != "cuda":
+        return None
+    if not (compiler := gpu_compiler(device.vendor)):
+        return missing_gpu_compiler(device)
+    release = re.search(r"release (\d+)\.(\d+)", _banner(compiler) or "")
+    least = architecture_of(device).least_nvcc
+    if release and (int(release[1]), int(release[2])) < least:
+        return (
+            f"torch_miconv needs nvcc {least[0]}.{least[1]} or later for {device.architecture}, and "
+            f"{compiler} is {release[1]}.{release[2]}. Install a newer CUDA toolkit, or set CUDA_HOME to one."
+        )
+    return None
+
+
+def identity(device: Device | None) -> tuple[str | None, ...] | None:
+    """The versions of the compilers and C library that build for `device` here. None if they cannot."""
+    if _obstacle(device):
+        return None
+    vendor = device.vendor if device else ""
+    banners = [_banner(host_compiler()), *([_banner(gpu_compiler(vendor))] if vendor else [])]
+    if None in banners:
+        return None
+    if vendor == "nvidia":  # nvcc hands its host code to this one
+        banners.append(_banner(shutil.which(os.environ.get("CC", "gcc"))))
+    return (*banners, *platform.libc_ver())
 
 
 def build_environment(device: Device | None) -> dict[str, str]:
     """The environment in which cpp_extension builds for `device`, or for the Python binding if None."""
     import ninja
 
-    if not host_compiler():
-        raise BuildError(
-            f"torch_miconv compiles its kernels at first use, and the C++ compiler "
-            f"{os.environ.get('CXX', 'c++')!r} was not found. Install g++ (`apt install g++` or "
-            "`dnf install gcc-c++`), or set CXX to a compiler."
-        )
-    if device is None and not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise BuildError(
-            "torch_miconv compiles its kernels at first use, and Python.h was not found. Install Python's "
-            "headers (`apt install python3-dev` or `dnf install python3-devel`)."
-        )
+    if obstacle := _obstacle(device):
+        raise BuildError(obstacle)
     # A virtual environment that was never activated has no ninja on its PATH.
-    environment = {**os.environ, "PATH": os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])}
-    if device is not None and device.type == "cuda":
-        compiler = gpu_compiler(device.vendor)
-        if not compiler:
-            raise BuildError(missing_gpu_compiler(device))
-        if device.vendor == "nvidia" and "CUDA_HOME" not in environment:
-            environment["CUDA_HOME"] = _cuda_home(compiler)
+    environment = {**os.environ, **_ENGLISH, "PATH": os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])}
+    if device and device.vendor == "amd":
+        environment["PYTORCH_ROCM_ARCH"] = device.architecture  # its entries are built besides our flag's
+    elif device and device.vendor == "nvidia":
+        environment["CUDA_HOME"] = _toolkit_home("nvidia") or _cuda_home(str(gpu_compiler("nvidia")))
     return environment
 
 

@@ -25,7 +25,7 @@ def _within_reach(problem: Problem, options: Options) -> Options:
     if device.type != "cuda" or toolchain.gpu_compiler(device.vendor):
         return options
     choices = offers(problem, options)
-    if all(map(extension.built, choices[0].units(problem))):
+    if all(map(extension.built, set(choices[0].units(problem)).difference(extension.loaded_units()))):
         return options
     if all(choice.solver.name != IgemmTriton.name for choice in choices):
         return options
