@@ -1,5 +1,6 @@
 """Selection for cards that are absent, from their facts alone."""
 
+import itertools
 import random
 
 import pytest
@@ -9,15 +10,15 @@ from no_hopper import switch_hopper_off
 from processes import ROOT
 
 import torch_miconv as mc
-from torch_miconv import extension, notices, toolchain
+from torch_miconv import extension, notices, toolchain, torch_state
 from torch_miconv.architectures import ARCHITECTURES, architecture_of, gpu_named
 from torch_miconv.edge_shapes import conv, depthwise
-from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.selection.candidates import cheapest, offers
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.gpu import igemm_triton
-from torch_miconv.solvers.registry import units_for
+from torch_miconv.solvers.registry import solvers_for, units_for
 
 DENSE = conv(8, 64, 64, (14, 14), 3, padding=1)
 
@@ -70,6 +71,40 @@ def test_hopper_solvers_refuse_with_a_reason(architecture):
     for name in ("igemm_sm90", "stem", "grouped"):
         assert f"Hopper GPU (sm_90), got {architecture}" in notes[name]
     assert not [unit for unit in units_for(gpu_named(architecture)) if "sm90" in unit.source]
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "gfx90a", "sm_999"])
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_depthwise_fits_shared_memory(architecture, dtype):
+    """Beside the table of weights, each of a block's 128 threads has three moments there."""
+    card = gpu_named(architecture, 60)
+    solver, most = solvers_for(card)["depthwise"], 0
+    for taps, direction in itertools.product((31, 61, 121, 122, 123, 124, 244, 248), Direction):
+        problem = Problem.dense(direction, conv(2, 64, 64, (1, 300), (1, taps), groups=64), dtype, card, True)
+        for config in solver.configs(problem):
+            *_, (_, _, arguments) = solver.program(problem, config).steps
+            most = max(most, dict(arguments)["shared_bytes"])
+    limit = 1024 * architecture_of(card).shared_kib
+    assert limit - 1024 < most + 128 * 3 * max(dtype.itemsize, 4) <= limit
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("architecture", [name for name, card in ARCHITECTURES.items() if card.matrix_types])
+def test_tritons_stages_fit_shared_memory(architecture, dtype):
+    card = gpu_named(architecture, 60)
+    for direction in Direction:
+        problem = Problem.dense(direction, DENSE, dtype, card, True)
+        for config in igemm_triton.IgemmTriton().configs(problem):
+            stages = igemm_triton.kernel_calls(problem, config)[0].arguments["num_stages"]
+            stage_bytes = (config.tile_m + config.tile_n) * config.tile_k * dtype.itemsize
+            assert 0 < stages * stage_bytes <= 1024 * architecture_of(card).shared_kib
+
+
+@pytest.mark.parametrize(("value", "allowed"), [("0", False), ("1", True), ("", True)])
+def test_nvidias_override_forbids_tf32(monkeypatch, value, allowed):
+    torch.backends.cudnn.allow_tf32 = True
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
+    assert torch_state.tf32_allowed() == allowed
 
 
 def test_an_h100_can_stand_in_for_other_cards(layers, monkeypatch):

@@ -1,5 +1,6 @@
 """PyTorch's ambient state. Its private names stand here and nowhere else."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -70,9 +71,18 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def tf32_allowed() -> bool:
+def tf32_switched_on() -> bool:
     """`cudnn.allow_tf32` writes through to this setting, whereas reading it fails once both APIs are used."""
     return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def tf32_overridden() -> bool:
+    """NVIDIA's libraries obey this variable, whatever the program asks of them."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def tf32_allowed() -> bool:
+    return tf32_switched_on() and not tf32_overridden()
 
 
 def current_stream(index: int) -> int:

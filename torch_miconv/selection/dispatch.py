@@ -120,7 +120,7 @@ def forget_launches() -> None:
 
 def ambient() -> Hashable:
     """For a caller that keeps a launch: it stands for as long as this stays equal and the tensors alike."""
-    settings = (torch_state.tf32_allowed(), torch_state.cudnn_benchmark(), torch_state.deterministic())
+    settings = (torch_state.tf32_switched_on(), torch_state.cudnn_benchmark(), torch_state.deterministic())
     return _epoch, current_options(), torch.get_num_threads(), settings
 
 

@@ -21,7 +21,6 @@ from torch_miconv.solvers.gpu.common import GpuSolver
 
 _SOURCE = "gpu/depthwise.cu"
 _THREADS = 128
-_TABLE_BYTES = 62 << 10
 _MOST_ROWS_APART = 4
 
 # Fitted on an H100: the overheads, and the time and traffic that each line under a warp's load adds.
@@ -127,6 +126,11 @@ class _Plan:
         return blocks * (rounds * patch * scatter + block) * _INSTRUCTION_SECONDS
 
 
+def _most_table_bytes(problem: Problem) -> int:
+    """The whole KiB that each thread's three moments leave of the 64 that every card offers a block."""
+    return (61 if problem.dtype == torch.float64 else 62) << 10
+
+
 def _axes(problem: Problem) -> list[_Axis]:
     g = problem.geometry.in_3d()
     return [_Axis.of(g, axis, problem.direction is Direction.BACKWARD_DATA) for axis in range(3)]
@@ -163,8 +167,10 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         g = problem.geometry
         if g.c != g.groups:
             return f"needs one input channel to a group, got {g.c // g.groups}"
-        if _Plan(problem, _axes(problem), _all_variants()[0]).table_bytes > _TABLE_BYTES:
-            return f"needs one channel's weights to fit {_TABLE_BYTES >> 10} KiB of shared memory"
+        if _Plan(problem, _axes(problem), _all_variants()[0]).table_bytes > _most_table_bytes(problem):
+            return (
+                f"needs one channel's weights to fit {_most_table_bytes(problem) >> 10} KiB of shared memory"
+            )
         pixel_strides = (problem.first_strides[-1], problem.second_strides[-1], problem.result_strides[-1])
         if max(pixel_strides) * g.stride[-1] * g.dilation[-1] * problem.dtype.itemsize >= 2**31:
             return "needs neighbouring pixels fewer than 2^31 bytes apart"
@@ -190,13 +196,14 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
                 for view in (operands.x, operands.y)
             )
         )
-        fits_pairs = 2 * _Plan(problem, axes, _all_variants()[0]).table_bytes <= _TABLE_BYTES
+        room = _most_table_bytes(problem)
+        fits_pairs = 2 * _Plan(problem, axes, _all_variants()[0]).table_bytes <= room
         channels = 2 if in_pairs and fits_pairs else 1
         memory, found = common.memory_seconds(problem), {}
         for variant in _variants(problem, axes):
             plan = _Plan(problem, axes, variant)
             options = (32, 16, 8, 4, 2, 1) if along_channels else (1,)
-            fitting = [lanes for lanes in options if lanes * channels * plan.table_bytes <= _TABLE_BYTES]
+            fitting = [lanes for lanes in options if lanes * channels * plan.table_bytes <= room]
             for lanes, waves in itertools.product(
                 [count for count in fitting if count < 2 * plan.channels][:3], (1, 2)
             ):
