@@ -7,6 +7,7 @@ import shlex
 import pytest
 import torch
 
+from torch_miconv.architectures import gpu_named
 from torch_miconv.cli import driver, main, pasted_log
 from torch_miconv.cli.driver_flags import parse
 from torch_miconv.device import Device
@@ -38,7 +39,10 @@ def test_defaults_long_names_and_repeats():
     assert parse(shlex.split("conv -n 1 --batchsize 5 --in_h 9 -! 0 -@ 0")) == parse(
         ["conv", "-n", "5", "-H", "9"]
     )
-    ignored = "-w 2 -P 1 -r 0 -C /tmp -G 1 -o 0 -S 85 -Z 0 -L 1 -U -1 -R -1 -T -1"
+    ignored = "-w 2 -P 1 -r 0 -C /tmp -G 1 -o 0 -S 85 -Z 0 -L 1 -U -1 -R -1 -T -1 -M -1 -g 0"
+    ignored += (
+        " -N 1 -& 3 -~ 2 -J 1 --init_output_nan 1 --tuning_policy 3 --gpubuffer_check 2 --use_hip_graph 1"
+    )
     assert parse(["conv", *ignored.split()]) == parse(["conv"])
 
 
@@ -48,6 +52,10 @@ def test_defaults_long_names_and_repeats():
         ("-_ 3 -! 8 -@ 2 -$ 1 -# 2 -^ 3", (1, 3, 8, 32, 32), (1, 32, 4, 30, 30)),
         ("-z same -u 2 -v 2 -H 9 -y 5 -x 5", (1, 3, 9, 32), (1, 32, 5, 15)),
         ("-z valid -p 3 -q 3", (1, 3, 32, 32), (1, 32, 30, 30)),
+        ("-z valid -p 2 -q 2 -l 2", (1, 3, 32, 32), (1, 32, 32, 34)),
+        ("-z same -j 2", (1, 3, 32, 32), (1, 32, 30, 28)),
+        ("-z valid -p 2 -q 2 -l 2 -y 1 -x 1", (1, 3, 32, 32), (1, 32, 32, 32)),
+        ("-z same -m trans", (1, 32, 34, 34), (1, 3, 32, 32)),
         ("-m trans -c 6 -k 4 -g 2 -H 5 -W 5 -u 2 -v 2 -Y 1", (1, 4, 12, 11), (1, 6, 5, 5)),
     ],
 )
@@ -73,12 +81,71 @@ def test_shapes(flags, x_shape, y_shape):
         "  '{}',",
         "\ufeff{}\r",
         "INFO:torch_miconv.commands:miconv {}",
+        "{} 2>&1",
+        "{}> out.log",
+        "{} >>out.log 2> errors.log",
+        "{} &> out.log &",
+        "{} < /dev/null",
+        "{}|tee out.log",
+        "{} | grep 'MIOpenDriver conv -n 5'",
+        "{} && echo done;",
+        "$ {}\t#slow; was MIOpenDriver conv -n 5\r",
+        '"./bin/MIOpenDriver {}", # the slow one',
+        "'{}' > out.log",
     ],
 )
 def test_pasted_forms(replay, form):
     for spaces in (" ", "  ", " \\\n  "):
         status, (line,), _ = replay(form.format(SMALL.replace(" -k", f"{spaces}-k")) + "\n", "--dry-run")
         assert (status, line["command"]) == (0, SMALL)
+
+
+@pytest.mark.parametrize("flags", ["-# 2 -& 3", "'-#' 2 \"-&\" 3", r"-\# 2 -\& 3", "-'#' 2 -'&' 3"])
+def test_flags_that_a_shell_would_take(flags):
+    assert pasted_log.command_in(f"conv {flags} # note") == ["conv", "-#", "2", "-&", "3"]
+
+
+def test_several_commands_on_a_line(replay):
+    log = f"{SMALL} > a.log 2>&1; MIOpenDriver {SMALL} -n 3 && {SMALL} -n 4 & {SMALL} -n 5"
+    status, lines, _ = replay(log, "--dry-run")
+    assert (status, [line["command"][len(SMALL) :] for line in lines]) == (0, ["", " -n 3", " -n 4", " -n 5"])
+
+
+@pytest.mark.parametrize(
+    "fused", ["./bin/MIOpenDriver CBAInfer -F 4", "MIOpen(HIP): Command [LogCmdFusion] CBAInferfp16 -F 4"]
+)
+def test_fused_convolutions_are_named_as_skipped(replay, fused):
+    status, lines, errors = replay(f"{SMALL}\n{fused}\n{fused}\n", "--dry-run")
+    assert (status, len(lines), errors.count("CBAInfer")) == (0, 1, 1)
+    assert "line 2: skipped" in errors
+    assert replay(fused)[0] == 2
+
+
+@pytest.mark.parametrize("pytorchs", [False, True])
+def test_math_type_steers_tf32(monkeypatch, pytorchs):
+    def problem(command):
+        return parse(command.split()).problem(Direction.FORWARD, torch.device("cuda"))
+
+    monkeypatch.setattr(Device, "of", lambda device: gpu_named("sm_90", 132))
+    torch.backends.cudnn.allow_tf32 = pytorchs
+    assert [problem(f"conv -M {value}").tf32 for value in (-1, 0, 1)] == [pytorchs, True, False]
+    assert not problem("convfp16 -M 0").tf32
+    assert not problem(command_line(problem("conv -M 1")).removeprefix("miconv")).tf32
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert not problem("conv -M 0").tf32
+
+
+def test_math_type_steers_stock_for_one_command(replay, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        driver, "_measure", lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision) or {}
+    )
+    torch.backends.cudnn.allow_tf32 = True
+    replay(f"{SMALL} -M 1\n{SMALL}")
+    torch.backends.cudnn.allow_tf32 = False
+    replay(f"{SMALL} -M 0")
+    assert seen == ["ieee", "tf32", "tf32"]
+    assert not torch.backends.cudnn.allow_tf32
 
 
 def test_log_with_prose_repeats_and_mistakes(replay):
@@ -122,6 +189,9 @@ def test_standard_input_and_empty_log(monkeypatch, capsys):
     [
         ("convint8 -n 1", "convint8 is not supported"),
         ("convfp8", "convfp8 is not supported"),
+        ("CBAInfer -F 4", "CBAInfer is not supported"),
+        ("conv -M 2", "from -1 to 1"),
+        ("conv -g -1", "at least 0"),
         ("conv -I CHWN", "'CHWN'"),
         ("conv -d input.bin", "data files"),
         ("conv -Z 1", "tensor_vect"),

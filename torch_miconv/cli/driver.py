@@ -1,11 +1,12 @@
 """`miconv conv` and `miconv replay`: verify and time convolutions that are given in MIOpenDriver's words."""
 
 import argparse
+import contextlib
 import io
 import json
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 import torch
@@ -15,7 +16,7 @@ from torch_miconv import text
 from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.cli import pasted_log
 from torch_miconv.cli.common import UsageError, add_device, open_device, require_memory, stock_at_its_best
-from torch_miconv.cli.driver_flags import FLAGS, Command, parse
+from torch_miconv.cli.driver_flags import FLAGS, FUSED, Command, parse
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection.candidates import Choice, NotApplicableError
 from torch_miconv.selection.choose import choose
@@ -137,6 +138,19 @@ def _print_results(results: Sequence[Result]) -> None:
             print(f"\n{r['problem']}\n{Verdicts(Verdict(**fields) for fields in r['verdicts'])}")
 
 
+@contextlib.contextmanager
+def _stock_tf32(allowed: bool | None) -> Iterator[None]:
+    """So that PyTorch is timed at the same precision."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision
+    if allowed is not None:
+        cudnn.conv.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        cudnn.conv.fp32_precision = before
+
+
 def _run(
     words: Sequence[str], command: Command, device: torch.device, arguments: argparse.Namespace, **origin: int
 ) -> bool:
@@ -145,7 +159,7 @@ def _run(
             max(_memory_bytes(command.problem(p, device), command.verify) for p in command.passes), device
         )
     find = "heuristic" if arguments.dry_run else "search" if command.search else None
-    with stock_at_its_best(), options(solvers=command.solver, find=find):
+    with stock_at_its_best(), _stock_tf32(command.tf32), options(solvers=command.solver, find=find):
         results = [_run_pass(command, pass_, device, arguments) for pass_ in command.passes]
     ok = all(result["ok"] for result in results)
     if arguments.json:
@@ -183,12 +197,17 @@ def replay(arguments: argparse.Namespace) -> int:
 
 def _replay(log: TextIO, device: torch.device, arguments: argparse.Namespace) -> int:
     seen: set[Command] = set()
+    skipped: set[str] = set()
     failures = 0
-    for number, line in pasted_log.lines(log):
+    for number, words in pasted_log.commands(log):
         try:
-            if line is None:
+            if words is None:
                 raise UsageError(f"longer than {pasted_log.LONGEST_LINE} characters")
-            if (words := pasted_log.command_in(line)) and (command := parse(words)) not in seen:
+            if words[0].startswith(FUSED):
+                if (fused := " ".join(words)) not in skipped:
+                    skipped.add(fused)
+                    print(f"miconv: line {number}: skipped a fused convolution: {fused}", file=sys.stderr)
+            elif (command := parse(words)) not in seen:
                 seen.add(command)
                 failures += not _run(words, command, device, arguments, line=number)
         except UsageError as error:
@@ -197,5 +216,6 @@ def _replay(log: TextIO, device: torch.device, arguments: argparse.Namespace) ->
             if arguments.json:
                 print(json.dumps({"line": number, "ok": False, "error": str(error)}))
     if not seen and not failures:
-        raise UsageError(f"found no convolution command in {arguments.file}, read as UTF-8")
+        reason = f"but {FUSED}, which is not supported" if skipped else "read as UTF-8"
+        raise UsageError(f"found no convolution command in {arguments.file}, {reason}")
     return 1 if failures else 0

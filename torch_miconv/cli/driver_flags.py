@@ -15,10 +15,11 @@ from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection.command_log import OPERATIONS
 from torch_miconv.selection.options import one_of
 from torch_miconv.solvers.registry import solver_names
-from torch_miconv.torch_state import tf32_allowed
+from torch_miconv.torch_state import tf32_allowed, tf32_overridden
 
 DTYPES = {word: str(dtype).removeprefix("torch.") for dtype, word in OPERATIONS.items()}
-OPERATION = re.compile(r"conv(?:(?:b?fp|bf|int)\d+)?")  # those that we refuse, too
+FUSED = "CBAInfer"  # MIOpen's convolution, bias and activation, whose flags have meanings of their own
+OPERATION = re.compile(rf"(?:conv|{FUSED})(?:(?:b?fp|bf|int)\d+)?")  # those that we refuse, too
 
 _AXES = "dhw"
 _PER_AXIS = {
@@ -48,6 +49,7 @@ FLAGS: dict[str, tuple[str, int | str]] = {
     "fil_layout": ("f", ""),
     "out_layout": ("O", ""),
     "bias": ("b", 0),
+    "math_type": ("M", -1),
     "verify": ("V", 1),
     "iter": ("i", 10),
     "search": ("s", 0),
@@ -61,6 +63,10 @@ _IGNORED = {
     "verification_cache": "C",
     "gpualloc": "G",
     "dump_output": "o",
+    "init_output_nan": "N",
+    "tuning_policy": "&",
+    "gpubuffer_check": "~",
+    "use_hip_graph": "J",
 }
 _DEFAULT_ONLY = {
     "tensor_vect": ("Z", "0"),
@@ -86,6 +92,7 @@ class Command(NamedTuple):
     iterations: int
     search: bool
     solver: str | None
+    tf32: bool | None  # None leaves it to PyTorch's setting
 
     def problem(self, pass_: Direction, device: torch.device) -> Problem:
         g, direction = self.geometry, pass_
@@ -93,7 +100,8 @@ class Command(NamedTuple):
             direction = Direction.BACKWARD_DATA if pass_ is Direction.FORWARD else Direction.FORWARD
         lasts = direction.by_role(*self.channels_last)
         first, second, _ = map(dense_strides, direction.by_role(g.x_shape, g.w_shape, g.y_shape), lasts)
-        tf32 = device.type == "cuda" and self.dtype == torch.float32 and tf32_allowed()
+        allowed = tf32_allowed() if self.tf32 is None else self.tf32 and not tf32_overridden()
+        tf32 = device.type == "cuda" and self.dtype == torch.float32 and allowed
         epilogue = Epilogue(self.dtype if self.bias and pass_ is Direction.FORWARD else None)
         return Problem(
             direction, g, self.dtype, Device.of(device), first, second, lasts[2], True, tf32, epilogue
@@ -141,15 +149,15 @@ def _geometry(values: dict[str, Any], transposed: bool) -> Geometry:
         tuple(_within(values, stem + axis, min(default, 1)) for axis in axes)
         for stem, (_, default) in _PER_AXIS.items()
     )
-    n, c, k, groups = (
-        _within(values, name, 1) for name in ("batchsize", "in_channels", "out_channels", "group_count")
-    )
+    n, c, k = (_within(values, name, 1) for name in ("batchsize", "in_channels", "out_channels"))
+    groups = _within(values, "group_count", 0) or 1
     if c % groups or k % groups:
         raise ValueError(f"-c {c} and -k {k} must be multiples of -g {groups}")
     pad_mode = one_of(("default", "same", "valid"), values["pad_mode"], _spelled("pad_mode"))
-    if pad_mode == "same":
+    applies = not transposed and (max(dilation) == 1 or max(filter_) == 1)
+    if applies and pad_mode == "same":
         padding = tuple(max(r - (h % u or u), 0) // 2 for h, r, u in zip(size, filter_, stride, strict=True))
-    elif pad_mode == "valid":
+    elif applies and pad_mode == "valid":
         padding = (0,) * len(axes)
     weight = (c, k // groups, *filter_) if transposed else (k, c // groups, *filter_)
     return resolve(
@@ -186,6 +194,7 @@ def parse(words: Sequence[str]) -> Command:
             _within(values, "iter", 1),
             bool(_within(values, "search", 0, 1)),
             None if _INTEGER.fullmatch(solution) else one_of(solver_names(), solution, _spelled("solution")),
+            {-1: None, 0: True, 1: False}[_within(values, "math_type", -1, 1)],
         )
     except (ValueError, RuntimeError) as error:
         raise UsageError(error) from None

@@ -43,6 +43,8 @@ def command_line(problem: Problem) -> str:
     flags |= {"-g": g.groups, "-F": 1 << list(Direction).index(direction)}
     if problem.epilogue.bias and direction is Direction.FORWARD:
         flags["-b"] = 1
+    if problem.device.type == "cuda" and problem.dtype == torch.float32 and not problem.tf32:
+        flags["-M"] = 1
     return " ".join(
         ["miconv", OPERATIONS[problem.dtype], *(f"{flag} {value}" for flag, value in flags.items())]
     )
