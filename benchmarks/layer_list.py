@@ -59,14 +59,20 @@ def read_layers(path: Path) -> list[Layer]:
     header = [name.lower() for name in next(rows, [])]
     if missing := [name for name in _REQUIRED if name not in header]:
         raise ValueError(f"its first line lacks the columns {', '.join(missing)}")
+    known = (*_REQUIRED, *_DEFAULTS)
+    if unknown := [name for name in header if name and name not in known]:
+        raise ValueError(f"unknown columns {', '.join(map(repr, unknown))}: valid are {', '.join(known)}")
+    if repeated := [name for name in known if header.count(name) > 1]:
+        raise ValueError(f"its first line repeats the columns {', '.join(repeated)}")
     layers = []
     for row in rows:
         try:
             if len(row) < len(header) or any(row[len(header) :]):
                 raise ValueError(f"{len(row)} cells under {len(header)} column names")
-            layers.append(
-                _layer(_DEFAULTS | {name: cell for name, cell in zip(header, row, strict=False) if cell})
-            )
+            cells = {name: cell for name, cell in zip(header, row, strict=False) if cell}
+            if "" in cells:
+                raise ValueError(f"{cells['']!r} is in a column that has no name")
+            layers.append(_layer(_DEFAULTS | cells))
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"line {reader.line_num}: {error}") from None
     return layers
