@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -40,6 +41,11 @@ def pytest_sessionstart(session):
 def pytest_configure(config):
     if config.option.no_hopper:
         switch_hopper_off(pytest.MonkeyPatch())
+    # Importing Ultralytics would look up hosts, write to the home folder and give child processes one thread.
+    scratch = tempfile.TemporaryDirectory()
+    config.add_cleanup(scratch.cleanup)
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=scratch.name)
+    os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
     # xdist's workers share the cores, so each gets few threads, which sleep while they wait.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # for the workers, which start after this
     if hasattr(config, "workerinput"):

@@ -39,11 +39,12 @@ def test_no_aten_convolution_or_matmul_runs(device):
 
 def test_pretrained_network_gives_stocks_top_five(device):
     import timm
+    from huggingface_hub.errors import LocalEntryNotFoundError
     from PIL import Image
 
     try:
         stock = timm.create_model("resnet18.a1_in1k", pretrained=True).eval().to(device)
-    except Exception as error:
+    except LocalEntryNotFoundError as error:  # the hub is out of reach, and its cache lacks them
         pytest.skip(f"cannot download the weights: {error}")
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(stock))
     photos = [Image.fromarray(photo) for photo in datasets.load_sample_images().images]
