@@ -1,7 +1,9 @@
 """Reads a CSV of convolution layers, such as layers.csv."""
 
 import csv
+import difflib
 import re
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from torch_miconv.geometry import Geometry, resolve
 CLASSES = ("stem", "pointwise", "dense", "grouped", "depthwise", "large_depthwise")
 _REQUIRED = ("n", "c", "k", "input", "filter")
 _DEFAULTS = {"model": "", "count": "1", "stride": "1", "padding": "0", "dilation": "1", "groups": "1"}
+_COLUMNS = (*_REQUIRED, *_DEFAULTS)
 
 
 class Layer(NamedTuple):
@@ -51,6 +54,13 @@ def _layer(cells: dict[str, str]) -> Layer:
     return Layer(cells["model"], repeats, resolve((n, c, *size), weight, *settings))
 
 
+def _pass_over(column: str, cell: str) -> None:
+    """An unknown column may hold remarks, but nothing that could have been meant as a layer's setting."""
+    if difflib.get_close_matches(column, _COLUMNS, cutoff=0.7) or re.fullmatch(r"[\d\sxX×]+", cell):
+        raise ValueError(f"unknown column {column!r}: valid are {', '.join(_COLUMNS)}")
+    warnings.warn(f"ignoring the unknown column {column!r}", stacklevel=3)
+
+
 def read_layers(path: Path) -> list[Layer]:
     lines = path.read_text(encoding="utf-8-sig").splitlines()
     delimiter = max(",;\t", key=next(filter(str.strip, lines), "").count)
@@ -59,20 +69,18 @@ def read_layers(path: Path) -> list[Layer]:
     header = [name.lower() for name in next(rows, [])]
     if missing := [name for name in _REQUIRED if name not in header]:
         raise ValueError(f"its first line lacks the columns {', '.join(missing)}")
-    known = (*_REQUIRED, *_DEFAULTS)
-    if unknown := [name for name in header if name and name not in known]:
-        raise ValueError(f"unknown columns {', '.join(map(repr, unknown))}: valid are {', '.join(known)}")
-    if repeated := [name for name in known if header.count(name) > 1]:
+    if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
         raise ValueError(f"its first line repeats the columns {', '.join(repeated)}")
     layers = []
     for row in rows:
         try:
             if len(row) < len(header) or any(row[len(header) :]):
                 raise ValueError(f"{len(row)} cells under {len(header)} column names")
-            cells = {name: cell for name, cell in zip(header, row, strict=False) if cell}
-            if "" in cells:
-                raise ValueError(f"{cells['']!r} is in a column that has no name")
-            layers.append(_layer(_DEFAULTS | cells))
+            cells = [(name, cell) for name, cell in zip(header, row, strict=False) if cell]
+            for name, cell in cells:
+                if name not in _COLUMNS:
+                    _pass_over(name, cell)
+            layers.append(_layer(_DEFAULTS | dict(cells)))
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"line {reader.line_num}: {error}") from None
     return layers

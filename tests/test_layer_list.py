@@ -19,17 +19,19 @@ def read(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("columns", "cells", "cause"),
     [
-        ("strides", "2", "unknown columns 'strides': valid are .*stride"),
-        ("pad,group", ",", "unknown columns 'pad', 'group'"),
+        ("strides", "2", "unknown column 'strides': valid are .*stride"),
+        ("dil", "2x2", "unknown column 'dil'"),
+        ("modle", "resnet", "unknown column 'modle'"),
+        (",stride", "3,2", "line 2: unknown column ''"),
         ("stride,Stride", "1,2", "repeats the columns stride"),
-        (",stride", "3,2", "line 2: '3' is in a column that has no name"),
     ],
 )
-def test_no_column_is_ignored(read, columns, cells, cause):
+def test_no_setting_is_ignored(read, columns, cells, cause):
     with pytest.raises(ValueError, match=cause):
         read(columns, cells)
 
 
-def test_a_spreadsheets_empty_columns_are_harmless(read):
-    (layer,) = read("Stride,,", "2,,")
-    assert layer.geometry.stride == (2, 2)
+def test_remarks_are_passed_over_with_a_warning(read):
+    with pytest.warns(UserWarning, match="'note'") as caught:
+        (layer,) = read("Stride,note,,", "2,the slow one,,")
+    assert (layer.geometry.stride, len(caught)) == ((2, 2), 1)
