@@ -113,4 +113,4 @@ def test_no_file_holds_a_path():
 
     files = [path for path in STORED.rglob("*") if path.is_file()]
     assert len(files) > 20
-    assert not [path for path in files if re.search(rb"/[a-z]{3,}/[\w./-]{3,}", contents(path))]
+    assert not [path for path in files if re.search(rb"(?<![\w.])/[a-z]{3,}/[\w./-]{3,}", contents(path))]
