@@ -9,7 +9,8 @@
 
 namespace miconv::depthwise {
 
-constexpr int kTableBytes = 62 * 1024;  // the most that the weights take; as in depthwise.py
+// The most that the weights take, so that a block stays within 64 KiB; as in depthwise.py.
+constexpr int kTableBytes = (sizeof(S) == 8 ? 61 : 62) * 1024;
 constexpr size_t kLargeBytes = 24 << 20;
 
 struct GatherJob {
