@@ -148,6 +148,13 @@ def test_a_checkpointed_block_compiles(route):
     assert not has_stock_layers(capture.counts())
 
 
+@pytest.mark.parametrize("function", [torch.conv2d, mc.functional.conv2d])
+def test_no_input_channels_give_no_output_channels(function):
+    tensors = torch.randn(2, 0, 6, 6), torch.randn(4, 0, 3, 3), torch.randn(4)
+    run = torch.compile(lambda *given: function(*given).relu(), backend=Capture(lower=True), fullgraph=True)
+    assert run(*tensors).shape == torch.conv2d(*tensors).shape
+
+
 def test_the_backend_takes_a_converted_model():
     _, run, capture = compiled("backend", mc.convert(Block()).eval())
     run(torch.randn(2, 4, 5, 5))

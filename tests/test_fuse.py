@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from networks import FAMILIES, assert_same_state, is_fused, lively, operators, train_step
+from networks import assert_same_state, flattened, is_fused, lively, operators, train_step
 from reference import assert_close, reference
 from torch import nn
 from torch.nn import functional as F
@@ -378,44 +378,59 @@ def test_a_repeated_launch_follows_the_settings(device):
         model(x)
 
 
-@torch.no_grad()
-def test_freezing_snapshots_the_weights(pair):
-    model, stock, x = mc.fuse(pair[0], freeze=True).eval(), pair[1].eval(), pair[2]
-    assert_close(model(x), before := stock(x), 1e-10)
+def test_a_training_call_between_an_eval_call_and_its_backward(pair):
+    model, stock, x = pair
     for each in (model, stock):
-        each.conv.weight.data.mul_(2)
-    assert_close(model(x), before, 1e-10)
-    assert "; frozen" in mc.report(model)
-    assert_close(mc.fuse(model, freeze=True)(x), stock(x), 1e-10)
+        y = each.eval()(x)
+        if each is model:
+            each.train()(x * 3 + 5)
+        y.square().sum().backward()
+    assert_close(*(flattened(p.grad for p in each.parameters()) for each in (model, stock)), 1e-10)
 
 
-@pytest.mark.parametrize(
-    "thaw",
-    [
-        lambda m: m.train().eval(),
-        lambda m: m.stem.train().eval(),
-        lambda m: m.load_state_dict(m.state_dict()),
-        lambda m: m.conv.load_state_dict(m.conv.state_dict()),
-        lambda m: m.to(torch.float64),
-    ],
-)
-@torch.no_grad()
-def test_the_snapshot_is_dropped(pair, thaw):
-    model, stock, x = mc.fuse(pair[0].eval(), freeze=True), pair[1].eval(), pair[2]
-    model(x)
-    for each in (model, stock):
-        each.conv.weight.data.mul_(2)
-        thaw(each)
-    assert_close(model(x), stock(x), 1e-10)
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_saved_tensors_may_come_back_with_other_strides(pair, training, layout):
+    def pack(tensor):
+        return tensor.detach().transpose(0, -1).repeat_interleave(2, dim=-1)
+
+    model, stock, x = pair
+    model.act = stock.act = nn.ReLU()
+    x = x.contiguous(memory_format=layout)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept[..., ::2].transpose(0, -1)):
+        y = model.train(training)(x)
+    for each in (y, stock.train(training)(x)):
+        each.square().sum().backward()
+    assert_same_state(model, stock, 1e-10)
 
 
-def test_a_frozen_model_still_gives_gradients_and_follows_autocast(device):
-    stock = lively(FAMILIES["unet"]()).to(device).eval()
-    model, x = mc.fuse(copy.deepcopy(stock), freeze=True), torch.randn(1, 3, 8, 8, device=device)
-    for enabled in (True, False, True):
-        with torch.inference_mode(), torch.autocast(device, torch.bfloat16, enabled):
-            y, expected = model(x), stock(x)
-        assert y.dtype == expected.dtype
-        assert_close(y, expected, 1e-2 if enabled else 1e-5)
-    train_step(model, x), train_step(stock, x)
-    assert_same_state(model, stock, 1e-4)
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+@pytest.mark.parametrize("permuted", ["input", "weight"])
+def test_a_sequence_has_stock_strides(device, permuted, norm):
+    """PyTorch's 1-D result is channels-last where it would be for images of one row."""
+    channels = 1 if permuted == "input" else 8
+    stock = lively(nn.Sequential(nn.Conv1d(channels, 16, 3), norm(16), nn.ReLU())).to(device)
+    stock[0].weight.data = stock[0].weight.data.mT.contiguous().mT
+    x = torch.randn(4, 50, channels, device=device).mT
+    for rewrite in (mc.convert, mc.fuse):
+        model, twin = rewrite(copy.deepcopy(stock)), copy.deepcopy(stock)
+        y, expected = train_step(model, x), train_step(twin, x)
+        assert y.stride() == expected.stride()
+        assert_close(y, expected)
+        assert_same_state(model, twin, 1e-4)
+        with torch.no_grad():
+            assert [model.eval()(x).stride() for _ in range(4)] == [twin.eval()(x).stride()] * 4
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("rewrite", [mc.convert, mc.fuse])
+def test_quantization_says_that_it_needs_revert(rewrite):
+    from torch.ao import quantization
+    from torch.ao.quantization.quantize_fx import prepare_fx
+
+    model = rewrite(Block().stem.eval())
+    with pytest.warns(UserWarning, match="revert"):
+        prepare_fx(model, quantization.get_default_qconfig_mapping(), (torch.randn(1, 4, 5, 5),))
+    model.qconfig = quantization.default_qconfig
+    with pytest.warns(UserWarning, match="revert"):
+        quantization.prepare(model)

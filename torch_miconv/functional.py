@@ -9,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function_variadic
 from torch_miconv import ops, torch_state
 from torch_miconv.autograd import convolve
 from torch_miconv.checks import PerAxis, check_call, runs_eagerly
-from torch_miconv.notices import warn_once
+from torch_miconv.notices import warn_of_quantization, warn_once
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -148,6 +148,8 @@ def _indirect(
         return stock(*tensors, *settings)
     opaque = [type(tensor).__name__ for tensor in tensors if torch_state.dispatches_itself(tensor)]
     if not opaque:
+        if isinstance(input, torch.fx.Proxy) and "quantization" in type(input.tracer).__module__:
+            warn_of_quantization()
         if has_torch_function_variadic(*tensors):
             return handle_torch_function(ours, tensors, *tensors, *settings)
         if any(map(_is_subclass, tensors)):

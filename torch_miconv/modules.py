@@ -1,16 +1,24 @@
 """Subclasses of torch.nn's convolutions that differ only in the kernels they run."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from torch_miconv import functional
+from torch_miconv.notices import warn_of_quantization
 
 
-class _Conv(nn.modules.conv._ConvNd):
+class _Ours(nn.modules.conv._ConvNd):
     _function: ClassVar[Callable[..., Tensor]]
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig" and value is not None:
+            warn_of_quantization()
+        super().__setattr__(name, value)
+
+
+class _Conv(_Ours):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: int | str | tuple[int, ...] = self.padding
         if self.padding_mode != "zeros":
@@ -21,9 +29,7 @@ class _Conv(nn.modules.conv._ConvNd):
         return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
-class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
-    _function: ClassVar[Callable[..., Tensor]]
-
+class _ConvTranspose(_Ours, nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             raise ValueError(f"Only `zeros` padding mode is supported for {type(self).__name__}")

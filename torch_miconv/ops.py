@@ -166,6 +166,8 @@ def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: 
         if extra is not None:
             return getattr(torch, name)(input, weight, bias, stride, padding, extra, groups, dilation)
         return getattr(torch, name)(input, weight, bias, stride, padding or "same", dilation, groups)
+    if call.geometry.c == 0:  # PyTorch gives no output channels for no input channels
+        return convolve(call, input, weight, bias)[:, :0].clone()
     if not prefers_channels_last(input):
         return convolve(call, input, weight, bias)
     output = convolve(call._replace(channels_last=True), as_channels_last(input), weight, bias)
@@ -247,7 +249,6 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
         all(low - max(stride, dilation) < high <= low + 1 for low, high, stride, dilation in ends)
         and g.c % g.groups == g.k % g.groups == 0
         and call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[:2] == (first, second)
-        and (axes > 1 or not call.channels_last)
         and max(*g.stride, *g.dilation, *g.pad_low, math.prod(result_shape(call))) < 2**60
     )
 

@@ -17,7 +17,6 @@ from torch_miconv.program import Argument, Launch, NativeLaunch, Program, View
 from torch_miconv.torch_state import is_lazy
 
 CACHED_PASSES = 2048
-_CHANNELS_LAST_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 Arguments = dict[str, Argument]
 
@@ -53,11 +52,10 @@ def is_channels_last(x: Tensor) -> bool:
 
 def dense(x: Tensor, channels_last: bool) -> Tensor:
     """The tensor as a pass reads it: with no gaps and, on a GPU, aligned. Otherwise, a copy that is so."""
-    layout = _CHANNELS_LAST_FORMATS[x.dim()] if channels_last else torch.contiguous_format
     aligned = x.is_cpu or x.data_ptr() % GPU_ACCESS_BYTES == 0
-    if aligned and x.is_contiguous(memory_format=layout) and not is_lazy(x):
+    if aligned and is_dense(x.shape, x.stride(), channels_last) and not is_lazy(x):
         return x
-    return torch.empty_like(x, memory_format=layout).copy_(x)
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last)).copy_(x)
 
 
 def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:

@@ -12,7 +12,7 @@ from torch_miconv import torch_state
 from torch_miconv.device import Device
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.geometry import Geometry, integer, integers, resolve
-from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
+from torch_miconv.layout import Sizes, dense_strides, is_dense, suggests_channels_last
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 ALIGNMENT_BYTES = 16
@@ -167,6 +167,15 @@ def result_is_channels_last(
     """PyTorch's rule: when the input or the weight is, except for some float64 convolutions."""
     if dtype == torch.float64 and (device.type == "cuda" or len(input_shape) == 5):
         return False
+    if len(input_shape) == 3:  # PyTorch makes the input contiguous, and then both tensors images of one row
+        strides = input_strides if is_dense(input_shape, input_strides) else dense_strides(input_shape)
+        return suggests_channels_last(*_one_row(input_shape, strides)) or suggests_channels_last(
+            *_one_row(weight_shape, weight_strides)
+        )
     return suggests_channels_last(input_shape, input_strides) or suggests_channels_last(
         weight_shape, weight_strides
     )
+
+
+def _one_row(shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:
+    return (*shape[:2], 1, shape[2]), (*strides[:2], shape[2] * strides[2], strides[2])

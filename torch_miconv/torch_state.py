@@ -21,9 +21,12 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 without_autocast = torch._C._DisableAutocast
 without_transforms = temporarily_clear_interpreter_stack
+has_storage = torch._C._has_storage
 stall_gpu = torch.cuda._sleep
 cudnn_benchmark = torch._C._get_cudnn_benchmark
 deterministic = torch._C._get_deterministic_algorithms
+# The copy-on-write flag of its storage, which falls when anything asks for a pointer to write through.
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def profiling() -> bool:
@@ -101,11 +104,30 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """False for a sparse or batched tensor, and for a subclass that computes by rules of its own."""
-    return torch._C._has_storage(tensor) and not dispatches_itself(tensor)
+    return has_storage(tensor) and not dispatches_itself(tensor)
 
 
 def dispatches_itself(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def result_counts(name: str) -> set[int]:
+    """How many results the overloads of an ATen operator have, an optional one counting as none."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return {
+        sum(not isinstance(result.type, torch.OptionalType) for result in schema.returns)
+        for schema in schemas
+        if not any(argument.is_out for argument in schema.arguments)
+    }
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def flag_unwritten(tensor: torch.Tensor) -> None:
+    """Raises RuntimeError for memory that PyTorch does not own alone: shared, mapped or NumPy's."""
+    torch._lazy_clone(tensor)
 
 
 def tensors_in(nested: object) -> list[torch.Tensor]:

@@ -46,20 +46,26 @@ _PARAMETRIC: dict[str, Callable[[Tensor, Scalars], Tensor]] = {
 
 
 def add_and_activate(
-    chain: Chain, x: Tensor, residual: Tensor | None, closed: Tensor | None = None
+    chain: Chain,
+    x: Tensor,
+    residual: Tensor | None,
+    closed: Tensor | None = None,
+    residual_first: bool = False,
 ) -> Tensor:
     """`closed` stands in for a ReLU whose input is not known: it marks where the output was zero."""
     if residual is not None and chain.scalars.residual_scale != 1:
         residual = residual * chain.scalars.residual_scale
     if residual is not None and chain.add == "before":
-        x = x + residual
+        x = residual + x if residual_first else x + residual
     if closed is not None:
         x = x.masked_fill(closed, 0)
     elif chain.activation in _PLAIN:
         x = _PLAIN[chain.activation](x)
     else:
         x = _PARAMETRIC[chain.activation](x, chain.scalars)
-    return x + residual if residual is not None and chain.add == "after" else x
+    if residual is None or chain.add != "after":
+        return x
+    return residual + x if residual_first else x + residual
 
 
 def normalize(chain: Chain, tensors: Tensors) -> tuple[Tensor, Tensor | None]:

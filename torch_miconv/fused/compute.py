@@ -217,6 +217,13 @@ def kept(chain: Chain, tensors: Tensors, result: Forward, wanted: Wanted) -> tup
     )
 
 
+def sheltered(tensors: Tensors) -> Tensors:
+    """What `kept` left, with copies of what a program may change before backward and stock would not miss."""
+    if tensors.mean is None and tensors.residual is None:
+        return tensors
+    return Tensors(*tensors[:5], *(None if each is None else each.clone() for each in tensors[5:]))
+
+
 def passes_through(chain: Chain) -> tuple[bool, bool]:
     """Whether the gradient of y is also that of the convolution's output, and that of the residual."""
     linear = chain.activation == "identity"
@@ -262,7 +269,7 @@ def tail_backward(
         for name, tensor in (("input", z), ("output", result.y)):
             if tensor is not None:
                 inputs.append(_full_size(name, tensor, shape, dy, channels_last))
-        inputs += [tensor for tensor in result[2:] if tensor is not None]
+        inputs += [tensor.contiguous() for tensor in result[2:] if tensor is not None]
         evidence = Evidence(
             z is not None, result.y is not None, result.mask is not None, chain.norm == "training"
         )

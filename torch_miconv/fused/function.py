@@ -1,5 +1,6 @@
 """A chain on tensors, differentiable to any order."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -52,11 +53,17 @@ def run_chain(
     running: Running | None = None,
     packed: Packed | None = None,
     branch: list[Tensor] | None = None,
+    tell_apart: Callable[[], None] | None = None,
 ) -> Result:
     """`packed` is as in `launch_for`, for a frozen weight. `branch` belongs to `run_forking_chain`."""
     x, weight = tensors[:2]
-    if conv is not None and isinstance(x, Tensor) and x.dim() != weight.dim():
-        # With no batch axis, what follows the convolution has other channels.
+    if any(vector is not None and vector.dim() != 1 for vector in tensors[3:7]):  # PyTorch only counts them
+        vectors = [None if vector is None else vector.reshape(-1) for vector in tensors[3:7]]
+        tensors = Tensors._make((*tensors[:3], *vectors, tensors.residual))
+    if running and not running.mean.dim() == running.variance.dim() == 1:
+        running = running._replace(mean=running.mean.view(-1), variance=running.variance.view(-1))
+    if conv is not None and isinstance(x, Tensor) and (x.dim() != weight.dim() or x.shape[1] == 0):
+        # With no batch axis, or no input channels, what follows the convolution has other channels.
         x = functional._convolution(weight.dim() - 2, x, weight, tensors.bias, *conv)
         return run_chain(None, chain, tensors._replace(x=x, weight=None, bias=None), running)
     if not (
@@ -89,7 +96,9 @@ def run_chain(
         recorder = Recorder(given)
         outcome = _forward(conv, chain, tensors, running, packed, recorder)
         if outcome is None:
-            return _run_in_parts(conv, chain, tensors, running, packed)
+            if tell_apart is not None:
+                tell_apart()
+            return run_in_parts(conv, chain, tensors, running, packed)
         (y, statistics, *saved), backward = outcome
         if packed is None and aligned:  # a replay would keep the packed weight alive
             _forwards.keep(key, recorder.replay(*outcome))
@@ -118,6 +127,8 @@ def _forward(
             (weight,) = recorder(cast_launch(weight, dtype), (weight,))
             tensors, packed = tensors._replace(weight=weight), None
         call = check_call(x.dim() - 2, x, weight, None, *conv)[0]
+        if chain.norm and x.dim() == 3:  # in 1-D, only a convolution knows channels-last
+            call = call._replace(channels_last=False)
     shape = compute.result_shape(call, x)
     if 0 in shape or not 2 <= len(shape) <= 5 or wanted[5] or wanted[6]:  # given statistics are constants
         return None
@@ -144,15 +155,20 @@ def _check_broadcast(residual: Tensor, shape: tuple[int, ...], device: torch.dev
         )
 
 
-def _run_in_parts(
-    conv: ConvSettings | None, chain: Chain, tensors: Tensors, running: Running | None, packed: Packed | None
+def run_in_parts(
+    conv: ConvSettings | None,
+    chain: Chain,
+    tensors: Tensors,
+    running: Running | None,
+    packed: Packed | None,
+    residual_first: bool = False,
 ) -> Result:
     """The kernels may still take all that comes before the residual."""
     if tensors.residual is None:
         return _run_unfused(conv, chain, tensors, running)
     head = chain._replace(add=None, activation="identity")
     y, statistics = run_chain(conv, head, tensors._replace(residual=None), running, packed)
-    return composite.add_and_activate(chain, y, tensors.residual), statistics
+    return composite.add_and_activate(chain, y, tensors.residual, None, residual_first), statistics
 
 
 def _run_unfused(
@@ -177,7 +193,7 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, run: tuple[_Backward, Tensor, Slots], *tensors: Any) -> Tensor:
         ctx.shared, y, saved = run
         ctx.uncast_weight = None if saved[1] is tensors[1] else tensors[1]
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*compute.sheltered(Tensors._make(saved[:_TENSORS])), *saved[_TENSORS:])
         return y
 
     @staticmethod

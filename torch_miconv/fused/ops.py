@@ -84,6 +84,7 @@ def _decompose(chain: Chain, tensors: Tensors, settings: Sequence[Any]) -> tuple
         return composite.add_and_activate(chain, y, residual), statistics
 
     channels_last = call.channels_last if call else suggests_channels_last(x.shape, x.stride())
+    channels_last = channels_last and not (chain.norm and len(shape) == 3)
     moved = ops.prefers_channels_last(x)
     if moved:
         residual = None if residual is None else ops.as_channels_last(residual)
@@ -153,7 +154,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     mask = rest.pop() if rest and rest[-1].dtype is torch.uint8 else None
     result = Forward(y, rest.pop() if rest else None, mask, statistics)
     kept_tensors, kept_result = compute.kept(ctx.chain, tensors, result, ctx.wanted or [False] * len(tensors))
-    ctx.save_for_backward(*kept_tensors, *kept_result)
+    ctx.save_for_backward(*compute.sheltered(kept_tensors), *kept_result)
 
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
@@ -171,7 +172,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     outputs: Any = ()
     if any(computed):
         z = result.sums if call else tensors.x
-        evidence = (result.y, result.mask, result.statistics)
+        evidence = (result.y, *(None if each is None else each.contiguous() for each in result[2:]))
         outputs = _BACKWARD(
             gradient, z, *tensors[2:], *_flat(chain), ctx.wanted, *evidence, ctx.channels_last
         )

@@ -1,9 +1,12 @@
 """Changing a module's class in place, which keeps its parameters, hooks and every reference to it."""
 
 import copyreg
+import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -39,6 +42,35 @@ def derived_class(original: Any, bases: tuple[type, ...], derive: Derive, **memb
 def original_class(cls: type) -> type:
     """The class that `cls` was derived from here, or else `cls`."""
     return vars(cls).get("_miconv_original", cls)
+
+
+def planned(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that has become one module's `forward`: the same, through that module's plans."""
+
+    @functools.wraps(function)
+    def own_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outcome = None
+        if (
+            not torch.compiler.is_dynamo_compiling()
+            and getattr(self.forward, "__func__", None) is own_forward
+        ):
+            outcome = self._miconv_plans and self._miconv_plans.run(self, args, kwargs, own=True)
+        return outcome[0] if outcome else function(self, *args, **kwargs)
+
+    return own_forward
+
+
+_PLANNED = planned(class_of).__code__
+
+
+def unplanned(function: Any) -> Any:
+    return function.__wrapped__ if getattr(function, "__code__", None) is _PLANNED else function
+
+
+def own_forward(module: nn.Module) -> Any:
+    """The function of a method that was set as `forward` on the module itself, if there is one."""
+    method = vars(module).get("forward")
+    return method.__func__ if isinstance(method, MethodType) and method.__self__ is module else None
 
 
 def blank(derive: Derive, original: type) -> object:

@@ -3,6 +3,7 @@
 import difflib
 import functools
 from collections.abc import Iterable
+from types import MethodType
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -11,7 +12,14 @@ from torch_miconv import modules
 from torch_miconv.fused.chain import Chain
 from torch_miconv.fused.composite import add_and_activate
 from torch_miconv.fusion import FusedConv
-from torch_miconv.rewrite.classes import class_of, derived_class, original_class, set_class
+from torch_miconv.rewrite.classes import (
+    class_of,
+    derived_class,
+    original_class,
+    own_forward,
+    set_class,
+    unplanned,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -115,6 +123,8 @@ def _stock_base(cls: type) -> type:
 def revert_one(module: nn.Module) -> None:
     for name in (EXCLUDED, PLANS, "cls_to_become"):
         vars(module).pop(name, None)
+    if function := own_forward(module):
+        vars(module)["forward"] = MethodType(unplanned(function), module)
     cls = class_of(module)
     stock = _STOCK.get(original_class(cls), original_class(cls))
     if stock.forward is FusedConv.forward:  # type: ignore[attr-defined]

@@ -1,50 +1,56 @@
-"""Folding inference norms into the weights of their convolutions, once."""
+"""A frozen model's weights on the CPU: cast and packed once, and again after any edit.
+
+Version counters miss edits through `.data`, and fused optimizers. PyTorch's copy-on-write flag sees those on
+the CPU. It misses some on a GPU, so there a frozen model reads the live weights.
+"""
+
+import functools
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, nn
 
+from torch_miconv import torch_state
 from torch_miconv.checks import autocast_dtype
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.rewrite.guards import Guards
-from torch_miconv.rewrite.matcher import Match
+from torch_miconv.fused.compute import Packed
+
+_TOKEN = "_miconv_token"  # on a storage: a new object whenever its flag is raised, as models may share it
 
 
-def fold(match: Match, state: dict[fx.Node, Tensor], guards: Guards) -> None:
-    """Give the chain a weight and bias that hold its norm, already in autocast's dtype, to be packed once."""
-    conv, norm = match.conv, match.norm
-    if conv is None or (norm and norm.training) or isinstance(conv.settings.groups, fx.Node):
-        return
-    vectors = (norm.weight, norm.bias, norm.running_mean, norm.running_var) if norm else (None,) * 4
-    sources = (conv.weight, conv.bias, *vectors)
-    if any(node is not None and node not in state for node in sources):  # computed at each call
-        return
-    weight, bias, scale, shift, mean, variance = (state.get(node) for node in sources)
-    assert weight is not None
-    dtype = autocast_dtype(weight)
-    if type(weight.data) is not Tensor:
-        return
-    for node in filter(None, sources):
-        guards.same(str(node.target), state[node])
-        if not state[node].is_inference():
-            guards.forbid(f"{node.target}._version != {state[node]._version}")
-    if norm and mean is not None and variance is not None:
-        factor = (variance.double() + norm.eps).rsqrt() * (1 if scale is None else scale)
-        bias = ((0 if bias is None else bias) - mean.double()) * factor + (0 if shift is None else shift)
-        if conv.settings.output_padding is None:
-            factor = factor.view(-1, 1)
-        else:  # the weight is [groups · inputs of a group, outputs of a group, *filter]
-            groups = conv.settings.groups
-            factor = factor.view(groups, -1).repeat_interleave(len(weight) // groups, dim=0)
-        scaled = weight * factor.view(*factor.shape, *[1] * (weight.dim() - 2))
-        weight = torch.empty_strided(weight.shape, weight.stride(), dtype=dtype, device=weight.device)
-        weight.copy_(scaled)
-        bias = bias.to(accumulator_dtype(dtype))
+class Snapshot(NamedTuple):
+    stamp: Hashable
+    weight: Tensor  # a copy, because reading the address of the model's own would lower its flag
+    packed: Packed
 
-    def constant(value: object) -> fx.Node:
-        with match.nodes[0].graph.inserting_before(match.nodes[0]):
-            return match.nodes[0].graph.create_node("placeholder", guards.name(value), name="t")
+    @staticmethod
+    def of(weight: Tensor, stamp: Hashable) -> "Snapshot":
+        return Snapshot(stamp, weight.detach().to(autocast_dtype(weight), copy=True), {})
 
-    match.conv = conv._replace(
-        weight=constant(weight.to(dtype)), bias=None if bias is None else constant(bias)
-    )
-    match.norm, match.packed = None, constant({})
+
+def stamp_of(weight: Tensor) -> Hashable:
+    """It stays equal only while a convolution would read the same values. None if they cannot be watched."""
+    if type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu or not torch_state.has_memory(weight):
+        return None
+    storage = weight.untyped_storage()
+    marks = vars(storage)
+    if not torch_state.is_unwritten(weight) or _TOKEN not in marks:
+        if marks.get(_TOKEN) is False:
+            return None
+        marks[_TOKEN] = object()
+        marks["resize_"] = functools.partial(_resize, weakref.ref(storage))
+        try:
+            torch_state.flag_unwritten(weight)
+        except RuntimeError:
+            marks[_TOKEN] = False
+            return None
+    layout = (weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
+    return marks[_TOKEN], torch_state.version(weight), layout, autocast_dtype(weight)
+
+
+def _resize(reference: Any, size: int) -> torch.UntypedStorage:
+    """FSDP frees and refills weights like this, which PyTorch 2.14 does not survive while the flag is up."""
+    storage = reference()
+    storage.data_ptr()
+    return type(storage).resize_(storage, size)

@@ -1,23 +1,26 @@
 """`fuse`, and the class that runs a module's plans in place of its forward."""
 
+import collections
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from torch_miconv import torch_state
-from torch_miconv.checks import autocast_state
 from torch_miconv.fusion import FusedConv
-from torch_miconv.rewrite.classes import class_of, derived_class, set_class
+from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.plan import Plan, make_plan
+from torch_miconv.rewrite.stretch import FrozenStretch
 from torch_miconv.rewrite.survey import holds_layers, trace_with_tensors
 from torch_miconv.rewrite.tracer import trace
-from torch_miconv.rewrite.values import NeedsArguments
+from torch_miconv.rewrite.values import NotYet
 
 KEPT_PLANS = 8
 # With that many kept, something changes at every call, and tracing each time would cost more than it gains.
@@ -27,9 +30,8 @@ MISSES_PER_TRACE = 100
 def fuse(model: Model, *, freeze: bool = False, exclude: Iterable[str] = ()) -> Model:
     """`convert` the model, and run each chain of convolution, batch norm, add and activation as one.
 
-    Works in place and returns `model`. With `freeze`, calls in eval mode that need no gradient use weights
-    into which the norms were folded once. `train()`, `load_state_dict` and `.to()` end that; after any other
-    edit of a weight, call `fuse` again.
+    Works in place and returns `model`. With `freeze`, calls on the CPU that need no gradient use weights that
+    were packed once, and are packed again after an edit. `train()`, `load_state_dict` and `.to()` end that.
     """
     convert(model, exclude=exclude)
     for module in model.modules():
@@ -48,13 +50,21 @@ def _fuse(module: nn.Module, freeze: "Freeze", traced: set[nn.Module]) -> None:
         if not wanted:
             result = trace_with_tensors(module)
             traced.update(result.inlined)
-            wanted = result.graph is not None or isinstance(result.refusal, NeedsArguments)
+            wanted = result.graph is not None or isinstance(result.refusal, NotYet)
         if wanted and PLANS not in vars(module) and not _is_bare_norm(module):
             if not getattr(type(module).forward, "runs_plans", False):
                 set_class(module, fused_class(class_of(module)))
             vars(module)[PLANS] = Plans(freeze)
+            _plan_own_forward(module)
     for child in module.children():
         _fuse(child, freeze, traced)
+
+
+def _plan_own_forward(module: nn.Module) -> None:
+    """A forward that is set on the module itself takes the place of its class's, and so of ours."""
+    function = own_forward(module)
+    if function and not getattr(function, "runs_plans", False):
+        vars(module)["forward"] = MethodType(planned(unplanned(function)), module)
 
 
 def _is_bare_norm(module: nn.Module) -> bool:
@@ -67,52 +77,70 @@ class Freeze:
     def __init__(self, active: bool) -> None:
         self.active = active
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Freeze, (self.active,)
+
+    @functools.cached_property
+    def members(self) -> "weakref.WeakSet[Plans]":
+        return weakref.WeakSet()
+
+    def end(self) -> None:
+        if self.active:
+            self.active = False
+            for plans in list(self.members):
+                plans.release()
+
 
 class Plans:
     """A module's cache of plans. They are made when first needed, so a copy or a pickle holds none."""
 
     def __init__(self, freeze: Freeze) -> None:
         self.freeze = freeze
-        self.general: list[Plan] = []
-        self.inference: list[Plan] = []
+        freeze.members.add(self)
+        self.kept: dict[tuple[bool, bool], list[Plan]] = collections.defaultdict(list)
+        self.stretches: weakref.WeakSet[FrozenStretch] = weakref.WeakSet()
+        self.apart: set[Hashable] = set()  # as in `make_plan`
         self.misses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, (self.freeze,)
 
-    def thaw(self) -> None:
-        self.freeze.active = False
-        self.inference = [plan for plan in self.inference if not vars(plan)["frozen"]]
+    def release(self) -> None:
+        """Free the packed weights and the scratch memory. A plan that is still in use takes them anew."""
+        for stretch in list(self.stretches):
+            stretch.release()
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def run(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool = False
+    ) -> tuple[Any, ...]:
         if torch_state.under_transform():  # which our kernels leave to PyTorch's
             return ()
         inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
-        for plan in self.inference if inference else self.general:
+        plans = self.kept[inference, own]
+        for plan in plans:
             if (outcome := plan(module, args, kwargs)) is not None:
                 return outcome
-        if self.freeze.active and any(each.training for each in module.modules()):  # statistics may move
-            self.thaw()
-        if self.freeze.active and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            inference = False  # folded now, the weights would hold nothing until the graph is replayed
-        plans = self.inference if inference else self.general
+        if self.freeze.active and any(each.training for each in module.modules()):
+            self.freeze.end()
         self.misses += 1
         if len(plans) >= KEPT_PLANS and (self.misses % MISSES_PER_TRACE or _may_be_checkpointed()):
             return ()
-        plan = _hidden_from_dynamo(self._make)(module, args, kwargs, inference)
+        plan = _hidden_from_dynamo(self._make)(module, args, kwargs, inference, own)
         plans[:] = [plan, *plans[: KEPT_PLANS - 1]]
         return plan(module, args, kwargs) or ()
 
     def _make(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool, own: bool
     ) -> Plan:
-        result = trace(module, args, kwargs)
-        if frozen := inference and self.freeze.active:
-            result.guards.equal(f"{result.guards.name(self.freeze)}.active", True)
-            result.guards.equal(f"{result.guards.name(autocast_state)}()", autocast_state())
-        plan = make_plan(type(module).__name__, result, inference, frozen)
-        vars(plan)["frozen"] = frozen
-        return plan
+        if inference:
+            self.release()
+        stretch = self._stretch if inference else None
+        return make_plan(type(module).__name__, trace(module, args, kwargs, own), stretch, self.apart)
+
+    def _stretch(self, chains: list[Any], results: list[int], weights: list[int]) -> FrozenStretch:
+        freeze = self.freeze
+        self.stretches.add(stretch := FrozenStretch(chains, results, weights, lambda: freeze.active))
+        return stretch
 
 
 def _may_be_checkpointed() -> bool:
@@ -164,13 +192,24 @@ def fused_class(original: Any) -> type:
     def thawing(name: str, thaws: Callable[..., bool] = lambda *args, **kwargs: True) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             if self._miconv_plans is not None and thaws(*args, **kwargs):
-                self._miconv_plans.thaw()
+                self._miconv_plans.freeze.end()
             return getattr(original, name)(self, *args, **kwargs)
 
         return functools.wraps(getattr(original, name))(method)
 
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        original.__setattr__(self, name, value)
+        if name == "forward":
+            _plan_own_forward(self)
+
+    def __setstate__(self: Any, state: Any) -> None:
+        original.__setstate__(self, state)
+        _plan_own_forward(self)
+
     members = {
         "forward": forward,
+        "__setattr__": __setattr__,
+        "__setstate__": __setstate__,
         "train": thawing("train", lambda mode=True, *args, **kwargs: mode),
         "_apply": thawing("_apply"),
         "_load_from_state_dict": thawing("_load_from_state_dict"),

@@ -3,6 +3,8 @@
 Other packages' functions are known by name, so that none of those packages is imported.
 """
 
+import enum
+import functools
 import itertools
 import math
 import operator
@@ -13,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_miconv import torch_state
 
 # Functions of plain values: recorded when an argument is symbolic, and otherwise run.
 ARITHMETIC = frozenset(
@@ -33,6 +37,63 @@ _OPERATION_MODULES = (
     "torch._C._special", "torch_miconv.functional",
 )  # fmt: skip
 _OTHER_OPERATIONS = ("torch._assert", "timm.layers.padding.pad_same", f"{__name__}.batch_norm_layer")
+
+# What has no schema or annotation to say that it gives a tensor, a number or a size.
+_WHOLE_RESULTS = frozenset(
+    ("float", "double", "half", "bfloat16", "int", "long", "bool", "byte", "type", "new",
+     "ndimension", "nelement", "tolist", "pad_same")
+)  # fmt: skip
+_WHOLE_ATTRIBUTES = frozenset(
+    (
+        "shape",
+        "ndim",
+        "dtype",
+        "layout",
+        "T",
+        "mT",
+        "data",
+        "real",
+        "imag",
+        "requires_grad",
+        "is_cpu",
+        "is_cuda",
+    )
+)
+
+
+class Presence(enum.Enum):
+    """What is proven of a symbolic value. No stand-in can intercept `is None`, which always says no."""
+
+    WHOLE = "neither it nor any of its items is None"
+    ITSELF = "it is not None"
+    DOUBTFUL = "it may be None"
+
+
+def presence_of_attribute(name: str) -> Presence:
+    """For an attribute of a value that is WHOLE."""
+    return (
+        Presence.WHOLE
+        if name in _WHOLE_ATTRIBUTES
+        else Presence.ITSELF
+        if name == "device"
+        else Presence.DOUBTFUL
+    )
+
+
+@functools.cache
+def presence_of_result(function: Any) -> Presence:
+    """For an operation, a module's forward, or a tensor's method by name."""
+    name = getattr(function, "__name__", function)
+    if name in _WHOLE_RESULTS or getattr(function, "__annotations__", {}).get("return") is Tensor:
+        return Presence.WHOLE
+    counts = torch_state.result_counts(name)
+    return (
+        Presence.WHOLE
+        if counts == {1}
+        else Presence.ITSELF
+        if counts and 0 not in counts
+        else Presence.DOUBTFUL
+    )
 
 
 def qualified_name(function: FunctionType) -> str:

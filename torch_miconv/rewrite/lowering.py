@@ -10,8 +10,10 @@ from torch import Tensor, fx
 from torch_miconv.checks import autocast_dtype
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
 from torch_miconv.fused.compute import Packed
-from torch_miconv.fused.function import Result, run_chain, run_forking_chain
-from torch_miconv.layout import suggests_channels_last
+from torch_miconv.fused.function import Result, run_chain, run_forking_chain, run_in_parts
+from torch_miconv.layout import is_dense
+from torch_miconv.passes import is_channels_last
+from torch_miconv.problem import result_is_channels_last
 from torch_miconv.rewrite.matcher import Match, may_mutate
 
 
@@ -23,6 +25,7 @@ class Block(NamedTuple):
     ranks: tuple[int, ...] | None  # of the inputs that the norm accepts
     residual_first: bool  # the model wrote `residual + ...`
     adds_in_place: bool
+    tell_apart: Callable[[], None] | None  # hears of a call whose add ran by itself
 
 
 def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Tensor:
@@ -30,7 +33,7 @@ def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: P
 
 
 def run_measuring(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Result:
-    conv, chain, ranks, residual_first, in_place = block
+    conv, chain, ranks, residual_first, in_place, tell_apart = block
     x, residual = tensors.x, tensors.residual
     if ranks and x.dim() not in ranks:
         raise _wrong_rank(x, ranks)
@@ -38,17 +41,29 @@ def run_measuring(block: Block, tensors: Tensors, running: Running | None, packe
         return run_chain(conv, chain, tensors, running, packed)
     if not isinstance(residual, Tensor):
         residual = torch.scalar_tensor(residual, dtype=torch.float64)  # type: ignore[arg-type]
-        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed)
-    y, statistics = run_chain(conv, chain, tensors, running, packed)
-    # A sum takes its first operand's memory format and, in place, its dtype too.
-    if residual_first and y.stride() != residual.stride() and y.shape == residual.shape:
-        channels_last = torch.channels_last if y.dim() == 4 else torch.channels_last_3d
-        wanted = suggests_channels_last(residual.shape, residual.stride())
-        y = y.contiguous(memory_format=channels_last if wanted else torch.contiguous_format)
-    if in_place:
+        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed, None, tell_apart)
+    if residual_first and not _laid_out_as_result(residual, tensors):
+        if tell_apart is not None:
+            tell_apart()
+        y, statistics = run_in_parts(conv, chain, tensors, running, packed, residual_first=True)
+    else:
+        y, statistics = run_chain(conv, chain, tensors, running, packed, None, tell_apart)
+    if in_place:  # the sum has its first operand's dtype
         dtype = residual.dtype if residual_first else autocast_dtype(x) if conv else x.dtype
         y = y if y.dtype is dtype else y.to(dtype)
     return y, statistics
+
+
+def _laid_out_as_result(residual: Tensor, tensors: Tensors) -> bool:
+    """A sum takes the strides of its first operand."""
+    x, weight = tensors[:2]
+    last = (
+        is_channels_last(x)
+        if weight is None
+        else result_is_channels_last(x.shape, x.stride(), x.dtype, x.device, weight.shape, weight.stride())
+    )
+    ambiguous = last and residual.shape[1:2] == (1,)
+    return residual.dim() == x.dim() and not ambiguous and is_dense(residual.shape, residual.stride(), last)
 
 
 def _run_forking(
@@ -63,7 +78,7 @@ def _wrong_rank(x: Tensor, ranks: tuple[int, ...]) -> ValueError:
     return ValueError(f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {x.dim()}D input)")
 
 
-def lower(match: Match) -> None:
+def lower(match: Match, tell_apart: Callable[[], None] | None = None) -> None:
     """Turn the chain's last node into the fused call, and erase the others."""
     conv, norm, add = match.conv, match.norm, match.add
     head = conv or norm
@@ -88,12 +103,14 @@ def lower(match: Match) -> None:
         match.ranks,
         match.residual_first,
         add is not None and add.in_place,
+        tell_apart,
     )
+    last: Any
     *interior, last = match.nodes
     last.op, last.target, last.args, last.kwargs = (
         "call_function",
         run_fused,
-        (block, tensors, running, match.packed),
+        (block, tensors, running, None),
         {},
     )
     for node in reversed(interior):

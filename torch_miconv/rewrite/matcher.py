@@ -4,14 +4,19 @@ A chain runs where its last step stood. So each of its values may have no other 
 steps may change what it reads or see what it changes.
 """
 
+import collections
 import dataclasses
+import itertools
 import operator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_miconv.rewrite.known import is_operation
 from torch_miconv.rewrite.steps import Activation, Add, Conv, Norm, Skip, Step, describe
+from torch_miconv.torch_state import has_storage
 
 _PURE_BUILTINS = (
     getattr, operator.getitem, operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv,
@@ -30,7 +35,6 @@ class Match:
     residual: Any = None
     residual_first: bool = False  # among the add's operands
     ranks: tuple[int, ...] | None = None  # of the inputs that the norm accepts
-    packed: fx.Node | None = None  # where a frozen weight's packed forms are kept
     obstacle: str | None = None  # what kept the next step out
 
 
@@ -47,6 +51,13 @@ def find_chains(graph: fx.Graph) -> list[Match]:
     for match in sorted(matches, key=lambda match: match.nodes[-1], reverse=True):
         matcher.extend(match, Add, Activation)
     return matches
+
+
+def keyed(matches: list[Match]) -> dict[Hashable, Match]:
+    """Under keys that another trace of the same call would repeat."""
+    counts: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+    places = (id(match.nodes[0].meta["module"]) for match in matches)
+    return {(place, next(counts[place])): match for place, match in zip(places, matches, strict=True)}
 
 
 class _Matcher:
@@ -105,12 +116,12 @@ class _Matcher:
 
     def _private(self, node: fx.Node) -> bool:
         """Whether this is a new tensor that only one node has ever seen."""
-        step = self.steps.get(node)
-        if len(node.users) > 1:
-            return False
-        if isinstance(step, Activation | Add) and step.in_place:
-            return self._private(step.input)
-        return step is not None or node.target is operator.mul
+        while len(node.users) <= 1:
+            step = self.steps.get(node)
+            if not (isinstance(step, Activation | Add) and step.in_place):
+                return step is not None or node.target is operator.mul
+            node = step.input
+        return False
 
     def _may_mutate(self, node: fx.Node) -> bool:
         if step := self.steps.get(node):
@@ -118,8 +129,27 @@ class _Matcher:
         return may_mutate(node)
 
     def _sees_statistics(self, node: fx.Node, norm: Norm) -> bool:
-        buffers = (norm.running_mean, norm.running_var, norm.batches)
-        return isinstance(self.steps.get(node), Norm) or any(each in buffers for each in node.all_input_nodes)
+        """Whether it reads the norm's buffers, perhaps through a view or under another name."""
+        buffers = [each for each in (norm.running_mean, norm.running_var, norm.batches) if each is not None]
+        memories = set(map(_memory, self._origins(buffers)))
+        seen = map(_memory, self._origins(node.all_input_nodes))
+        return isinstance(self.steps.get(node), Norm) or (norm.training and not memories.isdisjoint(seen))
+
+    def _origins(self, nodes: list[fx.Node]) -> set[fx.Node]:
+        """The nodes whose memory these may share."""
+        found, pending = set(nodes), list(nodes)
+        while pending:
+            if not isinstance(self.steps.get(node := pending.pop()), Conv | Norm):
+                pending += (new := set(node.all_input_nodes) - found)
+                found |= new
+        return found
+
+
+def _memory(node: fx.Node) -> object:
+    value = node.meta.get("stored", node.meta.get("example_value"))
+    return (
+        StorageWeakRef(value.untyped_storage()) if isinstance(value, Tensor) and has_storage(value) else node
+    )
 
 
 def may_mutate(node: fx.Node) -> bool:

@@ -1,18 +1,19 @@
 """A plan is a generated function: a trace's guards, and then its graph with the chains fused."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import fx, nn
 
 from torch_miconv.fused.pool import max_pool2d
-from torch_miconv.rewrite.freezing import fold
 from torch_miconv.rewrite.guards import Guards, is_constant
 from torch_miconv.rewrite.lowering import fork, lower, poolings
-from torch_miconv.rewrite.matcher import find_chains
-from torch_miconv.rewrite.stretch import add_stretches
+from torch_miconv.rewrite.matcher import find_chains, keyed
+from torch_miconv.rewrite.resuming import check_again
+from torch_miconv.rewrite.stretch import MakeStretch, add_stretches
 from torch_miconv.rewrite.tracer import Trace
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
@@ -20,45 +21,73 @@ from torch_miconv.rewrite.tracer import Trace
 Plan = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
 
 
-def make_plan(name: str, trace: Trace, inference: bool = False, freeze: bool = False) -> Plan:
-    """A plan for `inference` may run only with gradients off and nothing tracing or transforming."""
+def make_plan(
+    name: str, trace: Trace, stretch: MakeStretch | None = None, apart: set[Hashable] | None = None
+) -> Plan:
+    """A plan with `stretch` is for inference: gradients are off, and nothing traces or transforms.
+
+    `apart` collects the keys of the chains whose add turns out to need an operator of its own.
+    """
     guards, graph = trace.guards, trace.graph
-    body, inputs = ["return ()"], {}
+    stages, body = {guards: ["self"]}, ["return ()"]
     if graph is not None:
         matches = find_chains(graph)
-        for match in matches:
-            if freeze:
-                fold(match, trace.state, guards)
-            lower(match)
-        if inference:
-            add_stretches(graph, guards.namespace)
+        for key, match in keyed(matches).items():
+            lower(match, None if apart is None else functools.partial(apart.add, key))
+        if stretch:
+            add_stretches(graph, stretch)
         else:
             for match in matches:
                 fork(match.nodes[-1])
         for node in poolings(graph):
             node.target = max_pool2d
-        body = list(_statements(graph, guards))
-        inputs = {node.target: None for node in graph.nodes if node.op == "placeholder" and node.users}
-    variables = "".join(f"{name}, " for name in inputs if name not in guards.namespace)
-    # The guards have a function of their own: Dynamo cannot resume in one with so many returns in a `try`.
-    lines = [
-        "def check(self, args, kwargs):",
-        *(f"  {statement}" for statement in guards.statements),
-        f"  return ({variables})",
-        "def plan(self, args, kwargs):",
-        "  try: inputs = check(self, args, kwargs)",
-        "  except (AttributeError, LookupError, TypeError, ValueError, RuntimeError): return None",
-        "  if inputs is None: return None",
-        f"  ({variables}) = inputs",
-        *(f"  {statement}" for statement in body),
-    ]
+        body = list(_statements(graph, stages))
+        for node in graph.nodes:  # an outline keeps the graph, which must not keep the model
+            node.meta.clear()
+    # Guards have functions of their own: Dynamo cannot resume in one with so many returns in a `try`.
+    lines = []
+    for index, (stage, variables) in enumerate(stages.items()):
+        lines += [
+            f"def read_{index}(self, args, kwargs):",
+            *(f"  {statement}" for statement in stage.statements),
+            f"  return ({_listed(variables)})",
+            f"def check_{index}(self, args, kwargs):",
+            f"  try: return read_{index}(self, args, kwargs)",
+            "  except (AttributeError, LookupError, TypeError, ValueError, RuntimeError): return None",
+        ]
+    body = [*_check(0, "None"), f"({_listed(stages[guards])}) = inputs", *body]
+    lines += ["def plan(self, args, kwargs):", *(f"  {statement}" for statement in body)]
     exec(compile("\n".join(lines), f"<fused {name}>", "exec"), guards.namespace)
     return guards.namespace["plan"]
 
 
-def _statements(graph: fx.Graph, guards: Guards) -> Iterator[str]:
+def _listed(names: Iterable[str]) -> str:
+    return "".join(f"{name}, " for name in names)
+
+
+def _check(index: int, otherwise: str) -> list[str]:
+    return [f"inputs = check_{index}(self, args, kwargs)", f"if inputs is None: return {otherwise}"]
+
+
+def _variables(start: fx.Node) -> list[str]:
+    """What the graph reads of the model and the arguments, up to the next place where guards are checked."""
+    names, node = {"self": None}, start.next
+    while node.op != "output" and node.target is not check_again:
+        if node.op == "placeholder" and node.users:
+            names[str(node.target)] = None
+        node = node.next
+    return list(names)
+
+
+def _statements(graph: fx.Graph, stages: dict[Guards, list[str]]) -> Iterator[str]:
+    """Fills in `stages`: each set of guards, with the variables that it binds for the graph."""
+    (guards,) = stages
+    stages[guards] = _variables(next(iter(graph.nodes)))
+
     def is_fixed(value: Any) -> bool:
-        return all(map(is_fixed, value)) if isinstance(value, tuple) else is_constant(value)
+        return (
+            all(map(is_fixed, value)) if isinstance(value, tuple) else is_constant(value) or callable(value)
+        )
 
     def source(value: Any) -> str:
         if isinstance(value, fx.Node):
@@ -85,7 +114,16 @@ def _statements(graph: fx.Graph, guards: Guards) -> Iterator[str]:
                 callee = f"{arguments.pop(0)}.{node.target}"
             else:
                 callee = arguments.pop(0) if node.target is operator.call else guards.name(node.target)
-            yield f"{node.name} = {callee}({', '.join(arguments)})"
+            if node.target is check_again:
+                outline, scope = (
+                    guards.name(node.meta["outline"]),
+                    "{'self': self, 'args': args, 'kwargs': kwargs}",
+                )
+                yield from _check(len(stages), f"{outline}.run({scope}, {_listed(arguments)})")
+                stages[node.meta["guards"]] = variables = _variables(node)
+                yield f"({_listed(variables)}) = inputs; {node.name} = None"
+            else:
+                yield f"{node.name} = {callee}({', '.join(arguments)})"
             for value in itertools.chain(node.all_input_nodes, [node]):  # free each tensor after its last use
                 if value.op != "placeholder" and max(value.users, default=node) is node:
                     yield f"del {value.name}"

@@ -4,6 +4,7 @@ from torch import fx, nn
 
 from torch_miconv.fused.block import reads_conv, reads_norm
 from torch_miconv.fusion import FusedConv
+from torch_miconv.rewrite.classes import own_forward
 from torch_miconv.rewrite.conversion import (
     EXCLUDED,
     PLANS,
@@ -12,9 +13,9 @@ from torch_miconv.rewrite.conversion import (
     obstacle,
     require_module,
 )
-from torch_miconv.rewrite.matcher import Match, find_chains
+from torch_miconv.rewrite.matcher import Match, find_chains, keyed
 from torch_miconv.rewrite.survey import is_norm, trace_with_tensors
-from torch_miconv.rewrite.values import NeedsArguments
+from torch_miconv.rewrite.values import NotYet
 
 
 def report(model: nn.Module) -> str:
@@ -63,14 +64,19 @@ def _survey(
     """Collect the chains of the outermost plans, and for every module the reason that it may be in none."""
     if module not in inlined and PLANS in vars(module):
         result = trace_with_tensors(module)
-        if result.graph is not None:
+        if "forward" in vars(module) and not own_forward(module):
+            why = f"the forward of {names[module]} was replaced"
+        elif result.graph is not None:
+            found = keyed(find_chains(result.graph))
+            for key in found.keys() & vars(module)[PLANS].apart:
+                _cut_before_add(found[key])
             # A forward may call the children of a Sequential itself, which then never runs its own plan.
-            matches += [m for m in find_chains(result.graph) if m.nodes[0].meta["module"] not in inlined]
+            matches += [m for m in found.values() if m.nodes[0].meta["module"] not in inlined]
             inlined.update(result.inlined)
             unfused.update({child: f"it {reason}" for child, reason in result.called.items()})
             why = f"{names[module]} does not call it in this mode"
-        elif isinstance(result.refusal, NeedsArguments):
-            why = f"{names[module]} takes a list, and is traced when it is called"
+        elif isinstance(result.refusal, NotYet):
+            why = f"{names[module]} {result.refusal}, and is traced when it is called"
         else:
             why = f"{names[module]} {result.refusal}"
     elif module not in inlined and any(is_convolution(c) or is_norm(c) for c in _direct_layers(module)):
@@ -79,6 +85,12 @@ def _survey(
     unfused.setdefault(module, why)
     for child in module.children():
         _survey(child, why, names, matches, unfused, inlined)
+
+
+def _cut_before_add(match: Match) -> None:
+    if match.add:
+        match.add, match.activation = None, match.activation if match.add_after else None
+        match.obstacle = "its add broadcast, or changed the dtype or the strides"
 
 
 def _direct_layers(module: nn.Module) -> list[nn.Module]:

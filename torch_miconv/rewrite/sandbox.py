@@ -1,6 +1,5 @@
 """Running a Python function so that every name it reaches for passes through the tracer."""
 
-import builtins
 import dis
 import functools
 from collections.abc import Callable, Iterator
@@ -26,37 +25,80 @@ _FORBIDDEN = {
 
 
 class Screening(NamedTuple):
-    objection: str | None
-    tests_for_none: bool  # something other than an attribute of `self`
+    """What a function's identity tests are applied to. A symbolic value would fail each, rightly or not."""
+
+    objection: str | None = None
+    variables: frozenset[str] = frozenset()
+    attributes: frozenset[str] = frozenset()
+    derived: bool = False  # anything but its arguments as they came, and the attributes of `self`
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG")
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from _codes(constant)
 
 
-def _is_decidable(left: dis.Instruction, right: dis.Instruction) -> bool:
-    """Whether `left is right` holds for stand-ins as it does at a call. `x.is_cuda is True` does not."""
-    of_model = left.opname == "LOAD_ATTR" and not hasattr(Tensor, left.argval)
-    return right.opname == "LOAD_CONST" and (right.argval is None or of_model)
+def _loaded_variable(instruction: dis.Instruction) -> str | None:
+    """Python 3.13 joins some instructions in pairs."""
+    if "LOAD_FAST" not in instruction.opname and instruction.opname != "LOAD_DEREF":
+        return None
+    return instruction.argval[-1] if isinstance(instruction.argval, tuple) else instruction.argval
+
+
+def _operand(instructions: list[dis.Instruction], end: int) -> list[str]:
+    """`a.b.c` as its names, if that is what the instructions before `end` give. "" stands for all else."""
+    start = end - 1
+    while instructions[start].opname == "LOAD_ATTR":
+        start -= 1
+    if any(each.is_jump_target for each in instructions[start + 1 : end + 1]):  # as in `a if b else c`
+        return [""]
+    return [
+        _loaded_variable(instructions[start]) or "",
+        *(each.argval for each in instructions[start + 1 : end]),
+    ]
 
 
 @functools.lru_cache(1024)
-def screen(code: CodeType) -> Screening:
-    tests_for_none = False
-    instructions = list(_instructions(code))
-    for before, last, each in zip(instructions, instructions[1:], instructions[2:], strict=False):
-        if each.opname in _FORBIDDEN:
-            return Screening(_FORBIDDEN[each.opname], False)
-        if each.opname == "STORE_DEREF" and each.argval in code.co_freevars:
-            return Screening("assigns to a nonlocal", False)
-        if each.opname == "IS_OP" and not _is_decidable(before, last):
-            return Screening("compares objects by identity", False)
-        if each.opname == "IS_OP" or each.opname.endswith("_NONE"):
-            tests_for_none |= (before.argval, last.opname) != ("self", "LOAD_ATTR")
-    return Screening(None, tests_for_none)
+def screen(function: CodeType) -> Screening:
+    operands: list[list[str]] = []
+    assigned: set[str] = set()
+    for code in _codes(function):
+        instructions = list(dis.get_instructions(code))
+        if code is not function:
+            assigned.update(code.co_varnames)
+        for at, each in enumerate(instructions):
+            if each.opname in _FORBIDDEN:
+                return Screening(_FORBIDDEN[each.opname])
+            if each.opname == "STORE_DEREF" and each.argval in code.co_freevars:
+                return Screening("assigns to a nonlocal")
+            if "STORE_FAST" in each.opname or each.opname == "STORE_DEREF":
+                assigned.update(each.argval if isinstance(each.argval, tuple) else [each.argval])
+            last = instructions[at - 1]
+            if each.opname.endswith("_NONE"):
+                operands.append(_operand(instructions, at - (last.opname == "EXTENDED_ARG")))
+            elif each.opname == "IS_OP" and last.opname != "LOAD_COMMON_CONSTANT":  # Python's own shortcuts
+                operands.append(names := _operand(instructions, at - 1))
+                of_model = len(names) > 1 and not hasattr(Tensor, names[-1])  # unlike `x.is_cuda is True`
+                if (
+                    each.is_jump_target
+                    or last.opname != "LOAD_CONST"
+                    or not (last.argval is None or of_model)
+                ):
+                    return Screening("compares objects by identity")
+    given = set(function.co_varnames[: function.co_argcount + function.co_kwonlyargcount]) - assigned
+
+    def is_derived(first: str, *attributes: str) -> bool:
+        of_self = first == "self" and not any(hasattr(Tensor, name) for name in attributes[1:])
+        return first not in given or (bool(attributes) and not of_self)
+
+    return Screening(
+        None,
+        frozenset(names[0] for names in operands),
+        frozenset(name for names in operands for name in names[1:]),
+        any(is_derived(*names) for names in operands),
+    )
 
 
 class _Globals(dict[str, Any]):
@@ -69,11 +111,11 @@ class _Globals(dict[str, Any]):
 
 
 def sandboxed(
-    function: FunctionType, read: Callable[[Any, Any], Any], builtin: Callable[[Any], Any]
+    function: FunctionType, read: Callable[[Any, Any], Any], builtin: Callable[[str], Any]
 ) -> FunctionType:
     """A copy of `function` that sees `read(holder, key)` for each global, cell and default argument.
 
-    It sees `builtin(value)` for a builtin.
+    It sees `builtin(name)` for a builtin.
     """
     code = function.__code__
     if objection := screen(code).objection:
@@ -82,7 +124,7 @@ def sandboxed(
     def look_up(name: str) -> Any:
         if name in function.__globals__:
             return read(function.__globals__, name)
-        return builtin(getattr(builtins, name))
+        return builtin(name)
 
     defaults, keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
     copy = FunctionType(

@@ -66,6 +66,8 @@ class Shortcut:
             return None
         if residual is not None and (residual.shape, residual.stride(), residual.dtype) != result:
             return None
+        if chain.norm and call.channels_last and len(shape) == 3:
+            return None
         if not all(vector is None or vector.is_contiguous() for vector in vectors):
             return None
         dtypes: Any = (None if vector is None else vector.dtype for vector in vectors)

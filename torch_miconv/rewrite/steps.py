@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch_miconv import functional
 from torch_miconv.fused.chain import ConvSettings, Nonlinearity, nonlinearity_of
 from torch_miconv.rewrite.known import batch_norm_layer
+from torch_miconv.rewrite.resuming import returned
 
 
 class Conv(NamedTuple):
@@ -144,6 +145,7 @@ def _spellings(name: str) -> list[Any]:
 
 _READERS: dict[Any, Callable[..., Step | None]] = {
     torch.ops.miconv.convolution: _our_operator,
+    returned: Skip,
     F.batch_norm: _norm,
     batch_norm_layer: _norm,
     operator.add: functools.partial(_add, False),

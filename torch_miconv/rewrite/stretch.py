@@ -13,13 +13,13 @@ from torch import Tensor, fx
 
 from torch_miconv import torch_state
 from torch_miconv.checks import autocast_state
-from torch_miconv.fused.compute import Packed
 from torch_miconv.merging import MergedLaunches, Step
 from torch_miconv.problem import all_aligned
 from torch_miconv.program import Launch, NativeLaunch
 from torch_miconv.replay import repeats_a_tensor
+from torch_miconv.rewrite.freezing import Snapshot, stamp_of
 from torch_miconv.rewrite.guards import is_constant
-from torch_miconv.rewrite.lowering import run_fused
+from torch_miconv.rewrite.lowering import Block, run_fused
 from torch_miconv.rewrite.shortcut import Shortcut
 from torch_miconv.selection import dispatch
 from torch_miconv.solvers.base import PackedLaunch
@@ -27,6 +27,8 @@ from torch_miconv.solvers.base import PackedLaunch
 # A frozen model keeps this much scratch on the CPU, whose allocator would hand it back to the system to be
 # cleared again for the next call.
 _KEPT_SCRATCH_BYTES = 256 << 20
+
+Linked = tuple[Block, list[str], list[int]]  # a chain, with the names and numbers of its tensors
 
 
 class _Memory(NamedTuple):
@@ -106,6 +108,45 @@ class Stretch:
         return _Memory(ambient, torch_state.layout_check(given), merged, weights, [] if keeps else None)
 
 
+class FrozenStretch:
+    """A stretch on snapshots of its `weights`, which it renews when one of them has been edited."""
+
+    def __init__(
+        self, chains: list[Linked], results: list[int], weights: list[int], is_frozen: Callable[[], bool]
+    ) -> None:
+        self.chains, self.results, self.weights, self.is_frozen = chains, results, weights, is_frozen
+        self.release()
+
+    def release(self) -> None:
+        self.state: tuple[object, dict[int, Snapshot], Stretch | None] = (None, {}, None)
+
+    def run(self, ambient: Hashable, *given: Tensor) -> tuple[Tensor, ...]:
+        stamps = [stamp_of(given[number]) for number in self.weights] if self.is_frozen() else []
+        known, snapshots, stretch = self.state
+        if stretch is None or stamps != known:
+            snapshots = {
+                number: old
+                if (old := snapshots.get(number)) and old.stamp == stamp
+                else Snapshot.of(given[number], stamp)
+                for number, stamp in zip(self.weights, stamps, strict=False)
+                if stamp
+            }
+            packed = {number: snapshot.packed for number, snapshot in snapshots.items()}
+            links = [
+                (Shortcut(block, names, packed.get(numbers[1])), numbers)
+                for block, names, numbers in self.chains
+            ]
+            stretch = Stretch(links, self.results)
+            self.state = (stamps, snapshots, stretch)
+        tensors = list(given)
+        for number, snapshot in snapshots.items():
+            tensors[number] = snapshot.weight
+        return stretch.run(ambient, *tensors)
+
+
+MakeStretch = Callable[[list[Linked], list[int], list[int]], FrozenStretch]
+
+
 def _ambient() -> Hashable:
     return dispatch.ambient(), autocast_state()
 
@@ -117,27 +158,31 @@ def _is_one_launch(node: Any) -> bool:
     return conv is not None and chain.norm != "training" and is_constant((*conv, *chain.scalars))
 
 
-def add_stretches(graph: fx.Graph, constants: dict[str, Packed]) -> None:
+def add_stretches(graph: fx.Graph, make: MakeStretch) -> None:
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
     nodes = [node for node in graph.nodes if node.op != "placeholder"]
     with graph.inserting_before(nodes[0]):
         ambient = graph.call_function(_ambient)
     for chains in [list(run) for is_chain, run in itertools.groupby(nodes, _is_one_launch) if is_chain]:
-        _replace(graph, chains, ambient, constants)
+        _replace(graph, chains, ambient, make)
 
 
-def _replace(graph: fx.Graph, chains: list[Any], ambient: fx.Node, constants: dict[str, Packed]) -> None:
+def _replace(graph: fx.Graph, chains: list[Any], ambient: fx.Node, make: MakeStretch) -> None:
     present = [{name: t for name, t in node.args[1]._asdict().items() if t is not None} for node in chains]
     given = list(dict.fromkeys(t for tensors in present for t in tensors.values() if t not in chains))
     numbers = {node: number for number, node in enumerate((*given, *chains))}
-    links = []
-    for node, tensors in zip(chains, present, strict=True):
-        block, _, _, packed = node.args
-        shortcut = Shortcut(block, list(tensors), packed and constants[packed.target])
-        links.append((shortcut, [numbers[tensor] for tensor in tensors.values()]))
+    links = [
+        (node.args[0], list(tensors), [numbers[tensor] for tensor in tensors.values()])
+        for node, tensors in zip(chains, present, strict=True)
+    ]
+    others = {t for tensors in present for name, t in tensors.items() if name != "weight"}
+    weights = [
+        numbers[t] for t in given if t not in others and getattr(t.meta.get("stored"), "is_cpu", False)
+    ]
     results = [node for node in chains if not set(node.users) <= set(chains)]
     with graph.inserting_before(chains[-1].next):
-        call = graph.call_function(Stretch(links, [numbers[node] for node in results]).run, (ambient, *given))
+        stretch = make(links, [numbers[node] for node in results], weights)
+        call = graph.call_function(stretch.run, (ambient, *given))
         for index, node in enumerate(results):
             node.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)))
     for node in reversed(chains):

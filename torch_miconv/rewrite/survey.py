@@ -23,4 +23,4 @@ def trace_with_tensors(module: nn.Module) -> Trace:
     """The trace of a call that passes a tensor for each required argument, and at least one."""
     parameters = inspect.signature(module.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return trace(module, (Tensor(),) * max(len(required), 1), {})
+    return trace(module, (Tensor(),) * max(len(required), 1), {}, own=True)

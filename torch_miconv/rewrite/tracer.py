@@ -4,32 +4,36 @@ The traced code never meets a real object. Tensors are symbolic values; everythi
 stand-in, which notes each attribute that is read and permits only the calls that known.py lists. So tracing
 has no side effects, and code that has some, or depends on what no guard can check, is refused.
 
-A child that is refused stays in the graph as an opaque call. That call might change anything, so from then
-on the trace may no longer rely on the model's plain attributes.
+A child that is refused stays in the graph as an opaque call, which might change anything. After one, the
+forward itself may read little of the model, and its children get guards of their own: see resuming.py.
 """
 
+import builtins
 import functools
 import inspect
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from types import BuiltinFunctionType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import parametrize
 
 from torch_miconv import modules, ops
-from torch_miconv.rewrite import known
-from torch_miconv.rewrite.classes import original_class
+from torch_miconv.rewrite import known, resuming
+from torch_miconv.rewrite.classes import original_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, is_converted, is_convolution, obstacle
 from torch_miconv.rewrite.guards import FIXED_PREFIX, Guards, is_constant
+from torch_miconv.rewrite.known import Presence
 from torch_miconv.rewrite.sandbox import sandboxed, screen
-from torch_miconv.rewrite.values import Recorder, Untraceable, Value
+from torch_miconv.rewrite.stand_ins import INTROSPECTION, Source, StandIn, real_object, source_of
+from torch_miconv.rewrite.values import Method, NotYet, Recorder, Untraceable, Value
 
 _CONTAINERS = (tuple, list, dict, OrderedDict)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_WRAPPERS = (*_HOOKS, "_compiled_call_impl")
+_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 class Trace(NamedTuple):
@@ -38,95 +42,69 @@ class Trace(NamedTuple):
     refusal: Untraceable | None
     inlined: list[nn.Module]  # the modules whose code is in the graph
     called: dict[nn.Module, str]  # the modules that it calls, and why
-    state: dict[fx.Node, Tensor]  # the model's own tensors that it reads
 
 
 def trace(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], for_dynamo: bool = False
+    module: nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    own: bool = False,
+    for_dynamo: bool = False,
 ) -> Trace:
-    """Trace `module.forward(*args, **kwargs)`. Of a tensor among the arguments, nothing is looked at."""
+    """Trace the forward of the module's class, or its `own`. Of a tensor argument, nothing is looked at."""
     tracer = Tracer(for_dynamo)
+    guards = tracer.guards
     try:
-        tracer.run(module, args, kwargs)
+        tracer.run(module, args, kwargs, own)
     except Exception as error:  # the original forward will raise it again, if it is a real one
-        return Trace(tracer.guards, None, _as_refusal(error), [], {}, {})
-    return Trace(tracer.guards, tracer.recorder.graph, None, tracer.inlined, tracer.called, tracer.state)
+        return Trace(guards, None, _as_refusal(error), [], {})
+    return Trace(guards, tracer.recorder.graph, None, tracer.inlined, tracer.called)
 
 
 def _as_refusal(error: Exception) -> Untraceable:
     return error if isinstance(error, Untraceable) else Untraceable(f"raises {error!r} when it is traced")
 
 
-class Source(NamedTuple):
-    tracer: "Tracer"
-    expression: str  # that gives the object at each call
-    real: Any
-    after: type | None = None  # for super(): attributes come from the classes that follow this one
-
-
-def _source(stand_in: "StandIn") -> Source:
-    return object.__getattribute__(stand_in, "source")
-
-
-class StandIn:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __getattribute__(self, name: str) -> Any:
-        return _source(self).tracer.attribute(_source(self), name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _source(self).tracer.call(_source(self), args, kwargs)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self.__iter__()  # not a recursion: this asks the tracer for the real object's method
-
-    def __len__(self) -> int:
-        return self.__len__()
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.__getitem__(key)
-
-    def __contains__(self, key: Any) -> bool:
-        return self.__contains__(key)
-
-    def __bool__(self) -> bool:
-        cls = type(_source(self).real)
-        return self.__bool__() if hasattr(cls, "__bool__") else not hasattr(cls, "__len__") or len(self) > 0
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise Untraceable(f"compares or prints a {type(_source(self).real).__name__}")
-
-    __eq__ = __ne__ = __hash__ = __str__ = __repr__ = __format__ = _refuse
-
-
 class Tracer:
     def __init__(self, for_dynamo: bool) -> None:
-        self.guards = Guards()
-        # Dynamo cannot compare every function by identity, so a compiled graph does not follow patches.
-        self.code_guards = Guards() if for_dynamo else self.guards
+        self.guards = Guards(for_dynamo)
         self.recorder = Recorder()
         self.inlined: list[nn.Module] = []
         self.called: dict[nn.Module, str] = {}
-        self.state: dict[fx.Node, Tensor] = {}
         self._opaque: str | None = None  # the latest opaque call, in words
-        self._holds_container = False  # a stored list or dict, which an opaque call might refill
+        self._holds_container = False  # a list or dict from outside, which an opaque call might refill
+        self._computed: set[str] = set()  # the properties that gave the result of an operation
+        self._tests_later = False  # whether a generator or a closure that tests for None outlived its maker
         self._seen: dict[str, Any] = {}
         self._copies: list[tuple[Any, Any]] = []  # each container that was handed out, and what it held
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-        if self.guards.expect(" or ".join(map(self.guards.name, hooks)), any(hooks)):
-            raise Untraceable("is watched by a hook for all modules")
+    @property
+    def code_guards(self) -> Guards:
+        """Dynamo cannot compare every function by identity, so a compiled graph does not follow patches."""
+        return Guards() if self.guards.for_dynamo else self.guards
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool) -> None:
+        self._check_global_hooks()
         args, kwargs = self.read("args", args, argument=True), self.read("kwargs", kwargs, argument=True)
-        self.state.clear()
+        self._holds_container = not all(map(_is_immutable, (*args, *kwargs.values())))
         self.guards.same_type("self", module)
         # The forward to trace is the one that the fused class stands in front of.
         derived = next((cls for cls in type(module).__mro__ if original_class(cls) is not cls), None)
-        result = self._inline(Source(self, "self", module, derived), args, kwargs)
+        result = self._inline(Source(self, "self", module, None if own else derived), args, kwargs)
         if any(_contents(copy) != contents for copy, contents in self._copies):
             raise Untraceable("changes a list or dict that outlives the call")
+        if any(_holds(result, copy) for copy, _ in self._copies if type(copy) is not tuple):
+            raise Untraceable("returns a list or dict that it did not make")
+        if self._tests_later and self.recorder.doubts:
+            raise Untraceable("tests for None what the trace does not know")
+        self.recorder.modules.append(module)
         self.recorder.graph.output(self.recorder.argument(result))
+        resuming.prepare(self.recorder.graph)
+
+    def _check_global_hooks(self) -> None:
+        hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+        if self.guards.expect(" or ".join(map(self.guards.name, hooks)), any(hooks)):
+            raise Untraceable("is watched by a hook for all modules")
 
     # Reading state
 
@@ -153,8 +131,7 @@ class Tracer:
             ):
                 raise Untraceable("is given a tensor that the fused kernels do not take")
             tensor = self.recorder.placeholder(variable)
-            tensor._node.meta["tensor"] = True
-            self.state[tensor._node] = value
+            tensor._node.meta.update(tensor=True, stored=None if argument else value)
             return tensor
         guards.same_type(variable, value)
         if type(value) in _CONTAINERS:
@@ -181,10 +158,20 @@ class Tracer:
     def _fixed(self, value: Any) -> StandIn:
         return StandIn(Source(self, self.guards.name(value), value))
 
-    def _read_plain(self, expression: str, value: Any) -> Any:
-        if self._opaque and not callable(value) and not isinstance(value, ModuleType | nn.Parameter):
+    def _itself(self, source: Source) -> Value:
+        """The object, as an input of the graph."""
+        return self.recorder.placeholder(self.guards.bind(source.expression))
+
+    def _check_settled(self) -> None:
+        """The outermost forward cannot change its path midway, so it reads no setting after opaque code."""
+        if self._opaque and len(self.recorder.modules) == 1:
             raise Untraceable(f"reads an attribute or variable after calling {self._opaque}")
-        self._holds_container |= type(value) in (list, dict, OrderedDict) and not _are_settings(value)
+
+    def _read_plain(self, expression: str, value: Any) -> Any:
+        is_library_code = expression.startswith(FIXED_PREFIX) and _is_code(value)
+        if not (is_library_code or isinstance(value, nn.Module | nn.Parameter)):
+            self._check_settled()
+        self._holds_container |= not _is_immutable(value)
         return self.read(expression, value)
 
     def _read_variable(self, settled: bool, holder: Any, key: Any) -> Any:
@@ -201,27 +188,51 @@ class Tracer:
         cls = None if _is_code(real) else _defining_class(type(real), name, after)
         member = vars(cls)[name] if cls else None
         if isinstance(real, nn.Module) and parametrize.is_parametrized(real, name):
-            return self.recorder.record(getattr, self.recorder.placeholder(owner), name)
-        if isinstance(member, property | FunctionType) and (after or not self._has_own(source, name)):
+            return self.recorder.record(Presence.WHOLE, getattr, self._itself(source), name)
+        is_method = isinstance(member, FunctionType) and (after or not self._has_own(source, name))
+        if is_method or type(member) is property:
+            guards = self.code_guards
             for each in (cls, original_class(type(real))):
-                self.code_guards.same(f"{self.code_guards.name(each)}.{name}", getattr(each, name))
+                guards.same(f"{guards.name(each)}.{name}", getattr(each, name))
             receiver = StandIn(source._replace(after=None))
-            if isinstance(member, property):
-                return self._fixed(member.fget)(receiver)
-            return functools.partial(self._fixed(member), receiver)
+            if is_method:
+                return functools.partial(self._fixed(member), receiver)
+            result = self._fixed(member.fget)(receiver)  # type: ignore[union-attr]
+            if type(result) is Method or (type(result) is Value and result._node.op != "placeholder"):
+                self._computed.add(name)
+            return result
         if after:
             raise Untraceable(f"reads super().{name}")
+        if not _is_code(real):
+            self._check_lookup(source, name, cls)
         expression = f"{owner}.{name}" if name.isidentifier() else f"getattr({owner}, {name!r})"
         if not hasattr(real, name):
+            self._check_settled()
             self.guards.forbid(f"hasattr({owner}, {name!r})")
         value = getattr(real, name)
-        if not isinstance(real, nn.Module):
-            return self._read_plain(expression, value)
-        for table in ("_modules", "_parameters", "_buffers"):  # Module.__getattr__ is ten times slower
-            if name in vars(real)[table]:
-                expression = f"{owner}.{table}[{name!r}]"
-        settled = name in ("training", "_modules") or _is_layer(real)
-        return (self.read if settled else self._read_plain)(expression, value)
+        if isinstance(real, nn.Module):
+            if name == "_modules":
+                return self.read(expression, value)
+            for table in _TABLES:  # Module.__getattr__ is ten times slower
+                if name in vars(real)[table] and not cls and name not in vars(real):
+                    expression = f"{owner}.{table}[{name!r}]"
+        return self._read_plain(expression, value)
+
+    def _check_lookup(self, source: Source, name: str, defining: type | None) -> None:
+        """Refuse an attribute that Python code would compute, outside the sandbox."""
+        cls = type(source.real)
+        descriptor = type(vars(defining)[name]) if defining else type(None)
+        computed = isinstance(getattr(descriptor, "__get__", None), FunctionType) or (
+            descriptor is not property and issubclass(descriptor, property)
+        )
+        if computed and (hasattr(descriptor, "__set__") or not self._has_own(source, name)):
+            error = NotYet if descriptor is functools.cached_property else Untraceable
+            raise error(f"reads {name}, a {descriptor.__name__}")
+        stored = defining or name in getattr(source.real, "__dict__", ())
+        for method in ("__getattribute__", *["__getattr__"] * (not stored)):
+            lookup = getattr(cls, method, None)
+            if isinstance(lookup, FunctionType) and lookup is not nn.Module.__getattr__:
+                raise Untraceable(f"reads {name} through {lookup.__qualname__}")
 
     def _has_own(self, source: Source, name: str) -> bool:
         if not hasattr(source.real, "__dict__"):
@@ -238,24 +249,38 @@ class Tracer:
             return stand_in.__func__(stand_in.__self__, *args, **kwargs)
         if type(function) is functools.partial:
             return stand_in.func(*stand_in.args, *args, **{**stand_in.keywords, **kwargs})
+        symbolic = [each for each in args if type(each) is Value]
         if not _is_code(function):
             if isinstance(inspect.getattr_static(type(function), "__call__", None), FunctionType):
                 return stand_in.__call__(*args, **kwargs)
         elif function in known.AMBIENT and is_constant(args) and not kwargs:
             listed = ", ".join(map(self.guards.name, args))
             return self.read(f"{source.expression}({listed})", function(*args))
-        elif known.is_operation(function) or (function in known.ARITHMETIC and Value in map(type, args)):
-            return self.recorder.record(function, *args, **kwargs)
+        elif function is torch._assert:
+            self.recorder.record(Presence.WHOLE, function, *args, **kwargs)
+            return None
+        elif known.is_operation(function):
+            return self.recorder.record(known.presence_of_result(function), function, *args, **kwargs)
+        elif function in known.ARITHMETIC and symbolic:
+            return self.recorder.record(symbolic[0]._part(), function, *args, **kwargs)
         elif function in known.ARITHMETIC or function in known.STRUCTURAL:
             return function(*args, **kwargs)
-        elif function in _INTROSPECTION:
-            return _INTROSPECTION[function](*args, **kwargs)
+        elif function in INTROSPECTION:
+            return INTROSPECTION[function](*args, **kwargs)
         elif isinstance(function, FunctionType):
+            self._guard_code(function := unplanned(function))
             return self._run(known.REPLACEMENTS.get(known.qualified_name(function), function), args, kwargs)
         raise Untraceable(f"calls {getattr(function, '__qualname__', type(function).__name__)}")
 
+    def _guard_code(self, function: FunctionType) -> None:
+        """Reloading a module, as IPython does it, swaps these within each function."""
+        guards = self.code_guards
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            guards.same(f"{guards.name(function)}.{name}", getattr(function, name))
+
     def _run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         code, library = function.__code__, _is_library(known.qualified_name(function))
+        recorder, tests = self.recorder, screen(code)
 
         def parent(cls: Any = None, instance: Any = None) -> StandIn:
             if cls is None:
@@ -263,53 +288,100 @@ class Tracer:
                     function.__closure__[code.co_freevars.index("__class__")].cell_contents,
                     args[0],
                 )
-            return StandIn(_source(instance)._replace(after=_real(cls)))
+            return StandIn(source_of(instance)._replace(after=real_object(cls)))
 
-        read = functools.partial(self._read_variable, library)
-        result = sandboxed(function, read, lambda f: parent if f is super else self._fixed(f))(
+        def builtin(name: str) -> Any:
+            guards = self.code_guards
+            guards.forbid(f"{name!r} in {guards.name(function.__globals__)}")
+            return parent if name == "super" else self._fixed(getattr(builtins, name))
+
+        given = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
+        doubtful = any(recorder.may_be_none(given.get(name)) for name in tests.variables)
+        derived, doubts = tests.derived and not library, recorder.doubts
+        doubtful |= derived and recorder.may_be_none((args, kwargs))
+        result = sandboxed(function, functools.partial(self._read_variable, library), builtin)(
             *args, **kwargs
         )
-        if self._opaque and screen(code).tests_for_none and not library:
-            raise Untraceable(f"tests for None after calling {self._opaque}")
+        if doubtful or (derived and recorder.doubts > doubts) or tests.attributes & self._computed:
+            raise Untraceable(f"tests for None what the trace does not know, in {code.co_qualname}")
+        self._tests_later |= derived and type(result) in (GeneratorType, FunctionType)
         return result
 
     def _inline(self, source: Source, args: Any, kwargs: dict[str, Any]) -> Any:
-        caller, self.recorder.module = self.recorder.module, source.real
+        self.recorder.modules.append(source.real)
         try:
             self.inlined.append(source.real)
             return self.attribute(source, "forward")(*args, **kwargs)
         finally:
-            self.recorder.module = caller
+            self.recorder.modules.pop()
 
     def _call_module(self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, name, graph = source.real, source.expression, self.recorder.graph
-        wrappers = (*_HOOKS, "_compiled_call_impl")
-        wrapped = any(getattr(module, each) for each in wrappers)
-        self.guards.expect(" or ".join(f"{name}.{each}" for each in wrappers), wrapped)
-        if wrapped or type(module).__call__ is not nn.Module.__call__:
-            wrapped, reason = True, "has a hook, or its own way of being called"
+        module, name = source.real, source.expression
+        self.guards.same_type(name, module)
+        wrapped = any(getattr(module, each) for each in _WRAPPERS)
+        self.guards.expect(" or ".join(f"{name}.{each}" for each in _WRAPPERS), wrapped)
+        if wrapped or _calls_itself(type(module)):
+            reason = "has a hook, or its own way of being called"
         elif self.guards.expect(f"{EXCLUDED!r} in {name}.__dict__", EXCLUDED in vars(module)):
             reason = "is excluded"
         elif is_convolution(module) and not is_converted(module) and not obstacle(module):
             reason = "is not converted"
         else:
-            last, inlined, opaque = next(iter(reversed(graph.nodes))), len(self.inlined), self._opaque
+            recorder, called = self.recorder, dict(self.called)
+            last, inlined, doubts = (
+                next(iter(reversed(recorder.graph.nodes))),
+                len(self.inlined),
+                recorder.doubts,
+            )
+            held = self._holds_container
             try:
-                return self._inline(source, args, kwargs)
+                return self._inline_child(source, args, kwargs)
             except Exception as error:
                 reason = str(_as_refusal(error))
-            self.recorder.erase_after(last)
+            recorder.erase_after(last)
             del self.inlined[inlined:]
-            self._opaque = opaque
-        if not all(map(_is_immutable, (*args, *kwargs.values()))):
-            raise Untraceable(f"passes a list or dict to a {type(module).__name__} that {reason}")
+            recorder.doubts, self._holds_container, self.called = doubts, held, called
+        return self._record_call(source, args, kwargs, reason)
+
+    def _inline_child(self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        held, recorder = self._holds_container, self.recorder
+        result = self._inline(source, args, kwargs)
+        plain = type(result) is Value and all(map(_is_immutable, (*args, *kwargs.values())))
+        if plain:
+            self._holds_container = held
+        if not (self._opaque and len(recorder.modules) == 1):
+            return result
+        if not plain:
+            raise Untraceable(f"takes or gives more than tensors, after {self._opaque}")
+        call = recorder.argument(((self._itself(source), *args), kwargs))
+        result = recorder.record(result._presence, resuming.returned, result)
+        result._node.meta["call"] = call
+        return result
+
+    def _record_call(
+        self, source: Source, args: tuple[Any, ...], kwargs: dict[str, Any], reason: str
+    ) -> Value:
+        module, recorder = source.real, self.recorder
+        what, given = f"a {type(module).__name__} that {reason}", (*args, *kwargs.values())
+        if not all(map(_is_immutable, given)):
+            raise Untraceable(f"passes a list or dict to {what}")
+        inert, guards = _is_inert(module), self.code_guards
+        if inert:
+            guards.forbid(f"not {guards.name(_is_inert)}({source.expression})")
+        elif len(recorder.modules) > 1:
+            raise Untraceable(f"calls {what}")
+        elif self._holds_container:
+            raise Untraceable(f"holds a stored list or dict while calling {what}")
+        proven = inert and all(type(each) is Value and each._presence is Presence.WHOLE for each in given)
+        presence = known.presence_of_result(type(module).forward) if proven else Presence.DOUBTFUL
+        result = recorder.record(presence, operator.call, self._itself(source), *args, **kwargs)
         self.called[module] = reason
-        harmless = all(_is_library(type(each).__module__) for each in module.modules())
-        if wrapped or not harmless or isinstance(module, nn.MultiheadAttention):  # its weights may be None
-            self._opaque = f"a {type(module).__name__} that {reason}"
-            if self._holds_container:
-                raise Untraceable(f"holds a stored list or dict while calling {self._opaque}")
-        return self.recorder.record(operator.call, self.recorder.placeholder(name), *args, **kwargs)
+        if not inert:
+            self._opaque, self._seen = what, {}
+            self.guards = Guards(self.guards.for_dynamo, self.guards)
+            recorder.record(Presence.WHOLE, resuming.check_again)._node.meta["guards"] = self.guards
+            self._check_global_hooks()
+        return result
 
 
 def _defining_class(cls: type, name: str, after: type | None) -> type | None:
@@ -330,49 +402,32 @@ def _is_library(module_name: str) -> bool:
     return module_name.startswith(("torch.nn.modules.", "torch_miconv."))
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return _is_library(type(module).__module__) or is_convolution(module) or isinstance(module, _BatchNorm)
+def _calls_itself(cls: type[nn.Module]) -> bool:
+    return cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl
+
+
+def _is_inert(module: nn.Module) -> bool:
+    """Whether calling it runs no code but the library's: no hook, however deep, and no user's function."""
+    members = vars(module)
+    return (
+        _is_library(type(module).forward.__module__)
+        and _is_library(type(module).__module__)
+        and not any(map(members.get, _WRAPPERS))
+        and all(map(known.is_operation, filter(callable, members.values())))
+        and all(map(_is_inert, module.children()))
+    )
 
 
 def _is_immutable(value: Any) -> bool:
     return all(map(_is_immutable, value)) if type(value) is tuple else type(value) not in _CONTAINERS
 
 
-def _are_settings(container: Any) -> bool:
-    items = container.values() if isinstance(container, dict) else container
-    return bool(items) and all(item is not None and is_constant(item) for item in items)
+def _holds(value: Any, container: Any) -> bool:
+    if type(value) not in _CONTAINERS:
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return value is container or any(_holds(item, container) for item in items)
 
 
 def _contents(container: Any) -> list[int]:
     return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]
-
-
-def _real(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(_real, value))
-    return _source(value).real if type(value) is StandIn else value
-
-
-def _isinstance(value: Any, classes: Any) -> bool:
-    classes = _real(classes) if type(classes) is tuple else (_real(classes),)
-    if type(value) is not Value:
-        return isinstance(_real(value), classes)
-    if not value._node.meta.get("tensor") or any(c is not Tensor and issubclass(c, Tensor) for c in classes):
-        raise Untraceable("asks for the type of a value that the trace does not know")
-    return issubclass(Tensor, classes)
-
-
-def _of_object(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    def call(value: Any, *args: Any) -> Any:
-        if type(value) is not StandIn:
-            raise Untraceable(f"calls {builtin.__name__} on a tensor or a local value")
-        return builtin(value, *args)
-
-    return call
-
-
-_INTROSPECTION: dict[Any, Callable[..., Any]] = {
-    isinstance: _isinstance,
-    getattr: _of_object(getattr),
-    hasattr: _of_object(hasattr),
-}
