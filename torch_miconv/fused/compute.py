@@ -221,7 +221,8 @@ def sheltered(tensors: Tensors) -> Tensors:
     """What `kept` left, with copies of what a program may change before backward and stock would not miss."""
     if tensors.mean is None and tensors.residual is None:
         return tensors
-    return Tensors(*tensors[:5], *(None if each is None else each.clone() for each in tensors[5:]))
+    with torch.enable_grad():  # a second derivative reaches the residual through its copy
+        return Tensors(*tensors[:5], *(None if each is None else each.clone() for each in tensors[5:]))
 
 
 def passes_through(chain: Chain) -> tuple[bool, bool]:

@@ -104,6 +104,9 @@ def run_chain(
             _forwards.keep(key, recorder.replay(*outcome))
     if backward is None:
         return y, statistics
+    saved[:_TENSORS] = kept = compute.sheltered(Tensors._make(saved[:_TENSORS]))
+    if kept.residual is not None:
+        tensors = tensors._replace(residual=kept.residual)
     if branch and conv is not None and backward.wanted[0]:
         y, branch[0] = _record_forked((backward, y, saved), *tensors)
         return y, statistics
@@ -193,7 +196,7 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, run: tuple[_Backward, Tensor, Slots], *tensors: Any) -> Tensor:
         ctx.shared, y, saved = run
         ctx.uncast_weight = None if saved[1] is tensors[1] else tensors[1]
-        ctx.save_for_backward(*compute.sheltered(Tensors._make(saved[:_TENSORS])), *saved[_TENSORS:])
+        ctx.save_for_backward(*saved)
         return y
 
     @staticmethod
