@@ -13,9 +13,10 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import torch_miconv as mc
-from torch_miconv.merging import MergedLaunches
+from torch_miconv.launch_graph import Replay
 from torch_miconv.rewrite import direct
 from torch_miconv.rewrite.inductor_pass import LastPass
+from torch_miconv.selection import dispatch
 
 miconv = torch.ops.miconv
 
@@ -82,6 +83,31 @@ def test_strides_may_be_dynamic_where_sizes_are_not(device):
         x = randn((2 * step, 4, 7, 6), device, torch.float64, channels_last=True)[::step]
         train_both(stock, capture, x, 4, model)
     assert len(capture.graphs) == 4
+
+
+def test_dynamic_shapes_get_merged_calls(device, monkeypatch):
+    stock, replays = blocks(device), []
+    run = torch.compile(model := copy.deepcopy(stock), backend=declared_backend(), dynamic=True)
+    monkeypatch.setattr(Replay, "run", lambda *a, run=Replay.run: replays.append(1) or run(*a))
+    for turn, shape in enumerate([(2, 4, 7, 6), (3, 4, 5, 9), (3, 4, 8, 8)] * 3):
+        x = randn(shape, device, torch.float64, channels_last=True)
+        replays.clear()
+        assert_close(train_step(run, x), train_step(stock, x), 1e-10)
+        assert_same_state(model, stock, 1e-10)
+        assert turn < 6 or len(replays) == 2
+
+
+@pytest.mark.parametrize("last_pass", [False, True])
+def test_options_steer_a_compiled_backward_pass(device, last_pass):
+    run = torch.compile(blocks(device), backend=(WithLastPass if last_pass else Capture)(lower=True))
+    for solver in ("naive", "torch", "naive"):
+        y = run(image(device)).sum()
+        with mc.options(solvers=[solver, "naive"]), dispatch.watch() as selections:
+            y.backward()
+        assert {each.options.solvers for each in selections} == {(solver, "naive")}
+    with dispatch.watch() as selections:
+        run(image(device)).sum().backward()
+    assert {each.options.solvers for each in selections} == {None}
 
 
 def test_merged_calls_take_tensors_that_cannot_be_replayed(device):
@@ -169,8 +195,6 @@ def test_under_inductor_a_step_makes_two_casts_and_two_native_calls(device, monk
     assert_same_state(model, fused, 2e-2)
     assert profiled(lambda: step(run))[0].count("_cast") == 2
     calls = []
-    monkeypatch.setattr(
-        MergedLaunches, "__call__", lambda *a, run=MergedLaunches.__call__: calls.append(1) or run(*a)
-    )
+    monkeypatch.setattr(Replay, "run", lambda *a, run=Replay.run: calls.append(1) or run(*a))
     step(run)
     assert len(calls) == 2

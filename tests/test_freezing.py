@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import torch_miconv as mc
-from torch_miconv.rewrite import freezing
+from torch_miconv.rewrite import stretch
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def pair(device):
 def snapshots(monkeypatch):
     taken = []
     monkeypatch.setattr(
-        freezing.Snapshot, "of", lambda *given, of=freezing.Snapshot.of: taken.append(1) or of(*given)
+        stretch, "snapshot_of", lambda *given, of=stretch.snapshot_of: taken.append(1) or of(*given)
     )
     return taken
 

@@ -16,7 +16,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
-from torch_miconv.merging import MergedLaunches
+from torch_miconv.launch_graph import Replay
 from torch_miconv.rewrite import fusing, lowering
 from torch_miconv.selection import dispatch
 
@@ -343,9 +343,7 @@ class Residuals(nn.Module):
 def test_merged_chains_reuse_only_memory_that_nobody_sees(device, mode, freeze, monkeypatch):
     stock = Residuals().to(device, memory_format=torch.channels_last).eval()
     model, merged = mc.fuse(copy.deepcopy(stock), freeze=freeze), []
-    monkeypatch.setattr(
-        MergedLaunches, "__call__", lambda *a, run=MergedLaunches.__call__: merged.append(1) or run(*a)
-    )
+    monkeypatch.setattr(Replay, "run", lambda *a, run=Replay.run: merged.append(1) or run(*a))
     inputs = [torch.randn(n, 20, 17, 17, device=device) for n in (2, 3, 1) for _ in range(8)]
 
     def run(x):
@@ -359,6 +357,20 @@ def test_merged_chains_reuse_only_memory_that_nobody_sees(device, mode, freeze, 
     for x, results in zip(inputs * 2, outputs, strict=True):
         for result, expected in zip(results, stock(x), strict=True):
             assert_close(result, expected, 1e-5)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@torch.no_grad()
+def test_sizes_that_take_turns_are_all_replayed(device, freeze, monkeypatch):
+    stock = lively(Block()).to(device).eval()
+    model, inputs = (
+        mc.fuse(copy.deepcopy(stock), freeze=freeze),
+        [torch.randn(2, 4, 5, n, device=device) for n in (4, 9, 6)],
+    )
+    list(map(model, inputs))
+    monkeypatch.setattr(lowering, "run_chain", None)
+    for x in inputs * 2:
+        assert_close(model(x.normal_()), stock(x), 1e-5)
 
 
 @torch.no_grad()

@@ -10,11 +10,10 @@ from reference import DTYPES, assert_close, in_float64
 from torch import nn
 
 import torch_miconv as mc
-from torch_miconv.fused import function
+from torch_miconv import launch_graph
 from torch_miconv.fused.chain import Chain, ConvSettings, Tensors, nonlinearity_of
 from torch_miconv.fused.function import run_forking_chain
 from torch_miconv.fusion import Activation
-from torch_miconv.replay import Recorder
 
 NORMS = ("none", "inference", "training")
 
@@ -221,7 +220,9 @@ def test_the_result_may_be_overwritten(device, norm):
 def test_only_a_like_call_replays_the_launches(device, norm, monkeypatch):
     fused, unfused, x, residual = small_block(device, norm, "relu", "before")
     recorded = []
-    monkeypatch.setattr(function, "Recorder", lambda given: recorded.append(1) or Recorder(given))
+    monkeypatch.setattr(
+        launch_graph, "record", lambda *a, record=launch_graph.record: recorded.append(1) or record(*a)
+    )
 
     def check(*inputs):
         recorded.clear()

@@ -67,7 +67,7 @@ def test_a_database_of_format_1_still_answers(empty_database):
 
 # From the bottom up, as in docs/architecture.md. A module that is not named belongs to the first layer.
 LAYERS = [
-    "", "extension toolchain", "program merging replay", "passes channel_walk", "solvers", "selection",
+    "", "extension toolchain", "program launch_graph", "passes channel_walk", "solvers", "selection",
     "ops checks autograd", "modules functional", "fusion fused", "rewrite", "cli __main__ torch_miconv",
 ]  # fmt: skip
 

@@ -19,9 +19,9 @@ from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.checks import CACHED_CALLS, PerAxis, autocast, batched, describe_call, has_kernels
 from torch_miconv.epilogue import Epilogue
 from torch_miconv.geometry import Geometry
+from torch_miconv.launch_graph import run
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.problem import Direction
-from torch_miconv.replay import DIRECTLY, Launcher
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import current_options
 
@@ -35,7 +35,7 @@ RESOLVED = (
 )
 
 _TRACEABLE_TYPES = (Tensor, torch.nn.Parameter, type(None), *torch_state.TRACING_TENSOR_TYPES)
-# What each operator that does not decompose runs. It makes its launches through the keyword argument `run`.
+# What each operator that does not decompose runs.
 KERNELS: dict[Any, Callable[..., Any]] = {}
 
 _flop_formulas: dict[Any, Callable[..., int]] = {}
@@ -254,7 +254,7 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
 
 
 def _define_direction(direction: Direction, operands: str) -> Any:
-    def real(first: Tensor, second: Tensor, *arguments: Any, run: Launcher = DIRECTLY) -> Tensor:
+    def real(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
         call, bias = call_of(direction, first, second, *arguments[:6]), (*arguments, None)[6]
         check_operands(call, first, second)
         wanted = (result_shape(call)[1:2], first.dtype, first.device)

@@ -156,3 +156,17 @@ class NativeLaunch(NamedTuple):
         else:
             program.run(inputs, outputs, workspace, scalars, index, stream)
         return outputs
+
+
+class PackedLaunch(NamedTuple):
+    """Takes the usual inputs, and uses a packed weight in place of the second."""
+
+    native: NativeLaunch
+    weight: torch.Tensor
+
+    def __call__(
+        self,
+        inputs: tuple[torch.Tensor, ...],
+        scalars: tuple[float, ...] = Scalars(),
+    ) -> list[torch.Tensor]:
+        return self.native((inputs[0], self.weight, *inputs[2:]), scalars)

@@ -1,7 +1,7 @@
 """PyTorch's ambient state. Its private names stand here and nowhere else."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +39,7 @@ def lowering_for_compiler(tensor: torch.Tensor) -> bool:
     return compiling and isinstance(tensor, FunctionalTensor)
 
 
-def layout_check(tensors: tuple[torch.Tensor, ...]) -> Callable[..., bool]:
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """A native test that others have the same types, devices, dtypes, dispatch keys, sizes and strides."""
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     guards: Any = torch._C._dynamo.guards.TensorGuards
@@ -88,6 +88,17 @@ def tf32_allowed() -> bool:
     return tf32_switched_on() and not tf32_overridden()
 
 
+def hand_to_backward(key: str, value: object) -> None:
+    """Autograd passes this thread's value on to the threads that run a GPU's backward pass."""
+    torch._C._stash_obj_in_tls(key, value)
+
+
+def handed_to_backward(key: str) -> Any:
+    """None outside a backward pass."""
+    running = torch._C._current_graph_task_id() >= 0
+    return torch._C._get_obj_in_tls(key) if running and torch._C._is_key_in_tls(key) else None
+
+
 def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 
@@ -107,6 +118,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return has_storage(tensor) and not dispatches_itself(tensor)
 
 
+def is_strided(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and has_memory(value) and not value.is_nested
+
+
 def dispatches_itself(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not _NO_DISPATCH
 
@@ -119,6 +134,11 @@ def result_counts(name: str) -> set[int]:
         for schema in schemas
         if not any(argument.is_out for argument in schema.arguments)
     }
+
+
+def hint(size: Any) -> int:
+    """The value that a symbolic size had when it was traced, or 0 if it depends on data."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -47,6 +47,14 @@ void* input_address(py::handle tensor, bool has_elements) {
   return address;
 }
 
+bool is_aligned(void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+
+std::vector<bool> alignments(const py::sequence& tensors) {
+  std::vector<bool> aligned;
+  for (const py::handle tensor : tensors) aligned.push_back(is_aligned(address_of(tensor)));
+  return aligned;
+}
+
 class Program {
   friend class Sequence;
 
@@ -86,43 +94,45 @@ class Program {
 // Programs that run one after another, each with its buffers somewhere in a common list of tensors.
 class Sequence {
  public:
-  // `places` holds a slot, a tensor's index and an offset in bytes for each buffer.
-  void append(const Program& program, const std::vector<int64_t>& places, const py::tuple& scalars) {
-    Part part{&program, {}, {{}, {}, 0, nullptr, run_parallel}};
+  using Place = std::tuple<size_t, size_t, int64_t>;  // a slot, a tensor's index and an offset in bytes
+
+  // The kernels were chosen for these alignments of the first tensors.
+  explicit Sequence(std::vector<bool> aligned) : aligned_(std::move(aligned)) {}
+
+  void append(const Program& program, const std::vector<Place>& places, const py::tuple& scalars) {
+    Part part{&program, places, {{}, {}, 0, nullptr, run_parallel}};
     for (size_t i = 0; i < scalars.size(); ++i) part.call.scalars[i] = scalars[i].cast<double>();
-    for (size_t i = 0; i < places.size(); i += 3) {
-      const size_t slot = places[i], tensor = places[i + 1];
-      part.places.push_back({slot, tensor, places[i + 2]});
+    for (const auto& [slot, tensor, offset_bytes] : places)
       read_[tensor] |= slot < program.input_has_elements_.size() && program.input_has_elements_[slot];
-    }
     parts_.push_back(std::move(part));
   }
 
-  void run(const py::list& tensors, int device, uintptr_t stream) const {
+  // Runs nothing, and returns false, if a tensor has another alignment.
+  bool run(const py::list& tensors, int device, uintptr_t stream) const {
     std::vector<char*> addresses(tensors.size());
-    for (const auto [index, has_elements] : read_)
+    for (const auto [index, has_elements] : read_) {
       addresses.at(index) = static_cast<char*>(input_address(tensors[index], has_elements));
+      if (index < aligned_.size() && is_aligned(addresses[index]) != aligned_[index]) return false;
+    }
     const py::gil_scoped_release unlocked;
     for (const Part& part : parts_) {
       Call call = part.call;
       call.device = device, call.stream = reinterpret_cast<void*>(stream);
-      for (const Place& place : part.places)
-        call.buffers[place.slot] = addresses[place.tensor] + place.offset_bytes;
+      for (const auto& [slot, tensor, offset_bytes] : part.places)
+        call.buffers[slot] = addresses[tensor] + offset_bytes;
       for (const Step& step : part.program->steps_) step(call);
     }
+    return true;
   }
 
  private:
-  struct Place {
-    size_t slot, tensor;
-    int64_t offset_bytes;
-  };
   struct Part {
     const Program* program;
     std::vector<Place> places;
     Call call;
   };
 
+  std::vector<bool> aligned_;
   std::vector<Part> parts_;
   std::map<size_t, bool> read_;  // for each tensor in use, whether a program reads elements of it
 };
@@ -132,11 +142,12 @@ class Sequence {
 
 PYBIND11_MODULE(miconv_binding, module) {
   using miconv::Program, miconv::Sequence;
+  module.def("alignments", &miconv::alignments);
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init<const std::vector<Program::Description>&, std::vector<bool>>())
       .def("run", &Program::run);
   py::class_<Sequence>(module, "Sequence", py::module_local())
-      .def(py::init<>())
+      .def(py::init<std::vector<bool>>())
       .def("append", &Sequence::append, py::keep_alive<1, 2>())
       .def("run", &Sequence::run);
 }

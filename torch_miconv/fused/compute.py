@@ -1,7 +1,7 @@
 """A chain's forward and backward, outside autograd. `call` is its convolution, or None if it has none."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,15 +12,14 @@ from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
 from torch_miconv.fused.chain import Chain, Running, Tensors
+from torch_miconv.launch_graph import run, spoil
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.passes import Batch, Evidence, Frame, Gradients, dense, is_channels_last
 from torch_miconv.problem import FLOAT_DTYPES, Direction
-from torch_miconv.replay import DIRECTLY, Launcher
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.torch_state import is_lazy
 
 Wanted = Sequence[bool]  # for each of Tensors, whether its gradient is needed
-Packed = dict[Hashable, Tensor]
 
 _SCALE = Tensors._fields.index("scale")
 WITH_MOMENTS = Epilogue(statistics=True)
@@ -115,8 +114,6 @@ def forward(
     tensors: Tensors,
     wanted: Wanted | None = None,
     running: Running | None = None,
-    packed: Packed | None = None,
-    run: Launcher = DIRECTLY,
 ) -> Forward:
     """Run a chain whose result is not empty. Nothing is changed but `running`, and that only on success."""
     x, weight = tensors[:2]
@@ -130,10 +127,9 @@ def forward(
     epilogue, given = _epilogue_inputs(chain, tensors, shape, x, channels_last, in_epilogue and evidence.x)
     if call is not None and in_epilogue:
         inputs = (x, weight, *given)
-        launch = launch_for(
-            call.direction, call.geometry, inputs, channels_last, epilogue, call.options, packed
-        )
-        return Forward(*run(launch, inputs, chain.scalars))
+        launch = launch_for(call.direction, call.geometry, inputs, channels_last, epilogue, call.options)
+        # Written over the residual that it has just read, a result costs the CPU no further cache lines.
+        return Forward(*run(launch, inputs, chain.scalars, -1 if x.is_cpu and epilogue.add else None))
 
     buffers = _buffers(running, shape[1], x.device) if running else ()
     if training:
@@ -155,11 +151,11 @@ def forward(
         batch = Batch(moments[0].shape[0] if moments else 0)
     launch = passes.forward_launch(Frame.of(z, channels_last), epilogue, batch, evidence.mask)
     if batch and batch.cumulative:
-        run.spoil()
+        spoil()
         buffers[2].add_(1)
     outputs = run(launch, (z, *given, *moments, *buffers), scalars)
     if running and not buffers:
-        run.spoil()
+        spoil()
         update_running(running, outputs[-1])
     sums = z if call is not None and evidence.x else None
     return Forward(outputs[0], sums, outputs[1] if evidence.mask else None, outputs[-1] if training else None)
@@ -241,7 +237,6 @@ def tail_backward(
     gradient: Tensor,
     wanted: Wanted,
     channels_last: bool | None = None,
-    run: Launcher = DIRECTLY,
 ) -> Tensors:
     """The gradients of all but the convolution, given what `kept` left. That of its output stands for x's.
 
@@ -290,7 +285,6 @@ def backward(
     gradient: Tensor,
     wanted: Wanted,
     joining: Tensor | None = None,
-    run: Launcher = DIRECTLY,
 ) -> Tensors:
     """The wanted gradients, given what `kept` left. With a convolution, `joining` is added to that of x."""
 
@@ -303,9 +297,7 @@ def backward(
         )[0]
 
     channels_last = None if call is None else call.channels_last
-    dx, dweight, *vectors, dresidual = tail_backward(
-        chain, tensors, result, gradient, wanted, channels_last, run
-    )
+    dx, dweight, *vectors, dresidual = tail_backward(chain, tensors, result, gradient, wanted, channels_last)
     if dx is None:
         dx = gradient
     if call is not None:

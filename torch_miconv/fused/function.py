@@ -1,6 +1,6 @@
 """A chain on tensors, differentiable to any order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +12,16 @@ from torch_miconv.checks import autocast, autocast_dtype, autocast_state, check_
 from torch_miconv.fused import composite, compute
 from torch_miconv.fused import ops as fused_ops
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
-from torch_miconv.fused.compute import Forward, Packed, Wanted
+from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
+from torch_miconv.launch_graph import LaunchGraph, run
 from torch_miconv.passes import cast_launch
-from torch_miconv.problem import all_aligned
-from torch_miconv.replay import Recorder, Replays, Slots
 from torch_miconv.selection import dispatch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _TENSORS = len(Tensors._fields)
-_forwards = Replays()
+_forwards = LaunchGraph(4096)
+Slots = Sequence[Any]
 
 Result = tuple[Tensor, Tensor | None]  # y, and the batch's statistics as in Forward
 
@@ -32,7 +32,7 @@ class _Backward(NamedTuple):
     call: Call | None
     chain: Chain
     wanted: Wanted
-    replays: Replays
+    graph: LaunchGraph
 
 
 def run_forking_chain(
@@ -51,11 +51,10 @@ def run_chain(
     chain: Chain,
     tensors: Tensors,
     running: Running | None = None,
-    packed: Packed | None = None,
     branch: list[Tensor] | None = None,
     tell_apart: Callable[[], None] | None = None,
 ) -> Result:
-    """`packed` is as in `launch_for`, for a frozen weight. `branch` belongs to `run_forking_chain`."""
+    """`branch` belongs to `run_forking_chain`."""
     x, weight = tensors[:2]
     if any(vector is not None and vector.dim() != 1 for vector in tensors[3:7]):  # PyTorch only counts them
         vectors = [None if vector is None else vector.reshape(-1) for vector in tensors[3:7]]
@@ -89,19 +88,18 @@ def run_chain(
         autocast_state(),
         dispatch.ambient(),
     )
-    aligned = all_aligned((x, weight, tensors.residual))
-    if packed is None and aligned and (replay := _forwards.find(key, given)):
-        (y, statistics, *saved), backward = replay.run(given), replay.note
-    else:
-        recorder = Recorder(given)
-        outcome = _forward(conv, chain, tensors, running, packed, recorder)
-        if outcome is None:
-            if tell_apart is not None:
-                tell_apart()
-            return run_in_parts(conv, chain, tensors, running, packed)
-        (y, statistics, *saved), backward = outcome
-        if packed is None and aligned:  # a replay would keep the packed weight alive
-            _forwards.keep(key, recorder.replay(*outcome))
+    packed = getattr(weight, dispatch.PACKED, None)
+    graph = (
+        _forwards
+        if packed is None
+        else packed.get(LaunchGraph) or packed.setdefault(LaunchGraph, LaunchGraph())
+    )
+    slots, backward = _replayed(graph, key, given, lambda: _forward(conv, chain, tensors, running))
+    if not slots:
+        if tell_apart is not None:
+            tell_apart()
+        return run_in_parts(conv, chain, tensors, running)
+    y, statistics, *saved = slots
     if backward is None:
         return y, statistics
     saved[:_TENSORS] = kept = compute.sheltered(Tensors._make(saved[:_TENSORS]))
@@ -118,34 +116,44 @@ def _forward(
     chain: Chain,
     tensors: Tensors,
     running: Running | None,
-    packed: Packed | None,
-    recorder: Recorder,
-) -> tuple[Slots, _Backward | None] | None:
-    """y, the statistics and what to save; and the backward pass. None if no kernel takes the chain."""
+) -> tuple[Slots, _Backward | None]:
+    """y, the statistics and what to save; and the backward pass. Nothing if no kernel takes the chain."""
     wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in tensors]
     x, weight, residual, call = tensors.x, tensors.weight, tensors.residual, None
     if conv is not None:
         # The weight is cast outside autograd, and its gradient back, which spares the graph a node.
         if (dtype := autocast_dtype(weight)) != weight.dtype:
-            (weight,) = recorder(cast_launch(weight, dtype), (weight,))
-            tensors, packed = tensors._replace(weight=weight), None
+            (weight,) = run(cast_launch(weight, dtype), (weight,))
+            tensors = tensors._replace(weight=weight)
         call = check_call(x.dim() - 2, x, weight, None, *conv)[0]
         if chain.norm and x.dim() == 3:  # in 1-D, only a convolution knows channels-last
             call = call._replace(channels_last=False)
     shape = compute.result_shape(call, x)
     if 0 in shape or not 2 <= len(shape) <= 5 or wanted[5] or wanted[6]:  # given statistics are constants
-        return None
+        return (), None
     if residual is not None and (residual.shape != shape or residual.dtype != x.dtype):
         _check_broadcast(residual, shape, x.device)
-        return None
+        return (), None
     if True not in wanted:
-        result = compute.forward(call, chain, tensors, None, running, packed, recorder)
+        result = compute.forward(call, chain, tensors, None, running)
         return (result.y, result.statistics), None
-    result = compute.forward(call, chain, tensors, wanted, running, None, recorder)
+    result = compute.forward(call, chain, tensors, wanted, running)
     kept_tensors, kept_result = compute.kept(chain, tensors, result, wanted)
     return (result.y, result.statistics, *kept_tensors, *kept_result), _Backward(
-        call, chain, wanted, Replays()
+        call, chain, wanted, LaunchGraph()
     )
+
+
+def _replayed(graph: LaunchGraph, key: Any, given: Slots, function: Callable[[], Any]) -> Any:
+    """The graph, for slots that may hold None."""
+
+    def present() -> Any:
+        slots, note = function()
+        return [each for each in slots if each is not None], ([each is not None for each in slots], note)
+
+    tensors, (filled, note) = graph(key, [each for each in given if each is not None], present)
+    found = iter(tensors)
+    return [next(found) if each else None for each in filled], note
 
 
 def _check_broadcast(residual: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
@@ -163,14 +171,13 @@ def run_in_parts(
     chain: Chain,
     tensors: Tensors,
     running: Running | None,
-    packed: Packed | None,
     residual_first: bool = False,
 ) -> Result:
     """The kernels may still take all that comes before the residual."""
     if tensors.residual is None:
         return _run_unfused(conv, chain, tensors, running)
     head = chain._replace(add=None, activation="identity")
-    y, statistics = run_chain(conv, head, tensors._replace(residual=None), running, packed)
+    y, statistics = run_chain(conv, head, tensors._replace(residual=None), running)
     return composite.add_and_activate(chain, y, tensors.residual, None, residual_first), statistics
 
 
@@ -223,28 +230,26 @@ _record, _record_forked = map(torch_state.direct_apply, (_Fused, _Forked))
 
 
 def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Slots:
-    call, chain, wanted, replays = ctx.shared
+    call, chain, wanted, graph = ctx.shared
     saved, plain = ctx.saved_tensors, readable(gradient)
     joins = None if joining is None else readable(joining)
     by_kernels = plain is not None and (joining is None or joins is not None) and not torch.is_grad_enabled()
-    if by_kernels:
-        given = (*saved, plain, joins)
-        key = (joins is None, dispatch.ambient())
-        aligned = all_aligned((*saved[:2], *saved[_TENSORS - 1 : _TENSORS + 2], plain, joins))
-        if aligned and (replay := replays.find(key, given)):
-            return replay.run(given)
     tensors, result = Tensors._make(saved[:_TENSORS]), Forward._make(saved[_TENSORS:])
+
+    def launch() -> tuple[Slots, None]:
+        if call is not None:
+            check_saved(call, tensors.x, tensors.weight, gradient)
+        assert plain is not None
+        gradients = compute.backward(call, chain, tensors, result, plain, wanted, joins)
+        if gradients.weight is not None and ctx.uncast_weight is not None:
+            (wide,) = run(cast_launch(gradients.weight, ctx.uncast_weight.dtype), (gradients.weight,))
+            gradients = gradients._replace(weight=wide)
+        return gradients, None
+
+    if by_kernels:
+        return _replayed(graph, (joins is None, dispatch.ambient()), (plain, *saved, joins), launch)[0]
     if call is not None:
         check_saved(call, tensors.x, tensors.weight, gradient)
-    if by_kernels and plain is not None:
-        recorder = Recorder(given)
-        gradients = compute.backward(call, chain, tensors, result, plain, wanted, joins, recorder)
-        if gradients.weight is not None and ctx.uncast_weight is not None:
-            (wide,) = recorder(cast_launch(gradients.weight, ctx.uncast_weight.dtype), (gradients.weight,))
-            gradients = gradients._replace(weight=wide)
-        if aligned:
-            replays.keep(key, recorder.replay(gradients))
-        return gradients
     if ctx.uncast_weight is not None:
         with torch_state.without_transforms(), torch.enable_grad():
             tensors = tensors._replace(weight=ctx.uncast_weight.to(tensors.weight.dtype))

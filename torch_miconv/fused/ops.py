@@ -21,7 +21,6 @@ from torch_miconv.fused.compute import Forward, Wanted
 from torch_miconv.fused.recorded import recorded_backward
 from torch_miconv.layout import Sizes, dense_strides, suggests_channels_last
 from torch_miconv.problem import Direction
-from torch_miconv.replay import DIRECTLY, Launcher
 
 _VECTORS = "Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance"
 _TENSORS = f"Tensor input, Tensor? weight, {_VECTORS}, Tensor? residual"
@@ -119,7 +118,7 @@ def _check_chain(chain: Chain, tensors: Tensors, like: Tensor, shape: Sizes) -> 
         raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
 
 
-def _real_forward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
+def _real_forward(*arguments: Any) -> list[Tensor]:
     call, chain, tensors, wanted = _read(arguments)
     x, channels_last = tensors.x, arguments[-1]
     _check_chain(chain, tensors, x, compute.result_shape(call, x))
@@ -130,7 +129,7 @@ def _real_forward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
     elif x.stride() != (strides := dense_strides(x.shape, channels_last)):
         # The result's format is read from x, and Inductor is free to choose the strides of size-1 axes.
         tensors = tensors._replace(x=passes.dense(x, channels_last).as_strided(x.shape, strides))
-    return _present(compute.forward(call, chain, tensors, wanted, run=run))
+    return _present(compute.forward(call, chain, tensors, wanted))
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -196,7 +195,7 @@ def _computed(chain: Chain, wanted: Wanted) -> list[bool]:
     return [x, False, *wanted[2:5], False, False, wanted[7] and not residual_passes]
 
 
-def _real_backward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
+def _real_backward(*arguments: Any) -> list[Tensor]:
     (gradient, z, *rest), chain, (wanted, y, mask, statistics, channels_last) = _split(arguments)
     tensors, shape = Tensors(z, None, *rest), gradient.shape
     _check_chain(chain, tensors, gradient, shape)
@@ -212,7 +211,7 @@ def _real_backward(*arguments: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
     ):
         raise RuntimeError("miconv::fused_backward was not given what fused_forward keeps for this chain")
     result = Forward(y, None, mask, statistics)
-    return _present(compute.tail_backward(chain, tensors, result, gradient, wanted, channels_last, run))
+    return _present(compute.tail_backward(chain, tensors, result, gradient, wanted, channels_last))
 
 
 def _layout(tensor: Tensor | None, beside: Tensor) -> Any:

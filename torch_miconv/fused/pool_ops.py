@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from torch_miconv import ops
 from torch_miconv.fused import pool
+from torch_miconv.launch_graph import run
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.passes import Frame, dense, is_channels_last
-from torch_miconv.replay import DIRECTLY, Launcher
 
 _SETTINGS = "int window, int padding, bool ceil_mode"
 
@@ -38,7 +38,7 @@ def _channels_last(like: Tensor, shape: Sizes) -> Tensor:
     return like.new_empty_strided(shape, dense_strides(shape, channels_last=True))
 
 
-def _real_forward(x: Tensor, with_taps: bool, *settings: Any, run: Launcher = DIRECTLY) -> list[Tensor]:
+def _real_forward(x: Tensor, with_taps: bool, *settings: Any) -> list[Tensor]:
     return run(pool.forward_launch(_describe(x, x.shape, *settings), with_taps), (dense(x, True),))
 
 
@@ -46,9 +46,7 @@ def _fake_forward(x: Tensor, with_taps: bool, *settings: Any) -> list[Tensor]:
     return [_channels_last(x, _describe(x, x.shape, *settings).pooled_shape) for _ in range(1 + with_taps)]
 
 
-def _real_backward(
-    gradient: Tensor, taps: Tensor, shape: Sizes, *settings: Any, run: Launcher = DIRECTLY
-) -> Tensor:
+def _real_backward(gradient: Tensor, taps: Tensor, shape: Sizes, *settings: Any) -> Tensor:
     pooling = _describe(gradient, shape, *settings)
     wanted = (pooling.pooled_shape, gradient.dtype, gradient.device)
     if any((tensor.shape, tensor.dtype, tensor.device) != wanted for tensor in (gradient, taps)):

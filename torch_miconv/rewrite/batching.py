@@ -25,8 +25,8 @@ def batch_updates(graph: fx.Graph) -> None:
     node: Any
     for node in list(graph.nodes):
         if node.target is run_fused and _can_wait(node, private):
-            block, tensors, running, packed = node.args
-            node.args = (block, tensors, None, packed)
+            block, tensors, running = node.args
+            node.args = (block, tensors, None)
             moves[running.momentum].append((*running[:2], second_result(node, run_measuring)))
     counts = [node for node in graph.find_nodes(op="call_method", target="add_") if _counts(node, private)]
     with graph.inserting_before(graph.output_node()):
@@ -59,7 +59,7 @@ def _private_inputs(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _can_wait(node: Any, private: set[fx.Node]) -> bool:
-    _, tensors, running, _ = node.args
+    _, tensors, running = node.args
     y = _example(node)
     if running is None or running.count is not None or type(running.momentum) is not float:
         return False

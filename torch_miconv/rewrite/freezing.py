@@ -7,26 +7,23 @@ the CPU. It misses some on a GPU, so there a frozen model reads the live weights
 import functools
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_miconv import torch_state
 from torch_miconv.checks import autocast_dtype
-from torch_miconv.fused.compute import Packed
+from torch_miconv.selection.dispatch import PACKED
 
 _TOKEN = "_miconv_token"  # on a storage: a new object whenever its flag is raised, as models may share it
 
 
-class Snapshot(NamedTuple):
-    stamp: Hashable
-    weight: Tensor  # a copy, because reading the address of the model's own would lower its flag
-    packed: Packed
-
-    @staticmethod
-    def of(weight: Tensor, stamp: Hashable) -> "Snapshot":
-        return Snapshot(stamp, weight.detach().to(autocast_dtype(weight), copy=True), {})
+def snapshot_of(weight: Tensor) -> Tensor:
+    """A copy, because reading the address of the model's own weight would lower its flag."""
+    copy = weight.detach().to(autocast_dtype(weight), copy=True)
+    setattr(copy, PACKED, {})
+    return copy
 
 
 def stamp_of(weight: Tensor) -> Hashable:

@@ -17,7 +17,7 @@ from torch_miconv.fusion import FusedConv
 from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.plan import Plan, make_plan
-from torch_miconv.rewrite.stretch import FrozenStretch
+from torch_miconv.rewrite.stretch import Stretch, add_stretches
 from torch_miconv.rewrite.survey import holds_layers, trace_with_tensors
 from torch_miconv.rewrite.tracer import trace
 from torch_miconv.rewrite.values import NotYet
@@ -98,7 +98,7 @@ class Plans:
         self.freeze = freeze
         freeze.members.add(self)
         self.kept: dict[tuple[bool, bool], list[Plan]] = collections.defaultdict(list)
-        self.stretches: weakref.WeakSet[FrozenStretch] = weakref.WeakSet()
+        self.stretches: weakref.WeakSet[Stretch] = weakref.WeakSet()
         self.apart: set[Hashable] = set()  # as in `make_plan`
         self.misses = 0
 
@@ -134,13 +134,12 @@ class Plans:
     ) -> Plan:
         if inference:
             self.release()
-        stretch = self._stretch if inference else None
-        return make_plan(type(module).__name__, trace(module, args, kwargs, own), stretch, self.apart)
+        merge = self._merge if inference else None
+        return make_plan(type(module).__name__, trace(module, args, kwargs, own), merge, self.apart)
 
-    def _stretch(self, chains: list[Any], results: list[int], weights: list[int]) -> FrozenStretch:
+    def _merge(self, graph: fx.Graph) -> None:
         freeze = self.freeze
-        self.stretches.add(stretch := FrozenStretch(chains, results, weights, lambda: freeze.active))
-        return stretch
+        self.stretches.update(add_stretches(graph, lambda: freeze.active))
 
 
 def _may_be_checkpointed() -> bool:

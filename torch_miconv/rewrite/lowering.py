@@ -9,11 +9,11 @@ from torch import Tensor, fx
 
 from torch_miconv.checks import autocast_dtype
 from torch_miconv.fused.chain import Chain, ConvSettings, Running, Tensors
-from torch_miconv.fused.compute import Packed
 from torch_miconv.fused.function import Result, run_chain, run_forking_chain, run_in_parts
 from torch_miconv.layout import is_dense
 from torch_miconv.passes import is_channels_last
 from torch_miconv.problem import result_is_channels_last
+from torch_miconv.rewrite.guards import is_constant
 from torch_miconv.rewrite.matcher import Match, may_mutate
 
 
@@ -28,26 +28,26 @@ class Block(NamedTuple):
     tell_apart: Callable[[], None] | None  # hears of a call whose add ran by itself
 
 
-def run_fused(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Tensor:
-    return run_measuring(block, tensors, running, packed)[0]
+def run_fused(block: Block, tensors: Tensors, running: Running | None) -> Tensor:
+    return run_measuring(block, tensors, running)[0]
 
 
-def run_measuring(block: Block, tensors: Tensors, running: Running | None, packed: Packed | None) -> Result:
+def run_measuring(block: Block, tensors: Tensors, running: Running | None) -> Result:
     conv, chain, ranks, residual_first, in_place, tell_apart = block
     x, residual = tensors.x, tensors.residual
     if ranks and x.dim() not in ranks:
         raise _wrong_rank(x, ranks)
     if chain.add is None:
-        return run_chain(conv, chain, tensors, running, packed)
+        return run_chain(conv, chain, tensors, running)
     if not isinstance(residual, Tensor):
         residual = torch.scalar_tensor(residual, dtype=torch.float64)  # type: ignore[arg-type]
-        return run_chain(conv, chain, tensors._replace(residual=residual), running, packed, None, tell_apart)
+        return run_chain(conv, chain, tensors._replace(residual=residual), running, None, tell_apart)
     if residual_first and not _laid_out_as_result(residual, tensors):
         if tell_apart is not None:
             tell_apart()
-        y, statistics = run_in_parts(conv, chain, tensors, running, packed, residual_first=True)
+        y, statistics = run_in_parts(conv, chain, tensors, running, residual_first=True)
     else:
-        y, statistics = run_chain(conv, chain, tensors, running, packed, None, tell_apart)
+        y, statistics = run_chain(conv, chain, tensors, running, None, tell_apart)
     if in_place:  # the sum has its first operand's dtype
         dtype = residual.dtype if residual_first else autocast_dtype(x) if conv else x.dtype
         y = y if y.dtype is dtype else y.to(dtype)
@@ -66,9 +66,7 @@ def _laid_out_as_result(residual: Tensor, tensors: Tensors) -> bool:
     return residual.dim() == x.dim() and not ambiguous and is_dense(residual.shape, residual.stride(), last)
 
 
-def _run_forking(
-    block: Block, tensors: Tensors, running: Running | None, packed: None
-) -> tuple[Tensor, Tensor]:
+def _run_forking(block: Block, tensors: Tensors, running: Running | None) -> tuple[Tensor, Tensor]:
     if block.ranks and tensors.x.dim() not in block.ranks:
         raise _wrong_rank(tensors.x, block.ranks)
     return run_forking_chain(block.conv, block.chain, tensors, running)
@@ -110,11 +108,23 @@ def lower(match: Match, tell_apart: Callable[[], None] | None = None) -> None:
     last.op, last.target, last.args, last.kwargs = (
         "call_function",
         run_fused,
-        (block, tensors, running, None),
+        (block, tensors, running),
         {},
     )
     for node in reversed(interior):
         last.graph.erase_node(node)
+
+
+def is_static_inference(node: Any) -> bool:
+    """Whether it is a convolution's chain that changes nothing, and whose settings are constants."""
+    if node.target is not run_fused:
+        return False
+    conv, chain = node.args[0][:2]
+    return conv is not None and chain.norm != "training" and is_constant((*conv, *chain.scalars))
+
+
+def weight_of(node: Any) -> fx.Node | None:
+    return node.args[1].weight
 
 
 def poolings(graph: fx.Graph) -> Iterator[fx.Node]:

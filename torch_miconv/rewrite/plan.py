@@ -13,7 +13,6 @@ from torch_miconv.rewrite.guards import Guards, is_constant
 from torch_miconv.rewrite.lowering import fork, lower, poolings
 from torch_miconv.rewrite.matcher import find_chains, keyed
 from torch_miconv.rewrite.resuming import check_again
-from torch_miconv.rewrite.stretch import MakeStretch, add_stretches
 from torch_miconv.rewrite.tracer import Trace
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
@@ -22,9 +21,12 @@ Plan = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | 
 
 
 def make_plan(
-    name: str, trace: Trace, stretch: MakeStretch | None = None, apart: set[Hashable] | None = None
+    name: str,
+    trace: Trace,
+    merge: Callable[[fx.Graph], None] | None = None,
+    apart: set[Hashable] | None = None,
 ) -> Plan:
-    """A plan with `stretch` is for inference: gradients are off, and nothing traces or transforms.
+    """A plan that may `merge` chains is for inference: gradients are off, and nothing traces it.
 
     `apart` collects the keys of the chains whose add turns out to need an operator of its own.
     """
@@ -34,8 +36,8 @@ def make_plan(
         matches = find_chains(graph)
         for key, match in keyed(matches).items():
             lower(match, None if apart is None else functools.partial(apart.add, key))
-        if stretch:
-            add_stretches(graph, stretch)
+        if merge:
+            merge(graph)
         else:
             for match in matches:
                 fork(match.nodes[-1])

@@ -21,6 +21,9 @@ from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers.base import Packing
 
 CACHED_LAUNCHES = 4096
+PACKED = (
+    "_miconv_packed"  # a weight that never changes may have a dict of this name, for all that is made of it
+)
 
 
 class Selection(NamedTuple):
@@ -41,16 +44,14 @@ def launch_for(
     channels_last: bool,
     epilogue: Epilogue,
     options: Options,
-    packed: dict[Hashable, torch.Tensor] | None = None,
 ) -> Launch:
     """The launch that takes `inputs`: the two operands, then the epilogue's tensors.
 
-    The caller has checked their shapes, dtypes and devices; kernels trust them. A caller whose weight
-    never changes may keep a dictionary for it, empty at first, and pass it as `packed` at every call.
+    The caller has checked their shapes, dtypes and devices; kernels trust them.
     """
     first, second = inputs[:2]
     addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if epilogue.add else 0)
-    dtype, on_gpu = first.dtype, first.is_cuda
+    dtype, on_gpu, packed = first.dtype, first.is_cuda, getattr(second, PACKED, None)
     prepared = _prepare(
         direction,
         geometry,

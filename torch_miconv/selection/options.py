@@ -22,8 +22,12 @@ class Options(NamedTuple):
     workspace_limit: int | None = None
 
 
-_current = contextvars.ContextVar("miconv_options", default=Options())  # noqa: B039
-current_options = _current.get
+_DEFAULTS, _KEY = Options(), "miconv_options"
+_current = contextvars.ContextVar[Options | None](_KEY, default=None)
+
+
+def current_options() -> Options:
+    return _current.get() or torch_state.handed_to_backward(_KEY) or _DEFAULTS
 
 
 def one_of(valid: tuple[str, ...], value: object, source: str) -> str:
@@ -96,7 +100,9 @@ def options(
             raise ValueError(f"workspace_limit is a count of bytes, and cannot be {workspace_limit}")
         chosen = chosen._replace(workspace_limit=operator.index(workspace_limit))
     token = _current.set(chosen)
+    torch_state.hand_to_backward(_KEY, chosen)
     try:
         yield
     finally:
         _current.reset(token)
+        torch_state.hand_to_backward(_KEY, _current.get())

@@ -8,10 +8,10 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 import torch
 
 from torch_miconv.device import Device
-from torch_miconv.epilogue import Scalars, accumulator_dtype
+from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.problem import FLOAT_DTYPES, Problem
-from torch_miconv.program import Launch, NativeLaunch, Program, View
+from torch_miconv.program import Launch, NativeLaunch, PackedLaunch, Program, View
 
 # A config is a NamedTuple of integers, so that it compares, prints and can be stored as plain data.
 Config = TypeVar("Config", bound=tuple)
@@ -19,20 +19,6 @@ Config = TypeVar("Config", bound=tuple)
 
 class NoConfig(NamedTuple):
     """The config of a solver that has nothing to tune."""
-
-
-class PackedLaunch(NamedTuple):
-    """Takes the usual inputs, and uses a packed weight in place of the second."""
-
-    native: NativeLaunch
-    weight: torch.Tensor
-
-    def __call__(
-        self,
-        inputs: tuple[torch.Tensor, ...],
-        scalars: tuple[float, ...] = Scalars(),
-    ) -> list[torch.Tensor]:
-        return self.native((inputs[0], self.weight, *inputs[2:]), scalars)
 
 
 class Packing(NamedTuple):
