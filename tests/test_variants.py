@@ -23,7 +23,7 @@ def depthwise_piece(problem, config):
 
 
 def strip_row(problem, config):
-    rows = {(row[0], row[1], row[3]): row for row in extension.variants("gpu/depthwise_sm90.def")}
+    rows = {(row[0], row[1], row[3]): row for row in extension.variants("gpu/sm90/depthwise_sm90.def")}
     return rows[problem.geometry.filter[0], problem.geometry.stride[0], config.columns]
 
 
@@ -31,10 +31,10 @@ def strip_row(problem, config):
 TABLES = {
     "cpu/gemm_tiles.inc": ("igemm", CPUS, lambda p, c: (32 if p.device.isa == "avx512" else 16, c.panel)),
     "cpu/depthwise_pieces.inc": ("depthwise", CPUS[:1], depthwise_piece),
-    "gpu/depthwise.def": ("depthwise", HOPPER, lambda p, c: (c.taps, c.step)),
-    "gpu/depthwise_sm90.def": ("depthwise_sm90", HOPPER, strip_row),
-    "gpu/igemm_tiled.def": ("igemm_tiled", HOPPER, lambda p, c: (c.tile_m, c.tile_n)),
-    "gpu/igemm_sm90.def": (
+    "gpu/portable/depthwise.def": ("depthwise", HOPPER, lambda p, c: (c.taps, c.step)),
+    "gpu/sm90/depthwise_sm90.def": ("depthwise_sm90", HOPPER, strip_row),
+    "gpu/portable/igemm_tiled.def": ("igemm_tiled", HOPPER, lambda p, c: (c.tile_m, c.tile_n)),
+    "gpu/sm90/igemm_sm90.def": (
         "igemm_sm90",
         HOPPER,
         lambda p, c: (p.direction is Direction.BACKWARD_WEIGHTS, c.tile_m, c.tile_n, c.teams, c.taps),

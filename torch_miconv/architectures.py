@@ -53,7 +53,7 @@ def compiler_flags(device: Device) -> tuple[str, ...]:
             "-std=c++17",
             "-fvisibility=hidden",
             f"--offload-arch={device.architecture}",
-            "--include=gpu/hip.h",
+            "--include=gpu/common/hip.h",
         )
     code = device.architecture.removeprefix("sm_") + architecture_of(device).code_suffix
     return (

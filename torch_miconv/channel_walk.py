@@ -1,4 +1,4 @@
-"""How a pass over a dense tensor is shared among threads. The two csrc/*/channel_walk.h follow these plans.
+"""How a pass over a dense tensor is shared among threads. Each channel_walk.h in csrc/ follows these plans.
 
 The tensor is [outer, channels, inner]: channels-last data has inner = 1. There are two ways through it.
 By columns, it is a matrix whose every column belongs to one channel, and each lane of a vector has its own.

@@ -30,7 +30,7 @@ def units(device: Device) -> list[Unit]:
 
 
 def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
-    return Unit.of(f"cpu/{stem}.cpp" if device.type == "cpu" else f"gpu/{stem}.cu", device, dtype)
+    return Unit.of(f"cpu/{stem}.cpp" if device.type == "cpu" else f"gpu/portable/{stem}.cu", device, dtype)
 
 
 class Frame(NamedTuple):

@@ -37,4 +37,4 @@ class Naive(NativeSolver[NoConfig]):
     def units(self, device: Device) -> Sequence[Unit]:
         if device.type == "cpu":
             return (Unit.of("cpu/naive.cpp", device._replace(isa="portable")),)
-        return (Unit.of("gpu/naive.cu", device),)
+        return (Unit.of("gpu/portable/naive.cu", device),)

@@ -1,6 +1,6 @@
 // What passes over a tensor with per-channel constants or sums have in common. channel_walk.py plans them.
 //
-// A pass is written once, over an `Access`, and run by cpu/channel_walk.h or gpu/channel_walk.h:
+// A pass is written once, over an `Access`, and run by cpu/channel_walk.h or gpu/common/channel_walk.h:
 //   constants(channel)                     the kConstants values that it needs for a channel
 //   load(spot)                             starts reading one vector of each input
 //   visit(spot, loaded, constants, tally)  computes and stores. Each lane keeps to one channel.

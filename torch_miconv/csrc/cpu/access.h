@@ -1,4 +1,4 @@
-// How code that is shared with the GPU reads, writes and maps a vector on the CPU. See gpu/access.h.
+// How code that is shared with the GPU reads, writes and maps a vector on the CPU. See gpu/common/access.h.
 #pragma once
 
 #include "common/activation.h"

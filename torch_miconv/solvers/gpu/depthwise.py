@@ -1,4 +1,4 @@
-"""Convolutions with one input channel to a group, on any GPU. csrc/gpu/depthwise/patch.h tells how."""
+"""Convolutions with one input channel to a group, on any GPU. See csrc/gpu/portable/depthwise/patch.h."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 
-_SOURCE = "gpu/depthwise.cu"
+_SOURCE = "gpu/portable/depthwise.cu"
 _THREADS = 128
 _TABLE_BYTES = 62 << 10
 _MOST_ROWS_APART = 4
@@ -133,7 +133,7 @@ def _axes(problem: Problem) -> list[_Axis]:
 
 
 def _all_variants() -> list[_Variant]:
-    return [_Variant(*row) for row in extension.variants("gpu/depthwise.def")]
+    return [_Variant(*row) for row in extension.variants("gpu/portable/depthwise.def")]
 
 
 def _variants(problem: Problem, axes: Sequence[_Axis]) -> list[_Variant]:

@@ -1,4 +1,4 @@
-"""The common 2-D depthwise layers on Hopper, fed by the copy engine. csrc/gpu/strips/strip.h tells how."""
+"""The common 2-D depthwise layers on Hopper, fed by TMA. csrc/gpu/sm90/strips/strip.h tells how."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES, box_map
 
-_SOURCE = "gpu/depthwise_sm90.cu"
+_SOURCE = "gpu/sm90/depthwise_sm90.cu"
 _WARP, _SCHEDULERS = 32, 4
 _MOST_STAGES, _LEAST_STAGES, _BARRIER_BYTES = 16, 4, 256
 _SHARED_BYTES, _RESERVED_BYTES = 228 << 10, 1 << 10  # of a multiprocessor, and by the driver for each block
@@ -51,7 +51,7 @@ class _Variant(NamedTuple):
 @functools.cache
 def _variants(filter_: Sizes, stride: Sizes) -> dict[int, _Variant]:
     """By a thread's columns."""
-    rows = map(_Variant._make, extension.variants("gpu/depthwise_sm90.def"))
+    rows = map(_Variant._make, extension.variants("gpu/sm90/depthwise_sm90.def"))
     return {v.columns: v for v in rows if (filter_, stride) == ((v.side,) * 2, (v.stride,) * 2)}
 
 

@@ -20,7 +20,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 
-_SOURCE, _VARIANTS = "gpu/igemm_tiled.cu", "gpu/igemm_tiled.def"
+_SOURCE, _VARIANTS = "gpu/portable/igemm_tiled.cu", "gpu/portable/igemm_tiled.def"
 _DEPTH = 16  # of a step
 _RUN = 4  # channels that are loaded together
 _BLOCKS_PER_CORE = 2

@@ -15,7 +15,7 @@ from torch_miconv.solvers.base import Operands
 
 @functools.cache
 def repack_unit(device: Device) -> Unit:
-    return Unit.of("gpu/repack.cu", device)
+    return Unit.of("gpu/portable/repack.cu", device)
 
 
 def repack(

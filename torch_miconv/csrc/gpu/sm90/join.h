@@ -1,8 +1,8 @@
 // Adds the partial sums of split tiles, always in the same order, and applies the epilogue.
 #pragma once
 
-#include "gpu/pack.h"
-#include "gpu/runtime.h"
+#include "gpu/common/pack.h"
+#include "gpu/common/runtime.h"
 #include "gpu/sm90/store.h"
 
 namespace miconv::sm90 {

@@ -2,7 +2,7 @@
 // memory, which turns the tensor cores' layout into whole sectors of the result.
 #pragma once
 
-#include "gpu/pack.h"
+#include "gpu/common/pack.h"
 #include "gpu/sm90/schedule.h"
 
 namespace miconv::sm90 {

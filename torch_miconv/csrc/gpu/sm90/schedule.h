@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/kernel.h"
-#include "gpu/divisor.h"
+#include "gpu/common/divisor.h"
 #include "gpu/sm90/shared.h"
 
 namespace miconv::sm90 {

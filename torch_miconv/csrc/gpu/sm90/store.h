@@ -6,7 +6,7 @@
 
 #include "common/epilogue.h"
 #include "common/moments.h"
-#include "gpu/activate.h"
+#include "gpu/common/activate.h"
 #include "gpu/sm90/patch.h"
 
 namespace miconv::sm90 {

@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include "gpu/divisor.h"
-#include "gpu/runtime.h"
+#include "gpu/common/divisor.h"
+#include "gpu/common/runtime.h"
 #include "gpu/sm90/shared.h"
 
 namespace miconv::sm90 {

@@ -92,7 +92,7 @@ def estimates(gemm: Gemm, cores: int, statistics: bool, residual: bool) -> dict[
     least_memory += residual * _pass_seconds(gemm.result)
     joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
     found = {}
-    for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
+    for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/sm90/igemm_sm90.def"):
         if weights != gemm.backward_weights or banded != gemm.banded or (taps > 1 and not gemm.halo):
             continue
         m_tiles, n_tiles = gemm.tile_counts(tile_m, tile_n, taps)

@@ -45,7 +45,7 @@ class Storing(enum.IntEnum):
 def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool, banded: bool) -> Unit:
     # The approximate exponential and division err far less than a TF32 or 16-bit product.
     flags = (f"-DMICONV_BANDED={banded:d}", "--use_fast_math", "--ftz=false", "--split-compile=0")
-    unit = kernel_unit("gpu/igemm_sm90.cu", device, dtype, backward_weights, *flags)
+    unit = kernel_unit("gpu/sm90/igemm_sm90.cu", device, dtype, backward_weights, *flags)
     return unit._replace(name=f"{unit.name}_banded") if banded else unit
 
 

@@ -4,8 +4,8 @@
 
 #include "common/epilogue.h"
 #include "common/moments.h"
-#include "gpu/activate.h"
-#include "gpu/depthwise/patch.h"
+#include "gpu/common/activate.h"
+#include "gpu/portable/depthwise/patch.h"
 
 namespace miconv::depthwise {
 

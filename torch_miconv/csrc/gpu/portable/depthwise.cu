@@ -1,8 +1,8 @@
 // Convolutions with one input channel to a group, for one element type and one of the two kernels.
 #if MICONV_BACKWARD_WEIGHTS
-#include "gpu/depthwise/weight_gradient.h"
+#include "gpu/portable/depthwise/weight_gradient.h"
 #else
-#include "gpu/depthwise/gather.h"
+#include "gpu/portable/depthwise/gather.h"
 #endif
 
 namespace miconv::depthwise {
@@ -23,5 +23,5 @@ MICONV_KERNELS(kernels) {
       kernels, "depthwise_" #taps "_" #step "_" #height "_1");   \
   add_variant<Shape<taps, step, filter_rows, height, width, 2>>( \
       kernels, "depthwise_" #taps "_" #step "_" #height "_2");
-#include "gpu/depthwise.def"
+#include "gpu/portable/depthwise.def"
 }

@@ -1,6 +1,6 @@
 // Copies a dense tensor into another element type.
 #include "common/epilogue.h"
-#include "gpu/runtime.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/epilogue.h"
-#include "gpu/runtime.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 

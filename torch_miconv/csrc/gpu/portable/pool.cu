@@ -1,7 +1,7 @@
 // Max pooling on a GPU: a thread for each vector that is written.
 #include "common/pool.h"
-#include "gpu/access.h"
-#include "gpu/divisor.h"
+#include "gpu/common/access.h"
+#include "gpu/common/divisor.h"
 
 namespace miconv {
 namespace {

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "common/kernel.h"
-#include "gpu/divisor.h"
+#include "gpu/common/divisor.h"
 
 namespace miconv {
 

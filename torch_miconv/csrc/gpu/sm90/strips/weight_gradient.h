@@ -1,8 +1,8 @@
 // Backward-weights. A thread keeps its channels' sums for every tap, and the open rows of y, in registers.
 #pragma once
 
-#include "gpu/partials.h"
-#include "gpu/strips/strip.h"
+#include "gpu/common/partials.h"
+#include "gpu/sm90/strips/strip.h"
 
 namespace miconv::strips {
 

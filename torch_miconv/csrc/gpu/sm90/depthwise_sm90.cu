@@ -1,8 +1,8 @@
 // Depthwise convolutions fed by Hopper's copy engine, for one element type and one of the two kernels.
 #if MICONV_BACKWARD_WEIGHTS
-#include "gpu/strips/weight_gradient.h"
+#include "gpu/sm90/strips/weight_gradient.h"
 #else
-#include "gpu/strips/gather.h"
+#include "gpu/sm90/strips/gather.h"
 #endif
 
 MICONV_KERNELS(kernels) {
@@ -10,5 +10,5 @@ MICONV_KERNELS(kernels) {
 #define VARIANT(side, stride, channels, columns, threads) \
   kernels["strips_" #side "_" #stride "_" #columns] =     \
       prepare<Shape<side, stride, channels, columns, threads>>;
-#include "gpu/depthwise_sm90.def"
+#include "gpu/sm90/depthwise_sm90.def"
 }

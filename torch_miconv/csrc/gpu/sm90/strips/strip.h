@@ -2,7 +2,7 @@
 // goes down it a row of results at a time. Its last warp feeds the source's rows through a ring of stages.
 #pragma once
 
-#include "gpu/pack.h"
+#include "gpu/common/pack.h"
 #include "gpu/sm90/tensor_map.h"
 
 namespace miconv::strips {

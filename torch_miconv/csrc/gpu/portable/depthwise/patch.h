@@ -2,9 +2,9 @@
 // source row under the patch once, and uses it for all the patch's rows and a chunk of a filter row's taps.
 #pragma once
 
-#include "gpu/axis_walk.h"
-#include "gpu/pack.h"
-#include "gpu/runtime.h"
+#include "gpu/common/axis_walk.h"
+#include "gpu/common/pack.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv::depthwise {
 

@@ -1,7 +1,7 @@
 // Copies that put an operand into the form which a matrix kernel reads. They move bits, of 16 or 32.
-#include "gpu/divisor.h"
-#include "gpu/pack.h"
-#include "gpu/runtime.h"
+#include "gpu/common/divisor.h"
+#include "gpu/common/pack.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 namespace {

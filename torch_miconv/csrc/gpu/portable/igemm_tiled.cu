@@ -1,8 +1,8 @@
 // A portable implicit GEMM on the ordinary multiply-add units: a loader, a multiply step and the epilogue.
 #include "common/moments.h"
-#include "gpu/activate.h"
-#include "gpu/partials.h"
-#include "gpu/tiled/loaders.h"
+#include "gpu/common/activate.h"
+#include "gpu/common/partials.h"
+#include "gpu/portable/tiled/loaders.h"
 
 namespace miconv::tiled {
 namespace {
@@ -256,5 +256,5 @@ MICONV_KERNELS(kernels) {
   using namespace miconv::tiled;
 #define VARIANT(m, n, squares_m, squares_n) \
   add_variant<Tile<m, n, squares_m, squares_n>>(kernels, "igemm_tiled_" #m "x" #n);
-#include "gpu/igemm_tiled.def"
+#include "gpu/portable/igemm_tiled.def"
 }

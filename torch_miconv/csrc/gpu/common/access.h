@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
-#include "gpu/runtime.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 

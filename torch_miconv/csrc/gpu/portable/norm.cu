@@ -1,6 +1,6 @@
 // Batch norm and activations on a GPU, for one element type.
 #include "common/norm.h"
-#include "gpu/channel_walk.h"
+#include "gpu/common/channel_walk.h"
 
 MICONV_KERNELS(kernels) {
   using namespace miconv;

@@ -2,8 +2,8 @@
 // thread sums that part over its patches of y. A second kernel adds the workers' partial sums.
 #pragma once
 
-#include "gpu/depthwise/patch.h"
-#include "gpu/partials.h"
+#include "gpu/common/partials.h"
+#include "gpu/portable/depthwise/patch.h"
 
 namespace miconv::depthwise {
 

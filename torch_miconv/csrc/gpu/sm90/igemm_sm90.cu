@@ -64,5 +64,5 @@ MICONV_KERNELS(kernels) {
 #define VARIANT(backward_weights, m, n, teams, taps, banded)         \
   add_variant<backward_weights, Tile<T, m, n, teams, taps, banded>>( \
       kernels, "igemm_sm90_" #m "x" #n "_" #teams "_" #taps);
-#include "gpu/igemm_sm90.def"
+#include "gpu/sm90/igemm_sm90.def"
 }

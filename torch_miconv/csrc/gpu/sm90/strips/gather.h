@@ -4,8 +4,8 @@
 
 #include "common/epilogue.h"
 #include "common/moments.h"
-#include "gpu/activate.h"
-#include "gpu/strips/strip.h"
+#include "gpu/common/activate.h"
+#include "gpu/sm90/strips/strip.h"
 
 namespace miconv::strips {
 

@@ -2,9 +2,9 @@
 // step of each operand reaches shared memory. Both read runs of four channels, from tensors of any strides.
 #pragma once
 
-#include "gpu/axis_walk.h"
-#include "gpu/pack.h"
-#include "gpu/runtime.h"
+#include "gpu/common/axis_walk.h"
+#include "gpu/common/pack.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv::tiled {
 

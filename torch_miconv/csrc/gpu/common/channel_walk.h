@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/channel_pass.h"
-#include "gpu/access.h"
-#include "gpu/divisor.h"
+#include "gpu/common/access.h"
+#include "gpu/common/divisor.h"
 
 namespace miconv {
 

@@ -1,6 +1,6 @@
 // The naive solver on a GPU: a thread for each element of the result, or 32 for each of a weight gradient.
 #include "common/naive.h"
-#include "gpu/runtime.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 namespace {
