@@ -6,8 +6,7 @@ from torch_miconv import passes
 from torch_miconv.device import Device
 from torch_miconv.extension import BINDING, Unit
 from torch_miconv.solvers.base import Solver
-from torch_miconv.solvers.cpu.depthwise import Depthwise as CpuDepthwise
-from torch_miconv.solvers.cpu.depthwise import Grouped as CpuGrouped
+from torch_miconv.solvers.cpu.depthwise import CpuDepthwise, CpuGrouped
 from torch_miconv.solvers.cpu.igemm import Igemm
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.winograd import Winograd

@@ -9,7 +9,7 @@
 namespace miconv {
 namespace {
 
-struct Work : Tile {
+struct DepthwiseWork : SourceTile {
   const LaneGroups& groups;
   const float* weights;
   int64_t weights_plane, columns;
@@ -24,7 +24,7 @@ struct Work : Tile {
 
 template <int taps, int step, int cells, bool mixed>
 struct Convolve {
-  static void run(const Work& work) {
+  static void run(const DepthwiseWork& work) {
     const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
     for (int64_t v = 0; v < work.vectors; ++v) {
       const int64_t column = v * work.lanes;
@@ -58,15 +58,15 @@ struct Convolve {
   }
 };
 
-struct Plan : Gather {
+struct DepthwisePlan : GatherPlan {
   LaneGroups groups;
   Vectors vectors;
   int64_t tile, strip_rows, strip_cells;
   int64_t pitch, row_pitch, weights_at, sums_at;
   std::vector<Pieces<Convolve>> pieces;  // of each phase
 
-  explicit Plan(const Arguments& arguments)
-      : Gather(arguments),
+  explicit DepthwisePlan(const Arguments& arguments)
+      : GatherPlan(arguments),
         groups(filter.channels, columns.per_group / arguments.geometry().groups, columns.lanes),
         vectors(source, axes, grid, groups.source_lanes, columns.block_vectors, arguments.integer("in_place"),
                 scratch),
@@ -77,7 +77,7 @@ struct Plan : Gather {
         row_pitch(strip_cells * axes[2].phases * pitch),
         weights_at(scratch.reserve(columns.block_vectors * filter.plane)),
         sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch + kLanes)) {
-    for (const Filter::Phase& phase : filter.phases) {
+    for (const Filter::FilterPhase& phase : filter.phases) {
       const auto first = filter.taps.begin() + phase.first_slot;
       pieces.emplace_back(std::vector(first, first + phase.slots), phase.first_slot, axes, vectors.addressing,
                           tile, groups.mixed);
@@ -85,8 +85,8 @@ struct Plan : Gather {
   }
 };
 
-struct Worker {
-  const Plan& plan;
+struct DepthwiseWorker {
+  const DepthwisePlan& plan;
   const Call& call;
   float* scratch;
   Writer& writer;
@@ -104,7 +104,7 @@ struct Worker {
         plan.vectors.read(source_of(block), box, plan.groups.source_channels(block.count), scratch);
 
     const int64_t phases = plan.axes[2].phases;
-    Work work{
+    DepthwiseWork work{
         {source, 0, plan.vectors.vector_step, ceil_div(block.count, plan.columns.lanes), plan.vectors.ahead},
         plan.groups,
         weights,
@@ -127,7 +127,7 @@ struct Worker {
   }
 
   // The strip starts at image n and depth d of the box's results, and at cell (h, w) of the box.
-  void compute_strip(Work& work, const Box& box, const Box& results, int64_t n, int64_t d, int64_t h,
+  void compute_strip(DepthwiseWork& work, const Box& box, const Box& results, int64_t n, int64_t d, int64_t h,
                      int64_t w) {
     const Axes& axes = plan.axes;
     const View& result = plan.output.result;
@@ -173,6 +173,6 @@ struct Worker {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv;
-  kernels["depthwise"] = gather_step<Plan, Worker>;
+  kernels["depthwise"] = gather_step<DepthwisePlan, DepthwiseWorker>;
   kernels["pack_filter"] = pack_filter;
 }

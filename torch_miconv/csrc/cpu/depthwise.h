@@ -41,7 +41,7 @@ class Vectors {
   int64_t vector_step;
   int64_t ahead = 0;  // to the next row of cells, or far along a single row
 
-  Vectors(const View& view, const Axes& axes, const Grid& grid, int lanes, int64_t vectors, bool in_place,
+  Vectors(const View& view, const Axes& axes, const BoxGrid& grid, int lanes, int64_t vectors, bool in_place,
           Scratch& scratch)
       : slab(view, axes, grid.full),
         in_place(in_place),
@@ -77,7 +77,7 @@ struct Reach {
 };
 
 // The source's side of a kernel's work.
-struct Tile {
+struct SourceTile {
   const Element* source;
   int64_t pixel_step, vector_step, vectors;
   int64_t ahead;  // from a pixel to the one that is prefetched with it
@@ -115,8 +115,8 @@ class Pieces {
   // up. The tile's first cell is at `offset` and, along the source's axes, at `position`.
   template <class Visit>
   MICONV_INLINE void for_each(const View& source, const int64_t (&position)[3], int64_t offset, int64_t cells,
-                              Reach* room, Tile& tile, Visit visit) const {
-    for (const Pass& pass : passes_) {
+                              Reach* room, SourceTile& tile, Visit visit) const {
+    for (const RowPass& pass : passes_) {
       Reach* end = room;
       const int64_t pixels = pass.step ? (cells - 1) * pass.step + pass.length : cells,
                     gap = pass.step ? 1 : stride_;
@@ -146,7 +146,7 @@ class Pieces {
     bool leads;
   };
 
-  struct Pass {
+  struct RowPass {
     Kernel kernel;
     int64_t length, step, pixel_step;
     std::vector<Piece> pieces;
@@ -154,7 +154,7 @@ class Pieces {
 
   // Takes every piece of this length out of the single taps that are `left`.
   void cut(std::vector<Piece>& left, size_t length, int step, Kernel kernel) {
-    Pass pass{kernel, int64_t(length), step, cell_step_ / std::max(step, 1), {}};
+    RowPass pass{kernel, int64_t(length), step, cell_step_ / std::max(step, 1), {}};
     std::vector<Piece> rest;
     for (size_t first = 0; first < left.size();) {
       const Piece& head = left[first];
@@ -174,7 +174,7 @@ class Pieces {
   }
 
   int64_t stride_, cell_step_;
-  std::vector<Pass> passes_;
+  std::vector<RowPass> passes_;
 };
 
 template <int count>
@@ -190,7 +190,7 @@ MICONV_INLINE void prefetch_lines(const Element* data, int64_t offset, int64_t s
 // Goes through a piece for each of a group's channels: calls begin(channel), then use(cell, tap, values) for
 // every cell and tap , then end(channel).
 template <int taps, int step, int cells, bool mixed, class Begin, class Use, class End>
-MICONV_INLINE void slide(const Element* source, const Reach& reach, const Tile& tile,
+MICONV_INLINE void slide(const Element* source, const Reach& reach, const SourceTile& tile,
                          const LaneGroups& groups, Begin begin, Use use, End end) {
   constexpr int spacing = step ? step : 1, pixels = (cells - 1) * spacing + taps;
   const uint32_t inside = reach.inside;

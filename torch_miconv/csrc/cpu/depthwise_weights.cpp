@@ -6,7 +6,7 @@
 namespace miconv {
 namespace {
 
-struct Work : Tile {
+struct DepthwiseWeightsWork : SourceTile {
   const LaneGroups& groups;
   float* sums;
   int64_t sums_plane, y_vector_step, y_cell_step, y_ahead;
@@ -16,7 +16,7 @@ struct Work : Tile {
 
 template <int taps, int step, int cells, bool mixed>
 struct Correlate {
-  static void run(const Work& work) {
+  static void run(const DepthwiseWeightsWork& work) {
     const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
     for (int64_t v = 0; v < work.vectors; ++v) {
       Floats y[cells], sums[taps];
@@ -45,7 +45,7 @@ struct Correlate {
   }
 };
 
-struct Plan : Gradient {
+struct DepthwiseWeightsPlan : GradientPlan {
   LaneGroups groups;
   Vectors x_vectors, y_vectors;
   int64_t tile, box_sums_at;
@@ -53,8 +53,8 @@ struct Plan : Gradient {
   // cells would meet pixels that their windows do not hold, and spread a NaN.
   Pieces<Correlate> pieces, single_taps;
 
-  explicit Plan(const Arguments& arguments)
-      : Gradient(arguments),
+  explicit DepthwiseWeightsPlan(const Arguments& arguments)
+      : GradientPlan(arguments),
         groups(w.size[1], columns.per_group / arguments.geometry().groups, columns.lanes),
         x_vectors(x, axes, grid, groups.source_lanes, columns.block_vectors, arguments.list("in_place")[0],
                   scratch),
@@ -66,8 +66,8 @@ struct Plan : Gradient {
         single_taps(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed, true) {}
 };
 
-struct Worker {
-  const Plan& plan;
+struct DepthwiseWeightsWorker {
+  const DepthwiseWeightsPlan& plan;
   const Call& call;
   float* scratch;
 
@@ -80,13 +80,13 @@ struct Worker {
         xs.read(plan.x_channel(call, task) + plan.groups.source_channels(block.first) * plan.x.stride[1], box,
                 plan.groups.source_channels(block.count), scratch);
     const Element* y = ys.read(plan.y_channel(call, task, 0), box, block.count, scratch) + ys.origin(box);
-    Work work{{x, 0, xs.vector_step, plan.panels(task), xs.ahead},
-              plan.groups,
-              scratch + plan.box_sums_at,
-              plan.panel_sums,
-              ys.vector_step,
-              ys.addressing.cell[3],
-              ys.ahead};
+    DepthwiseWeightsWork work{{x, 0, xs.vector_step, plan.panels(task), xs.ahead},
+                              plan.groups,
+                              scratch + plan.box_sums_at,
+                              plan.panel_sums,
+                              ys.vector_step,
+                              ys.addressing.cell[3],
+                              ys.ahead};
     std::fill_n(work.sums, plan.task_sums, 0.f);
     for_each_position({box.size[0], box.size[1], box.size[2], ceil_div(box.size[3], plan.tile)},
                       [&](int64_t n, int64_t d, int64_t h, int64_t w) {
@@ -110,5 +110,5 @@ struct Worker {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv;
-  kernels["depthwise_weights"] = gradient_step<Plan, Worker>;
+  kernels["depthwise_weights"] = gradient_step<DepthwiseWeightsPlan, DepthwiseWeightsWorker>;
 }

@@ -12,7 +12,7 @@ namespace miconv {
 
 class Filter {
  public:
-  struct Phase {
+  struct FilterPhase {
     int64_t at[3];
     int64_t first_slot, slots;
   };
@@ -20,7 +20,7 @@ class Filter {
   int64_t channels, chunk, chunks;  // that are summed, per group
   int64_t plane;                    // in floats
   std::vector<int64_t> taps;        // the tap in each slot
-  std::vector<Phase> phases;        // all of them, in order; some may have no slot
+  std::vector<FilterPhase> phases;  // all of them, in order; some may have no slot
 
   bool packed;  // whether the run is given packed weights
 
@@ -42,7 +42,7 @@ class Filter {
   int64_t channels_in(int64_t index) const { return std::min(chunk, channels - index * chunk); }
 
   // A chunk's planes for some vectors of a block: among the packed weights, or else packed into `room`.
-  const float* planes(const Call& call, int64_t index, const Columns& columns, const Block& block,
+  const float* planes(const Call& call, int64_t index, const ColumnBlocks& columns, const Block& block,
                       int64_t vector, int64_t vectors, float* room) const {
     if (packed) return w_.data<float>(call) + packed_offset(index, columns, block.first_vector + vector);
     const int64_t skipped = vector * columns.lanes;
@@ -52,8 +52,8 @@ class Filter {
   }
 
   // What `planes` would read.
-  Region region(const Call& call, int64_t index, const Columns& columns, const Block& block, int64_t vector,
-                int64_t vectors) const {
+  Region region(const Call& call, int64_t index, const ColumnBlocks& columns, const Block& block,
+                int64_t vector, int64_t vectors) const {
     const int64_t skipped = vector * columns.lanes,
                   count = std::min(vectors * columns.lanes, block.count - skipped);
     if (packed)
@@ -65,7 +65,7 @@ class Filter {
             {column_stride_, channel_stride_, w_.stride[2], w_.stride[3], w_.stride[4]}};
   }
 
-  int64_t packed_offset(int64_t index, const Columns& columns, int64_t vector) const {
+  int64_t packed_offset(int64_t index, const ColumnBlocks& columns, int64_t vector) const {
     return (index * columns.groups * columns.group_vectors + vector) * plane;
   }
 
@@ -161,7 +161,7 @@ class Filter {
 // The kernel that packs all the weights, once, for steps that are prepared with `packed`.
 inline Step pack_filter(const Arguments& arguments) {
   return [filter = Filter(arguments, axes_of(arguments.geometry(), arguments.integer("backward"))),
-          columns = Columns(arguments), result = arguments.view("result")](const Call& call) {
+          columns = ColumnBlocks(arguments), result = arguments.view("result")](const Call& call) {
     prefer_huge_pages(result.data(call), result.numel() * sizeof(float));
     call.parallel_for(columns.blocks * filter.chunks, 1, [&](int64_t begin, int64_t end) {
       for (int64_t item = begin; item < end; ++item) {

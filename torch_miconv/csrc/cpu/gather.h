@@ -9,16 +9,16 @@
 
 namespace miconv {
 
-struct Gather {
+struct GatherPlan {
   View source;
   Output output;
   Axes axes;
   Filter filter;
-  Grid grid;
-  Columns columns;
+  BoxGrid grid;
+  ColumnBlocks columns;
   Scratch scratch;
 
-  explicit Gather(const Arguments& arguments)
+  explicit GatherPlan(const Arguments& arguments)
       : source(arguments.view("source")),
         output(arguments),
         axes(axes_of(arguments.geometry(), arguments.integer("backward"))),
@@ -61,7 +61,7 @@ class Shares {
   std::vector<Share> shares_;
 };
 
-// Plan is a Gather. A Worker computes one item at a time. The items are ordered by block and then by box.
+// Plan is a GatherPlan. A Worker computes one item at a time. The items are ordered by block and then by box.
 // Cores differ in speed, so a worker that is done helps the others, unless it adds up moments: those would
 // depend on who took which item.
 template <class Plan, class Worker>

@@ -19,17 +19,17 @@ struct Task {
   int64_t channel, channels;  // of x, within the group
 };
 
-struct Gradient {
+struct GradientPlan {
   View x, y, w;
   Axes axes;
-  Grid grid;
-  Columns columns;
+  BoxGrid grid;
+  ColumnBlocks columns;
   Scratch scratch;
   int64_t chunk, chunks, tasks, splits, taps;
   int64_t panel_vectors, pitch, panel_sums, task_sums, sums_at;
   std::vector<Pixel> entries[2];  // of one output channel's filter, for a whole chunk and for the last one
 
-  explicit Gradient(const Arguments& arguments)
+  explicit GradientPlan(const Arguments& arguments)
       : x(arguments.view("x")),
         y(arguments.view("y")),
         w(arguments.view("w")),
@@ -107,8 +107,8 @@ struct Gradient {
   }
 };
 
-// Plan is a Gradient. A Worker adds one box at a time to a task's sums, and is told the next box, which may
-// be empty.
+// Plan is a GradientPlan. A Worker adds one box at a time to a task's sums, and is told the next box, which
+// may be empty.
 template <class Plan, class Worker>
 Step gradient_step(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {

@@ -23,15 +23,15 @@ struct WritingProduct : Product {
   }
 };
 
-struct Plan : Gather {
+struct IgemmPlan : GatherPlan {
   Operand<kTermsPerLane> operand;
   bool keep;  // whether a worker packs its block's weights once, or each panel anew for every box
   int64_t panel_vectors, pitch;
   std::vector<int64_t> steps[2];  // of a whole chunk and of the last one
   int64_t panel_sums, weights_at, sums_at;
 
-  explicit Plan(const Arguments& arguments)
-      : Gather(arguments),
+  explicit IgemmPlan(const Arguments& arguments)
+      : GatherPlan(arguments),
         operand(arguments, source, axes, grid, filter.chunk, scratch),
         keep(arguments.integer("keep")),
         panel_vectors(arguments.integer("panel")),
@@ -50,8 +50,8 @@ struct Plan : Gather {
   }
 };
 
-struct Worker {
-  const Plan& plan;
+struct IgemmWorker {
+  const IgemmPlan& plan;
   const Call& call;
   float* scratch;
   Writer& writer;
@@ -125,7 +125,7 @@ struct Worker {
     rows.clear();
     phase_starts.assign(1, 0);
     pixels.resize(box.cells());
-    for (const Filter::Phase& phase : plan.filter.phases) {
+    for (const Filter::FilterPhase& phase : plan.filter.phases) {
       int64_t cells[4] = {box.size[0]};
       for (int a = 0; a < 3; ++a) cells[a + 1] = ceil_div(box.size[a + 1] - phase.at[a], plan.axes[a].phases);
       for_each_position(cells, [&](int64_t n, int64_t d, int64_t h, int64_t w) {
@@ -156,7 +156,7 @@ struct Worker {
     const float* weights = product.b;
     float* sums = scratch + plan.sums_at + channel / plan.pitch * plan.panel_sums;
     for (size_t index = 0; index < plan.filter.phases.size(); ++index) {
-      const Filter::Phase& phase = plan.filter.phases[index];
+      const Filter::FilterPhase& phase = plan.filter.phases[index];
       product.steps = plan.steps[last].data() + phase.first_slot * slot_steps;
       product.depth = phase.slots * slot_steps;
       product.b = weights + phase.first_slot * slot_steps * kLanes;
@@ -165,7 +165,7 @@ struct Worker {
         product.rows = &rows[row];
         product.pixels = &pixels[row];
         product.c = write_tiles && !chunk ? sums : sums + row * plan.pitch;
-        const Sums tile{product.c, product.pixels, height, channels, offset};
+        const PixelSums tile{product.c, product.pixels, height, channels, offset};
         if (write_tiles && !cached) writer.prefetch_residual(tile, channel);
         for_panel.aim(product.sweep);
         if (!product.sweep.step) for_chunk.aim(product.sweep);
@@ -182,6 +182,6 @@ struct Worker {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv;
-  kernels["igemm"] = gather_step<Plan, Worker>;
+  kernels["igemm"] = gather_step<IgemmPlan, IgemmWorker>;
   kernels["pack_filter"] = pack_filter;
 }

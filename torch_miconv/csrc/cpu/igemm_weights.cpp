@@ -9,14 +9,14 @@
 namespace miconv {
 namespace {
 
-struct Plan : Gradient {
+struct IgemmWeightsPlan : GradientPlan {
   Operand<1> operand;
   bool y_in_place;  // only for float pixels that follow one another without gaps
   int64_t y_plane, y_at;
   std::vector<int64_t> rows[2];  // of a whole chunk and of the last one
 
-  explicit Plan(const Arguments& arguments)
-      : Gradient(arguments),
+  explicit IgemmWeightsPlan(const Arguments& arguments)
+      : GradientPlan(arguments),
         operand(arguments, x, axes, grid, chunk, scratch),
         y_in_place(arguments.integer("y_in_place")),
         y_plane(y_in_place ? kLanes : plane_floats(grid.full.cells())),
@@ -30,8 +30,8 @@ struct Plan : Gradient {
   }
 };
 
-struct Worker {
-  const Plan& plan;
+struct IgemmWeightsWorker {
+  const IgemmWeightsPlan& plan;
   const Call& call;
   float* scratch;
 
@@ -106,5 +106,5 @@ struct Worker {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv;
-  kernels["igemm_weights"] = gradient_step<Plan, Worker>;
+  kernels["igemm_weights"] = gradient_step<IgemmWeightsPlan, IgemmWeightsWorker>;
 }

@@ -23,8 +23,8 @@ class Operand {
   int64_t plane;  // in floats
   Addressing addressing;
 
-  Operand(const Arguments& arguments, const View& source, const Axes& axes, const Grid& grid, int64_t chunk,
-          Scratch& scratch)
+  Operand(const Arguments& arguments, const View& source, const Axes& axes, const BoxGrid& grid,
+          int64_t chunk, Scratch& scratch)
       : slab(source, axes, grid.full),
         reading(Reading(arguments.integer("reading"))),
         plane(plane_floats(ceil_div(slab.pixels, reading == Reading::rows ? kLanes : lane_terms))),

@@ -31,11 +31,11 @@ MICONV_INLINE void for_each_position(const int64_t (&size)[4], Visit visit) {
 }
 
 // All the cells, cut into boxes. Only the last box along an axis may be smaller than `full`.
-struct Grid {
+struct BoxGrid {
   int64_t cells[4], parts[4], boxes = 1;
   Box full{};
 
-  explicit Grid(const Arguments& arguments) {
+  explicit BoxGrid(const Arguments& arguments) {
     for (int axis = 0; axis < 4; ++axis) {
       cells[axis] = arguments.list("cells")[axis];
       full.size[axis] = arguments.list("box")[axis];
@@ -60,12 +60,12 @@ struct Block {
 };
 
 // The channels that lie along the vectors' lanes, cut into blocks.
-struct Columns {
+struct ColumnBlocks {
   int64_t groups, per_group;
   int lanes;  // channels per vector
   int64_t block_vectors, group_vectors, group_blocks, blocks;
 
-  explicit Columns(const Arguments& arguments)
+  explicit ColumnBlocks(const Arguments& arguments)
       : groups(arguments.list("columns")[0]),
         per_group(arguments.list("columns")[1]),
         lanes(int(arguments.list("columns")[2])),

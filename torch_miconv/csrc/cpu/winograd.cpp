@@ -11,7 +11,7 @@ namespace miconv {
 namespace {
 
 template <int m>
-struct Plan : Gather {
+struct WinogradPlan : GatherPlan {
   static constexpr int n = m + 2;
 
   Patches<m> patches;
@@ -23,8 +23,8 @@ struct Plan : Gather {
   int64_t v_at, packed_at, u_at, m_at, strip_pitch, strip_at;
   std::vector<int64_t> rows, steps[2];
 
-  explicit Plan(const Arguments& arguments)
-      : Gather(arguments),
+  explicit WinogradPlan(const Arguments& arguments)
+      : GatherPlan(arguments),
 
         patches(source, axes, grid.full, scratch),
         keep(arguments.integer("keep")),
@@ -63,9 +63,9 @@ struct Plan : Gather {
 };
 
 template <int m>
-struct Worker {
+struct WinogradWorker {
   static constexpr int n = m + 2;
-  const Plan<m>& plan;
+  const WinogradPlan<m>& plan;
   const Call& call;
   float* scratch;
   Writer& writer;
@@ -151,7 +151,8 @@ struct Worker {
       Box tile{{box.first[0] + image, box.first[1] + d, box.first[2] + h, box.first[3]}, {1, 1, 1, 1}};
       for (int64_t w = 0; w < box.size[3]; ++w, ++tile.first[3], products += plan.pitch) {
         for (int64_t v = 0; v < width; ++v) {
-          const Square<float> sums{strip + w * m * plan.pitch + v * kLanes, plan.strip_pitch, plan.pitch};
+          const VectorSquare<float> sums{strip + w * m * plan.pitch + v * kLanes, plan.strip_pitch,
+                                         plan.pitch};
           if (!all_finite(collect<n, Transforms<m>::at>(products + v * kLanes, plan.m_position, sums)))
             convolve_directly(block, tile, vector + v, sums);
         }
@@ -164,7 +165,7 @@ struct Worker {
   }
 
   __attribute__((noinline)) void convolve_directly(const Block& block, const Box& tile, int64_t vector,
-                                                   Square<float> to) const {
+                                                   VectorSquare<float> to) const {
     const Patches<m>& patches = plan.patches;
     Floats sums[m * m] = {};
     for (int64_t chunk = 0; chunk < plan.filter.chunks; ++chunk) {
@@ -176,8 +177,8 @@ struct Worker {
             plan.source_channel(call, block.group * plan.filter.channels + chunk * plan.filter.chunk + first),
             tile, count, kLanes, scratch + patches.slab_at, patches.plane);
         for (int64_t slot = 0; slot < 9 * plan.depth_taps; ++slot) {
-          const Square<const float> patch{patches.first_patch(scratch, plan.depth_tap(slot / 9)),
-                                          patches.row_stride, kLanes};
+          const VectorSquare<const float> patch{patches.first_patch(scratch, plan.depth_tap(slot / 9)),
+                                                patches.row_stride, kLanes};
           for (int i = 0; i < m * m; ++i) {
             const float* pixel = patch.at(i / m + slot / 3 % 3, i % m + slot % 3);
             Floats sum{};
@@ -193,8 +194,8 @@ struct Worker {
 };
 
 Step winograd(const Arguments& arguments) {
-  return arguments.integer("tile") == 4 ? gather_step<Plan<4>, Worker<4>>(arguments)
-                                        : gather_step<Plan<2>, Worker<2>>(arguments);
+  return arguments.integer("tile") == 4 ? gather_step<WinogradPlan<4>, WinogradWorker<4>>(arguments)
+                                        : gather_step<WinogradPlan<2>, WinogradWorker<2>>(arguments);
 }
 
 }  // namespace

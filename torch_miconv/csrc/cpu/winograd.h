@@ -85,7 +85,7 @@ struct Transforms<4> {
 
 // A square of vectors in memory. Strides are in floats.
 template <class Float>
-struct Square {
+struct VectorSquare {
   Float* data;
   int64_t row_stride, column_stride;
 
@@ -94,7 +94,7 @@ struct Square {
 
 // Applies `matrix` along both axes of a square, and calls put(i, j, value) for each entry of the result.
 template <int in, auto matrix, class Put>
-MICONV_INLINE void transform(Square<const float> from, Put put) {
+MICONV_INLINE void transform(VectorSquare<const float> from, Put put) {
   using Line = decltype(matrix({}));
   constexpr int out = sizeof(Line) / sizeof(Floats);
   Line halfway[in];
@@ -117,14 +117,14 @@ MICONV_INLINE void transform(Square<const float> from, Put put) {
 
 // Transforms a square into a row of matrices, one per position, that are `position_stride` floats apart.
 template <int in, int out, auto matrix>
-__attribute__((noinline)) void scatter(Square<const float> from, float* to, int64_t position_stride) {
+__attribute__((noinline)) void scatter(VectorSquare<const float> from, float* to, int64_t position_stride) {
   transform<in, matrix>(from,
                         [&](int i, int j, Floats v) { store(to + (i * out + j) * position_stride, v); });
 }
 
 // The reverse. Returns a vector whose lanes are zero where all their results are finite, and else NaN.
 template <int in, auto matrix>
-__attribute__((noinline)) Floats collect(const float* from, int64_t position_stride, Square<float> to) {
+__attribute__((noinline)) Floats collect(const float* from, int64_t position_stride, VectorSquare<float> to) {
   Floats totals[2] = {};
   transform<in, matrix>({from, in * position_stride, position_stride}, [&](int i, int j, Floats v) {
     store(to.at(i, j), v);

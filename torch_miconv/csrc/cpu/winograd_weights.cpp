@@ -8,7 +8,7 @@ namespace miconv {
 namespace {
 
 template <int m>
-struct Plan : Gradient {
+struct WinogradWeightsPlan : GradientPlan {
   static constexpr int n = m + 2;
   Patches<m> patches;
   Slab y_slab;
@@ -19,8 +19,8 @@ struct Plan : Gradient {
   int64_t y_slab_at, v_at, y_at, m_at;
   std::vector<int64_t> rows, steps;
 
-  explicit Plan(const Arguments& arguments)
-      : Gradient(arguments),
+  explicit WinogradWeightsPlan(const Arguments& arguments)
+      : GradientPlan(arguments),
         patches(x, axes, grid.full, scratch),
         y_slab(y, {tiled_axis(1), tiled_axis(m, m), tiled_axis(m, m)}, grid.full),
         depth_taps(axes[0].taps()),
@@ -41,9 +41,9 @@ struct Plan : Gradient {
 };
 
 template <int m>
-struct Worker {
+struct WinogradWeightsWorker {
   static constexpr int n = m + 2;
-  const Plan<m>& plan;
+  const WinogradWeightsPlan<m>& plan;
   const Call& call;
   float* scratch;
 
@@ -66,7 +66,7 @@ struct Worker {
     }
   }
 
-  Square<const float> y_tile(int64_t vector, int64_t pixel) const {
+  VectorSquare<const float> y_tile(int64_t vector, int64_t pixel) const {
     return {scratch + plan.y_slab_at + vector * plan.y_plane + pixel * kLanes,
             plan.y_slab.addressing.taps[m] * kLanes, kLanes};
   }
@@ -137,8 +137,8 @@ struct Worker {
     for_each_position(
         {box.size[0], box.size[1], rows, columns}, [&](int64_t image, int64_t d, int64_t h, int64_t w) {
           const Floats y = load(y_tile(vector, plan.y_slab.addressing.at(image, d, 0, 0)).at(h, w));
-          const Square<const float> plane{x + plan.patches.slab.addressing.at(image, d, 0, 0) * kLanes,
-                                          plan.patches.row_stride, kLanes};
+          const VectorSquare<const float> plane{x + plan.patches.slab.addressing.at(image, d, 0, 0) * kLanes,
+                                                plan.patches.row_stride, kLanes};
           for (int tap = 0; tap < 9; ++tap) sums[tap] += *plane.at(h + tap / 3, w + tap % 3) * y;
         });
     memcpy(to, sums, sizeof sums);
@@ -146,8 +146,9 @@ struct Worker {
 };
 
 Step winograd_weights(const Arguments& arguments) {
-  return arguments.integer("tile") == 4 ? gradient_step<Plan<4>, Worker<4>>(arguments)
-                                        : gradient_step<Plan<2>, Worker<2>>(arguments);
+  return arguments.integer("tile") == 4
+             ? gradient_step<WinogradWeightsPlan<4>, WinogradWeightsWorker<4>>(arguments)
+             : gradient_step<WinogradWeightsPlan<2>, WinogradWeightsWorker<2>>(arguments);
 }
 
 }  // namespace

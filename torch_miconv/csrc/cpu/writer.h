@@ -10,7 +10,7 @@ namespace miconv {
 
 // Some pixels' sums. `data` is at the first pixel's, and `offset` is added to every pixel's place in the
 // result.
-struct Sums {
+struct PixelSums {
   const float* data;
   const Pixel* pixels;
   int64_t count, channels, offset;
@@ -19,7 +19,7 @@ struct Sums {
 // For a result whose pixels are adjacent. Calls put(square, first channel, result offset, pixels), where row
 // i of the square holds map(first channel, sums) for the i-th channel along a run of adjacent pixels.
 template <class Map, class Put>
-MICONV_INLINE void for_each_square(const Sums& sums, Map map, Put put) {
+MICONV_INLINE void for_each_square(const PixelSums& sums, Map map, Put put) {
   for (int64_t c = 0; c < sums.channels; c += kLanes) {
     for (int64_t i = 0; i < sums.count;) {
       const Pixel* run = sums.pixels + i;
@@ -146,7 +146,7 @@ class Writer {
   }
 
   // Asks for the residual of these channels-last sums.
-  MICONV_INLINE void prefetch_residual(const Sums& sums, int64_t channel) const {
+  MICONV_INLINE void prefetch_residual(const PixelSums& sums, int64_t channel) const {
     if (!epilogue_.residual) return;
     const Element* residual =
         static_cast<const Element*>(epilogue_.residual) + sums.offset + block_.first + channel;
@@ -157,7 +157,7 @@ class Writer {
   }
 
   // Unless the result is channels-last, the pixels must come in its order.
-  MICONV_INLINE void write(Sums sums, int64_t channel) {
+  MICONV_INLINE void write(PixelSums sums, int64_t channel) {
     sums.offset += (block_.first + channel) * view_.stride[1];
     const float* line = &lines_[channel];
     if (moments_)
@@ -181,12 +181,12 @@ class Writer {
   }
 
  private:
-  using Finish = void (*)(const Sums&, const float* scale, const float* shift, const Epilogue<float>&,
+  using Finish = void (*)(const PixelSums&, const float* scale, const float* shift, const Epilogue<float>&,
                           Element*);
 
   // The epilogue along rows whose elements are adjacent in the result.
   template <class Activator>
-  static void finish(const Sums& sums, const float* scale, const float* shift,
+  static void finish(const PixelSums& sums, const float* scale, const float* shift,
                      const Epilogue<float>& epilogue, Element* result) {
     const Activator activate{epilogue.activation.alpha, epilogue.activation.beta, epilogue.activation.gamma};
     const Element* residual = static_cast<const Element*>(epilogue.residual);
@@ -209,14 +209,14 @@ class Writer {
     }
   }
 
-  MICONV_INLINE void write(const Sums& sums, const float* line, Finish finish,
+  MICONV_INLINE void write(const PixelSums& sums, const float* line, Finish finish,
                            const Epilogue<float>& epilogue, Element* to) const {
     channels_last ? finish(sums, line, line + room_, epilogue, to)
                   : write_planes(sums, line, finish, epilogue, to);
   }
 
   // The affine map goes before the transpose, while the channels still lie along the lanes.
-  __attribute__((noinline)) void write_planes(const Sums& sums, const float* line, Finish finish,
+  __attribute__((noinline)) void write_planes(const PixelSums& sums, const float* line, Finish finish,
                                               const Epilogue<float>& epilogue, Element* to) const {
     for_each_square(
         sums, [&](int64_t c, Floats v) { return multiply_add(v, load(line + c), load(line + room_ + c)); },
@@ -227,7 +227,7 @@ class Writer {
         });
   }
 
-  __attribute__((noinline)) void keep(const Sums& sums) const {
+  __attribute__((noinline)) void keep(const PixelSums& sums) const {
     static constexpr Epilogue<float> kPlain{};
     write(sums, identity(), finish<Activate<Activation::identity, float>>, kPlain,
           static_cast<Element*>(epilogue_.sums));

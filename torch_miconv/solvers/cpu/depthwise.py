@@ -12,9 +12,9 @@ from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
     Columns,
-    Plan,
     TiledSolver,
     Tiling,
+    WorkPlan,
     copy_cycles,
     share,
     shared_evenly,
@@ -25,7 +25,7 @@ _TILE_CYCLES = 60
 _NEAR_VECTORS = 300  # of weights, and of sums, that stay in the nearest cache
 
 
-class Grouped(TiledSolver):
+class CpuGrouped(TiledSolver):
     name = "grouped"
     kernel = "depthwise"
 
@@ -53,7 +53,7 @@ class Grouped(TiledSolver):
             splits = min(layer.cores // math.gcd(layer.cores, blocks), cells // box) if gradient else 1
             yield Tiling(1, block, layer.channels, box, splits, tile)
 
-    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         g, block, tile = layer.geometry, tiling.block, tiling.tile
         boxes = Boxes.of(layer.cells, tiling.box, multiple=tile)
         in_place, vectors, phases = _in_place(problem, layer), _vectors(layer), math.prod(layer.phases)
@@ -71,10 +71,10 @@ class Grouped(TiledSolver):
         strip_rows = even_part(boxes.box[2], _NEAR_VECTORS // row if strip_cells >= boxes.box[3] else 1)
         scratch = (block * (slab + weights) + strip_rows * row) * layer.lanes
         arguments: dict[str, Argument] = {"in_place": in_place[0], "strip": (strip_rows, strip_cells)}
-        return Plan(*share(layer, blocks * boxes.total, cycles, scratch), columns, boxes, arguments)
+        return WorkPlan(*share(layer, blocks * boxes.total, cycles, scratch), columns, boxes, arguments)
 
 
-class Depthwise(Grouped):
+class CpuDepthwise(CpuGrouped):
     name = "depthwise"
 
     def shape_limits(self, problem: Problem) -> str | None:

@@ -18,9 +18,9 @@ from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
     Columns,
-    Plan,
     TiledSolver,
     Tiling,
+    WorkPlan,
     copy_cycles,
     share,
     shared_evenly,
@@ -78,7 +78,7 @@ class Igemm(TiledSolver):
         gradient = layer.direction is Direction.BACKWARD_WEIGHTS
         return (_gradient_tilings if gradient else _gather_tilings)(layer, self.terms(problem))
 
-    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         terms = self.terms(problem)
         reading = _reading(problem, layer, terms)
         if layer.direction is Direction.BACKWARD_WEIGHTS:
@@ -173,7 +173,7 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
             )
 
 
-def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> Plan:
+def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> WorkPlan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
     boxes = Boxes.of(layer.cells, tiling.box, _widest(layer, terms))
@@ -204,7 +204,7 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
     scratch = slab + plane * (chunks * block if keep else panel)
     scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
     arguments: dict[str, Argument] = {"reading": reading, "keep": keep}
-    return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, arguments)
+    return WorkPlan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, arguments)
 
 
 def gradient_tilings(
@@ -254,7 +254,7 @@ def gradient_plan(
     scratch_vectors: int,
     columns: Columns,
     **arguments: Argument,
-) -> Plan:
+) -> WorkPlan:
     """The plan of csrc/cpu/gradient.h, given what one box of a task takes besides its sums."""
     panel, block, chunk, _, splits, _ = tiling
     tasks = (
@@ -262,7 +262,7 @@ def gradient_plan(
     )
     sums = ceil_div(block, panel) * panel * chunk * layer.geometry.taps
     cycles = ceil_div(boxes.total, splits) * box_cycles + sums * (12 + 3 * (splits - 1))
-    return Plan(
+    return WorkPlan(
         *share(layer, tasks * splits, cycles, (sums + scratch_vectors) * layer.lanes, splits),
         columns,
         boxes,
@@ -270,7 +270,7 @@ def gradient_plan(
     )
 
 
-def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool, tiling: Tiling) -> Plan:
+def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool, tiling: Tiling) -> WorkPlan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
     boxes = Boxes.of((ceil_div(layer.cells[0], terms), *layer.cells[1:]), tiling.box, _widest(layer, terms))

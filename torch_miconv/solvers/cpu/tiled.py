@@ -72,7 +72,7 @@ class Boxes(NamedTuple):
         return Boxes(cells, tuple(box), count, math.prod(box), math.prod(cells) / count)
 
 
-class Plan(NamedTuple):
+class WorkPlan(NamedTuple):
     cycles: float  # of the busiest worker
     workers: int
     scratch_floats: int  # per worker
@@ -116,7 +116,7 @@ class TiledSolver(NativeSolver[Tiling]):
         """A few promising tilings."""
 
     @abc.abstractmethod
-    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan: ...
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan: ...
 
     def shape_limits(self, problem: Problem) -> str | None:
         """Why the solver cannot take this geometry, if it cannot."""
@@ -143,7 +143,7 @@ class TiledSolver(NativeSolver[Tiling]):
     def primary_configs(self, problem: Problem) -> Sequence[Tiling]:
         return list(_plans(self, problem))
 
-    def _plan_for(self, problem: Problem, config: Tiling) -> Plan:
+    def _plan_for(self, problem: Problem, config: Tiling) -> WorkPlan:
         return _plans(self, problem).get(config) or self.plan(problem, layer_of(problem), config)
 
     def cost(self, problem: Problem, config: Tiling) -> float:
@@ -215,7 +215,7 @@ def unit_of(kernel: str, device: Device, dtype: torch.dtype, terms: int) -> Unit
 
 
 @functools.lru_cache(16)
-def _plans(solver: TiledSolver, problem: Problem) -> dict[Tiling, Plan]:
+def _plans(solver: TiledSolver, problem: Problem) -> dict[Tiling, WorkPlan]:
     layer = layer_of(problem)
     plans = {
         tiling: solver.plan(problem, layer, tiling)

@@ -11,9 +11,9 @@ from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
     Columns,
-    Plan,
     TiledSolver,
     Tiling,
+    WorkPlan,
     copy_cycles,
     share,
     shared_evenly,
@@ -43,7 +43,7 @@ class Winograd(TiledSolver):
         tilings = _gradient_tilings if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_tilings
         return (tiling._replace(tile=tile) for tile in _TILES for tiling in tilings(layer, tile))
 
-    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> Plan:
+    def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         return (_gradient_plan if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_plan)(
             layer, tiling
         )
@@ -81,7 +81,7 @@ def _gather_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
         yield Tiling(panel, block, chunk, box)
 
 
-def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
+def _gather_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk, _, _, tile = tiling
     positions, depth_taps = (tile + 2) ** 2, g.filter[0]
@@ -117,7 +117,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> Plan:
         chunks * (depth_taps * ceil_div(chunk, lanes) * boxes.size | 1) + (boxes.size * panel | 1)
     )
     scratch += tile * tile * boxes.box[3] * panel
-    return Plan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, {"keep": keep})
+    return WorkPlan(*share(layer, items, cycles, scratch * lanes), Columns.of(layer), boxes, {"keep": keep})
 
 
 def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
@@ -128,7 +128,7 @@ def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     )
 
 
-def _gradient_plan(layer: Layer, tiling: Tiling) -> Plan:
+def _gradient_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk, _, _, tile = tiling
     positions, depth_taps = (tile + 2) ** 2, g.filter[0]

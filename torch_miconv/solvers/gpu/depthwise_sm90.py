@@ -40,7 +40,7 @@ class StripConfig(NamedTuple):
     slots: int  # threads across the columns
 
 
-class _Variant(NamedTuple):
+class _StripVariant(NamedTuple):
     side: int
     stride: int
     channels: int
@@ -49,9 +49,9 @@ class _Variant(NamedTuple):
 
 
 @functools.cache
-def _variants(filter_: Sizes, stride: Sizes) -> dict[int, _Variant]:
+def _variants(filter_: Sizes, stride: Sizes) -> dict[int, _StripVariant]:
     """By a thread's columns."""
-    rows = map(_Variant._make, extension.variants("gpu/sm90/depthwise_sm90.def"))
+    rows = map(_StripVariant._make, extension.variants("gpu/sm90/depthwise_sm90.def"))
     return {v.columns: v for v in rows if (filter_, stride) == ((v.side,) * 2, (v.stride,) * 2)}
 
 
@@ -74,7 +74,7 @@ def _scheduler_load(blocks: int, warps: int) -> float:
     return 1.22 * (0.7 * max(places.values()) + 0.3 * blocks * warps / _SCHEDULERS + 0.42)
 
 
-class _Plan:
+class _StripPlan:
     """How a config covers a problem."""
 
     def __init__(self, problem: Problem, config: StripConfig) -> None:
@@ -163,11 +163,11 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         # A residual is read as it is needed, with no load ahead.
         memory = common.memory_seconds(problem) * (3 if problem.epilogue.add else 1)
         with_epilogue = problem.epilogue != Epilogue()
-        plans = (_Plan(problem, config) for config in dict.fromkeys(_configs(problem)))
+        plans = (_StripPlan(problem, config) for config in dict.fromkeys(_configs(problem)))
         return {plan.config: plan.seconds(memory, with_epilogue) for plan in plans if plan.fits()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: StripConfig) -> None:
-        g, plan = problem.geometry, _Plan(problem, config)
+        g, plan = problem.geometry, _StripPlan(problem, config)
         side, stride, *_ = plan.variant
         backward_data = problem.direction is Direction.BACKWARD_DATA
         own: dict[str, Argument]

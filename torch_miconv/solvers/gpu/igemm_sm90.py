@@ -1,4 +1,4 @@
-"""Implicit GEMM on Hopper: the copy engine gathers the pixels, and wgmma multiplies them."""
+"""Implicit GEMM on Hopper: TMA gathers the pixels, and wgmma multiplies them."""
 
 from torch_miconv.problem import ALIGNMENT_BYTES, Problem
 from torch_miconv.program import Program

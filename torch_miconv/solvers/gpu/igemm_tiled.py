@@ -38,7 +38,7 @@ class TiledConfig(NamedTuple):
     splits: int
 
 
-class Storing(enum.IntEnum):
+class SquareStoring(enum.IntEnum):
     ELEMENTS = 0
     ROWS = 1
     COLUMNS = 2
@@ -147,10 +147,10 @@ class IgemmTiled(GpuSolver[TiledConfig]):
             second = repack.to_channels_last(program, problem.device, second, problem.aligned)
         if result.strides[1] == 1:
             columns = k if problem.direction is Direction.FORWARD else c
-            storing = Storing.ROWS if columns % _RUN == 0 else Storing.ELEMENTS
+            storing = SquareStoring.ROWS if columns % _RUN == 0 else SquareStoring.ELEMENTS
         else:
             in_fours = not backward_weights and sizes.phases == 1 and math.prod(result.sizes[2:]) % _RUN == 0
-            storing = Storing.COLUMNS if in_fours else Storing.ELEMENTS
+            storing = SquareStoring.COLUMNS if in_fours else SquareStoring.ELEMENTS
         m_tiles, n_tiles = ceil_div(sizes.gemm_m, tile_m), ceil_div(sizes.gemm_n, tile_n)
         second_runs = _whole_runs(
             second, 0 if backward_data else 1, c if problem.direction is Direction.FORWARD else k

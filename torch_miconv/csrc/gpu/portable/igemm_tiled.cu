@@ -14,7 +14,7 @@ constexpr int kSquare = kRun * kRun;
 // The threads cover one square each of a kSpanM x kSpanN part of the tile, 8 down by 4 across to each 32
 // lanes, and the tile is kSquaresM x kSquaresN such parts.
 template <int kRows, int kColumns, int kDown, int kAcross>
-struct Tile {
+struct SquaresTile {
   static constexpr int kM = kRows, kN = kColumns, kSquaresM = kDown, kSquaresN = kAcross;
   static constexpr int kSpanM = kM / kSquaresM, kSpanN = kN / kSquaresN, kBands = kSpanM / 32;
   static_assert(kSpanM * kSpanN == kThreads * kSquare);
@@ -25,15 +25,15 @@ struct Tile {
   static MICONV_INLINE int column() { return kRun * (threadIdx.x / 32 / kBands * 4 + threadIdx.x / 8 % 4); }
 };
 
-// Which of a square's sides is adjacent and aligned in the result. As Storing in igemm_tiled.py.
-enum class Storing : int { elements, rows, columns };
+// Which of a square's sides is adjacent and aligned in the result. As SquareStoring in igemm_tiled.py.
+enum class SquareStoring : int { elements, rows, columns };
 
 template <class Gemm>
-struct Job {
+struct TiledJob {
   Gemm gemm;
   Divisor n_tiles, groups, m_tiles, phases;  // the digits of a block's number; the split comes last
   int splits;
-  Storing storing;
+  SquareStoring storing;
   int64_t elements, channels;  // of the result
   T* result;
   S *partials, *moments;
@@ -44,7 +44,7 @@ struct Job {
 struct Square {
   int64_t rows[kRun], column_stride;
   Column first;
-  Storing storing;
+  SquareStoring storing;
 
   MICONV_INLINE bool has(int i, int j) const { return rows[i] >= 0 && j < first.count; }
   MICONV_INLINE int64_t offset(int i, int j) const { return rows[i] + first.offset + j * column_stride; }
@@ -54,10 +54,10 @@ struct Square {
     const auto value = [&](int i, int j) { return narrow<E>(values[i * kRun + j]); };
 #pragma unroll
     for (int u = 0; u < kRun; ++u) {
-      if (storing == Storing::rows) {
+      if (storing == SquareStoring::rows) {
         store_if(has(u, 0), tensor + offset(u, 0),
                  Pack<E, kRun>{value(u, 0), value(u, 1), value(u, 2), value(u, 3)});
-      } else if (storing == Storing::columns) {
+      } else if (storing == SquareStoring::columns) {
         store_if(has(0, u), tensor + offset(0, u),
                  Pack<E, kRun>{value(0, u), value(1, u), value(2, u), value(3, u)});
       } else {
@@ -125,7 +125,7 @@ MICONV_INLINE void apply_epilogue(const Epilogue<S>& epilogue, const Square& squ
 
 template <class Gemm, class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4 || kMaySpill ? 2 : 1)
-    igemm_tiled(const Job<Gemm> job) {
+    igemm_tiled(const TiledJob<Gemm> job) {
   constexpr int kSquares = Tile::kSquaresM * Tile::kSquaresN;
   alignas(16) __shared__ union {
     struct {
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
   } shared;
 
   int split = blockIdx.x;
-  Place place;
+  TiledPlace place;
   place.column = job.n_tiles.peel(split) * Tile::kN;
   place.group = job.groups.peel(split);
   const int moments_row = split;
@@ -211,24 +211,24 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
 }
 
 template <class Gemm>
-Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm>)) {
+Step prepare(const Arguments& arguments, void (*kernel)(TiledJob<Gemm>)) {
   const View first = arguments.view("first"), second = arguments.view("second"),
              result = arguments.view("result");
   const View partials = arguments.view("partials"), moments = arguments.view("moments");
   const EpilogueArguments epilogue(arguments);
   const auto digit = [&](const char* name) { return Divisor(arguments.integer(name)); };
-  const Job<Gemm> prepared{Gemm(arguments),
-                           digit("n_tiles"),
-                           digit("groups"),
-                           digit("m_tiles"),
-                           digit("phases"),
-                           int(arguments.integer("splits")),
-                           Storing(arguments.integer("storing")),
-                           result.numel(),
-                           result.size[1]};
+  const TiledJob<Gemm> prepared{Gemm(arguments),
+                                digit("n_tiles"),
+                                digit("groups"),
+                                digit("m_tiles"),
+                                digit("phases"),
+                                int(arguments.integer("splits")),
+                                SquareStoring(arguments.integer("storing")),
+                                result.numel(),
+                                result.size[1]};
   const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(kThreads)};
   return [=](const Call& call) {
-    Job<Gemm> job = prepared;
+    TiledJob<Gemm> job = prepared;
     job.gemm.first.data = first.data<T>(call);
     job.gemm.second.data = second.data<T>(call);
     job.result = result.data<T>(call);
@@ -244,7 +244,8 @@ template <class Tile>
 void add_variant(Kernels& kernels, const char* name) {
   constexpr bool kSmall = Tile::kSquaresM * Tile::kSquaresN == 1;
   using Offset = std::conditional_t<kSmall, int64_t, uint32_t>;
-  using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient<T, Offset>, Gather<T, Offset>>;
+  using Gemm =
+      std::conditional_t<MICONV_BACKWARD_WEIGHTS, TiledWeightGradient<T, Offset>, TiledGather<T, Offset>>;
   if constexpr (sizeof(S) == 4 || kSmall)
     kernels[name] = [](const Arguments& arguments) { return prepare(arguments, igemm_tiled<Gemm, Tile>); };
 }
@@ -255,6 +256,6 @@ void add_variant(Kernels& kernels, const char* name) {
 MICONV_KERNELS(kernels) {
   using namespace miconv::tiled;
 #define VARIANT(m, n, squares_m, squares_n) \
-  add_variant<Tile<m, n, squares_m, squares_n>>(kernels, "igemm_tiled_" #m "x" #n);
+  add_variant<SquaresTile<m, n, squares_m, squares_n>>(kernels, "igemm_tiled_" #m "x" #n);
 #include "gpu/portable/igemm_tiled.def"
 }

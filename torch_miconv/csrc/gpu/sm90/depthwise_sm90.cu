@@ -1,4 +1,4 @@
-// Depthwise convolutions fed by Hopper's copy engine, for one element type and one of the two kernels.
+// Depthwise convolutions fed by Hopper's TMA, for one element type and one of the two kernels.
 #if MICONV_BACKWARD_WEIGHTS
 #include "gpu/sm90/strips/weight_gradient.h"
 #else
@@ -9,6 +9,6 @@ MICONV_KERNELS(kernels) {
   using namespace miconv::strips;
 #define VARIANT(side, stride, channels, columns, threads) \
   kernels["strips_" #side "_" #stride "_" #columns] =     \
-      prepare<Shape<side, stride, channels, columns, threads>>;
+      prepare<StripShape<side, stride, channels, columns, threads>>;
 #include "gpu/sm90/depthwise_sm90.def"
 }

@@ -23,7 +23,7 @@ struct Gather {
   struct Taps {
     uint16_t count, first, distance;
   };
-  struct Axis {
+  struct PhasedAxis {
     Divisor phases;
     int filter, tap_step, distance_step, result_size;
     int64_t result_stride;
@@ -32,7 +32,7 @@ struct Gather {
 
   Positions positions;
   PixelReader source;
-  Axis axes[3];
+  PhasedAxis axes[3];
   int batch, summed, made;  // images; channels of a group in the source and in the result
   int lines, full_lines;    // that `summed` takes; a last one that is at most half full costs half
   int only_phase_steps;     // per line, or 0 if there are several phases
@@ -68,15 +68,17 @@ struct Gather {
   }
 
   // Steps that one line of channels takes. With a halo, the taps of a filter row count as one.
-  MICONV_INLINE int steps_per_line(const Place& place) const {
+  MICONV_INLINE int steps_per_line(const TilePlace& place) const {
     if (only_phase_steps) return only_phase_steps;
     int phase = place.phase, steps = 1;
 #pragma unroll
     for (int i = 2; i >= 0; --i) steps *= axes[i].taps[axes[i].phases.peel(phase)].count;
     return steps;
   }
-  MICONV_INLINE int steps(const Place& place) const { return lines * steps_per_line(place); }
-  MICONV_INLINE int first_half_step(const Place& place) const { return full_lines * steps_per_line(place); }
+  MICONV_INLINE int steps(const TilePlace& place) const { return lines * steps_per_line(place); }
+  MICONV_INLINE int first_half_step(const TilePlace& place) const {
+    return full_lines * steps_per_line(place);
+  }
   MICONV_INLINE int a_shift_bytes(int tap) const {
     return (axes[2].taps[0].distance + tap * axes[2].distance_step) * kLineBytes;
   }
@@ -101,7 +103,7 @@ struct Gather {
   }
 
   // The offset in the result of the tile's row, or -1 if it has no pixel.
-  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+  MICONV_INLINE int64_t row_offset(const TilePlace& place, int row) const {
     if (even_rows) return row < even_rows ? row * row_stride : -1;
     const Position position = positions[row];
     int64_t offset = position.n * batch_stride;
@@ -116,7 +118,7 @@ struct Gather {
     return inside ? offset : -1;
   }
 
-  MICONV_INLINE Columns columns(const Place& place, int column) const {
+  MICONV_INLINE Columns columns(const TilePlace& place, int column) const {
     const int channel = place.group * made + column;
     return {channel * column_stride, made - column, channel};
   }
@@ -127,7 +129,7 @@ struct Gather {
                                bool with_b, Ring& ring) const {
     // The axes before this one have a single tap in each phase.
     constexpr int kFirstAxis = kKind == PixelReader::planes ? 3 : 3 - kKind;
-    const Place& place = work.place;
+    const TilePlace& place = work.place;
     const int row = place.m * Tile::kM, column = place.n * Tile::kN,
               bytes = kABytes<Tile> + (with_b ? b_bytes<Tile>() : 0);
     const Position corner = source.corner(positions[row]);

@@ -1,6 +1,6 @@
 // The persistent Hopper GEMM. `Gemm` (Gather or WeightGradient) says what its rows, columns and steps are.
 //
-// One warp feeds a ring of stages through the copy engine, and two warpgroups multiply and store. The tensor
+// One warp feeds a ring of stages through TMA, and two warpgroups multiply and store. The tensor
 // cores take TF32 only K-major, so there three more warps transpose an MN-major operand in its stage.
 #pragma once
 

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kJoinThreads)
   constexpr int kLine = kLineBytes / sizeof(T);
   __shared__ float4 shares[kJoinThreads];
   const Schedule& schedule = job.schedule;
-  const Place place = schedule.place(schedule.whole_tiles + blockIdx.y);
+  const TilePlace place = schedule.place(schedule.whole_tiles + blockIdx.y);
   const int quad = blockIdx.x * blockDim.x + threadIdx.x, tile_quads = schedule.tile_m * schedule.tile_n / 4;
   const int lane = quad % 32, odd = lane % 2;
   int row = quad / 32;

@@ -30,13 +30,13 @@ struct Tile {
   using Sums = float[kRowBlocks * kN / 2];
 };
 
-struct Place {
+struct TilePlace {
   int n, group, m, phase;  // n and m count tiles
 };
 
 // Some consecutive steps of one tile.
 struct Work {
-  Place place;
+  TilePlace place;
   int first_step, steps;
   int partial;  // where its sums go in the workspace, or -1 if it is the whole tile
 };
@@ -61,8 +61,8 @@ struct Schedule {
         split_divisor(splits),
         down_first(arguments.integer("down_first")) {}
 
-  MICONV_INLINE Place place(int tile) const {
-    Place place;
+  MICONV_INLINE TilePlace place(int tile) const {
+    TilePlace place;
     if (down_first) place.m = m_tiles.peel(tile);
     place.n = n_tiles.peel(tile);
     place.group = groups.peel(tile);
@@ -74,11 +74,11 @@ struct Schedule {
   template <class Gemm>
   MICONV_INLINE Work work(const Gemm& gemm, int item) const {
     if (item < whole_tiles) {
-      const Place at = place(item);
+      const TilePlace at = place(item);
       return {at, 0, gemm.steps(at), -1};
     }
     int part = item - whole_tiles;
-    const Place at = place(whole_tiles + split_tiles.peel(part));
+    const TilePlace at = place(whole_tiles + split_tiles.peel(part));
     const int steps = gemm.steps(at), share = split_divisor.quotient(steps + splits - 1),
               first = min(part * share, steps);
     return {at, first, min(share, steps - first), item - whole_tiles};

@@ -35,7 +35,7 @@ MICONV_INLINE void signal_threads(int id, int count) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(count) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's writes to shared memory visible to TMA and the tensor cores.
 MICONV_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // True in one lane. Unlike a test of the lane number, it lets the compiler keep to uniform registers.

@@ -111,7 +111,7 @@ class TileStore {
   }
 
   // When statistics are wanted, all of a thread block's tiles lie in the columns of `place`.
-  MICONV_INLINE void store_moments(const Place& place, int row) const {
+  MICONV_INLINE void store_moments(const TilePlace& place, int row) const {
     constexpr int kPerWord = Patch<T>::kPerWord;
     const auto entry = [&](int warp, int column) -> Moments<float>& {
       return shared_at<Moments<float>>(shared_ + warp * kWarpBytes + column * sizeof(Moments<float>));
@@ -293,7 +293,7 @@ class TileStore {
   const bool has_affine_;
   const int first_stage_;
   int tabled_channel_ = -1, counted_ = 0;
-  Place place_;
+  TilePlace place_;
   int64_t own_rows_[(kRowBlocks + 1) / 2];  // lane l has row l % 16 of the warp's row block 2 i + l / 16
   RunningMoments<T> moments_[kColumnBlocks];
 };

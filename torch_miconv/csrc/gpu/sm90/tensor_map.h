@@ -1,4 +1,4 @@
-// Tensor maps, and the copy engine's loads through them. tensor_map.py describes the maps.
+// Tensor maps, and TMA's loads through them. tensor_map.py describes the maps.
 #pragma once
 
 #include <cuda.h>
@@ -36,7 +36,7 @@ class TensorMapRecipe {
         driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     static const auto encode_im2col =
         driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-    // As TFLOAT32 the copy engine rounds each value; the tensor cores would only truncate it.
+    // As TFLOAT32 TMA rounds each value; the tensor cores would only truncate it.
     const auto type =
         tensor_.dtype == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const auto finish = [&](auto encoder, auto... shape) {

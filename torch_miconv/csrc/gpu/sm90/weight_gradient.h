@@ -45,8 +45,8 @@ struct WeightGradient {
       filter[i] = Divisor(w.size[2 + i]), dilation[i] = int(arguments.list("dilation")[i]);
   }
 
-  MICONV_INLINE int steps(const Place&) const { return step_count; }
-  MICONV_INLINE int first_half_step(const Place&) const { return step_count; }
+  MICONV_INLINE int steps(const TilePlace&) const { return step_count; }
+  MICONV_INLINE int first_half_step(const TilePlace&) const { return step_count; }
   MICONV_INLINE int a_shift_bytes(int) const { return 0; }
   template <class Tile>
   MICONV_INLINE int b_block_bytes() const {
@@ -71,9 +71,9 @@ struct WeightGradient {
   MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
                                Ring& ring) const {
     constexpr int kABlocks = Tile::kM / Tile::kLine, kBBlocks = Tile::kColumnBlocks / Tile::kTaps;
-    const Place& place = work.place;
+    const TilePlace& place = work.place;
     const int lane = threadIdx.x % 32, row = place.m * Tile::kM + lane * Tile::kLine;
-    Block block = block_at(place.n * Tile::kN + max(lane - kABlocks, 0) * Tile::kLine);
+    TapBlock block = block_at(place.n * Tile::kN + max(lane - kABlocks, 0) * Tile::kLine);
     const bool of_y = lane < kABlocks && row < k,
                of_x = lane >= kABlocks && lane < kABlocks + kBBlocks && block.tap < taps;
     const int bytes = __reduce_add_sync(~0u, of_y   ? Tile::kBlockBytes
@@ -94,22 +94,22 @@ struct WeightGradient {
     }
   }
 
-  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+  MICONV_INLINE int64_t row_offset(const TilePlace& place, int row) const {
     return row < k ? (place.group * k + row) * row_stride : -1;
   }
 
-  MICONV_INLINE Columns columns(const Place&, int column) const {
-    const Block block = block_at(column);
+  MICONV_INLINE Columns columns(const TilePlace&, int column) const {
+    const TapBlock block = block_at(column);
     return {block.tap * tap_stride + block.channel * column_stride, block.tap < taps ? c - block.channel : 0,
             0};
   }
 
  private:
-  struct Block {
+  struct TapBlock {
     int tap, channel;
   };
 
-  MICONV_INLINE Block block_at(int column) const {
+  MICONV_INLINE TapBlock block_at(int column) const {
     int index = line.quotient(column);
     const int tap_in_step = taps_per_step.peel(index), channel = lines.peel(index) * line.value;
     return {index * taps_per_step.value + tap_in_step, channel};

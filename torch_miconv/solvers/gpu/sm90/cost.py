@@ -17,7 +17,7 @@ _SECONDS_PER_PRODUCT = 0.2e-6 / (128 * 128)
 _NARROW_PRODUCTS = 1.2  # with 64 columns, shared memory is the limit
 _BANDED_PRODUCTS = 0.5
 _SECONDS_PER_LINE = 1.1e-9
-_SHORT_LINE_EXTRA = 1.0  # the copy engine is slow to fill a line up with zeros
+_SHORT_LINE_EXTRA = 1.0  # TMA is slow to fill a line up with zeros
 _SECONDS_PER_TRANSPOSED_LINE = 1.85e-9
 _LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 

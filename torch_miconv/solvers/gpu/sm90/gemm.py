@@ -57,7 +57,7 @@ def windows_of(direction: Direction, g: Geometry) -> tuple[Window, ...]:
 
 @dataclasses.dataclass(unsafe_hash=True)
 class Gemm:
-    """Over operands that the copy engine can read: with aligned pixels or, if `planar`, aligned planes.
+    """Over operands that TMA can read: with aligned pixels or, if `planar`, aligned planes.
 
     `g` is 3-D. In a planar GEMM each image's pixels are padded to whole lines. In a banded one each group
     has at most 64 channels of 16 bits, and its weights are zero but for BAND × BAND blocks on the diagonal.

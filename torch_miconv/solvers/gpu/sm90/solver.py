@@ -18,7 +18,7 @@ from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gem
 
 
 def window_refusal(direction: Direction, g: Geometry) -> str | None:
-    """Why the copy engine cannot gather this direction's pixels."""
+    """Why TMA cannot gather this direction's pixels."""
     if direction is Direction.BACKWARD_DATA and max(g.stride) > MAX_PHASES:
         return f"needs a stride of at most {MAX_PHASES}, got {max(g.stride)}"
     g = g.in_3d()

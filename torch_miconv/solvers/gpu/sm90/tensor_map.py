@@ -1,4 +1,4 @@
-"""Describes tensor maps, through which the copy engine loads boxes of a tensor. See tensor_map.h."""
+"""Describes tensor maps, through which TMA loads boxes of a tensor. See tensor_map.h."""
 
 import enum
 import math
@@ -14,7 +14,7 @@ _MAX_STEP = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes: the width of each corner and each tap's distance
 
 
-class Reading(enum.IntEnum):
+class PixelReading(enum.IntEnum):
     ROWS = 0  # a matrix [pixels, channels]
     IM2COL_1D = 1
     IM2COL_2D = 2
@@ -28,7 +28,7 @@ def _im2col_axes(sizes: Sizes, windows: Sequence[Window]) -> int:
 
 
 def im2col_refusal(sizes: Sizes, windows: Sequence[Window]) -> str | None:
-    """Why the copy engine cannot walk these windows over a tensor with these spatial sizes."""
+    """Why TMA cannot walk these windows over a tensor with these spatial sizes."""
     if (step := max(window.step for window in windows)) > _MAX_STEP:
         return f"needs a stride of at most {_MAX_STEP}, got {step}"
     axes = _im2col_axes(sizes, windows)
@@ -71,11 +71,11 @@ def pixel_map(name: str, view: View, windows: Sequence[Window], lines: int) -> d
     pitch = even_pitch(view, 0)
     if pitch is not None and all(map(Window.is_identity, windows, view.sizes[2:])):
         matrix = _map(name, view, [channels, (view.numel // view.sizes[1], pitch)], box)
-        return {**matrix, f"{name}_reading": Reading.ROWS}
+        return {**matrix, f"{name}_reading": PixelReading.ROWS}
     order = (2, 1, 0)[: _im2col_axes(view.sizes[2:], windows)]
     return {
         **_map(name, view, [channels, *(spatial[i] for i in order), batch], box),
-        f"{name}_reading": Reading(len(order)),
+        f"{name}_reading": PixelReading(len(order)),
         f"{name}_lower": [windows[i].lower for i in order],
         f"{name}_upper": [windows[i].upper(view.sizes[2 + i]) for i in order],
         f"{name}_steps": [windows[i].step for i in order],
@@ -87,7 +87,7 @@ def plane_map(name: str, view: View) -> dict[str, Argument]:
     line = LINE_BYTES // view.dtype.itemsize
     batch, channels, *_ = zip(view.sizes, view.strides, strict=True)
     axes = [(math.prod(view.sizes[2:]), 1), channels, batch]
-    return {**_map(name, view, axes, (line, line, 1)), f"{name}_reading": Reading.PLANES}
+    return {**_map(name, view, axes, (line, line, 1)), f"{name}_reading": PixelReading.PLANES}
 
 
 def box_map(name: str, view: View, channels: int, width: int, height: int) -> dict[str, Argument]:

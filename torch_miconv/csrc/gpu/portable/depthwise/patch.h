@@ -153,9 +153,9 @@ struct Row {
 template <class Value>
 MICONV_INLINE void share_totals(const Layout& layout, Value value, Value (&shares)[kThreads]) {
   for (int mask = 16; mask >= layout.lanes.value; mask /= 2) {
-    struct Words {
+    struct ValueParts {
       S at[sizeof(Value) / sizeof(S)];
-    } other = bit_cast<Words>(value);
+    } other = bit_cast<ValueParts>(value);
 #pragma unroll
     for (S& word : other.at) word = shuffle_xor(word, mask);
     value = value + bit_cast<Value>(other);

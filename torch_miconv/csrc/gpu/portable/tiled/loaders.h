@@ -14,18 +14,18 @@ constexpr int kThreads = 256, kDepth = 16, kRun = 4;
 template <class S, int kWidth>
 using Panel = S[kDepth][kWidth + kRun];
 
-struct Place {
+struct TiledPlace {
   int row, column, group, phase;
 };
 
 // An `Offset` of 32 bits may wrap on its way, as long as the element that it finally names is in range.
 template <class T, class Offset>
-struct Operand {
+struct TiledOperand {
   const T* data;
   Offset stride[5], run_stride;
   bool whole_runs;  // whether every run is complete, adjacent and aligned
 
-  Operand(const Arguments& arguments, const std::string& name, int run_axis)
+  TiledOperand(const Arguments& arguments, const std::string& name, int run_axis)
       : data(nullptr),
         run_stride(arguments.view(name).stride[run_axis]),
         whole_runs(arguments.integer(name + "_whole_runs")) {
@@ -55,16 +55,16 @@ struct Column {
 // Forward and backward-data. Rows are the result's pixels and columns its channels; the depth is the taps
 // times the source's channels, padded to whole runs.
 template <class T, class Offset>
-struct Gather {
+struct TiledGather {
   static constexpr bool kHasEpilogue = true;
-  Operand<T, Offset> first, second;  // the pixels and the weights
+  TiledOperand<T, Offset> first, second;  // the pixels and the weights
   AxisWalk axes[3];
   Divisor runs_per_tap;
   int batch, summed, made;  // channels of a group in the source and in the result
   int64_t result_stride[5], column_stride;
   Offset weight_column_stride, weight_group_stride;
 
-  explicit Gather(const Arguments& arguments)
+  explicit TiledGather(const Arguments& arguments)
       : first(arguments, "first", 1),
         second(arguments, "second", arguments.integer("backward_data") ? 0 : 1) {
     const Geometry g = arguments.geometry();
@@ -80,7 +80,7 @@ struct Gather {
     weight_group_stride = g.k / g.groups * second.stride[0];
   }
 
-  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+  MICONV_INLINE int64_t row_offset(const TiledPlace& place, int row) const {
     int64_t offset = 0;
     bool inside = true;
     int phase = place.phase;
@@ -93,7 +93,7 @@ struct Gather {
     return inside && row < batch ? offset + row * result_stride[0] : -1;
   }
 
-  MICONV_INLINE Column column(const Place& place, int index) const {
+  MICONV_INLINE Column column(const TiledPlace& place, int index) const {
     const int channel = place.group * made + index;
     return {channel * column_stride, made - index, channel};
   }
@@ -104,7 +104,7 @@ struct Gather {
     static constexpr int kRows = kM / 64, kColumns = (kN + 63) / 64;
 
    public:
-    MICONV_INLINE Loader(const Gather& gemm, const Place& place) : g_(gemm), place_(place) {
+    MICONV_INLINE Loader(const TiledGather& gemm, const TiledPlace& place) : g_(gemm), place_(place) {
       int number = place.phase;
 #pragma unroll
       for (int i = 2; i >= 0; --i) phase_[i] = g_.axes[i].peel_phase(number);
@@ -174,8 +174,8 @@ struct Gather {
       if (tap > 0) inside_ = 0;
     }
 
-    const Gather& g_;
-    const Place place_;
+    const TiledGather& g_;
+    const TiledPlace place_;
     Phase phase_[3];
     int tap_ = -1, channel_;
     int inside_;  // a bit for each row, then each column, that exists under this tap
@@ -186,15 +186,15 @@ struct Gather {
 // Backward-weights. Rows are y's channels; columns are the taps times x's channels, padded to whole runs; the
 // depth is y's pixels.
 template <class T, class Offset>
-struct WeightGradient {
+struct TiledWeightGradient {
   static constexpr bool kHasEpilogue = false;
-  Operand<T, Offset> first, second;  // x and y
+  TiledOperand<T, Offset> first, second;  // x and y
   AxisWalk axes[3];
   Divisor runs_per_tap, filter[3];
   int batch, k, c, pixels;  // channels are per group
   int64_t result_stride[5], column_stride;
 
-  explicit WeightGradient(const Arguments& arguments)
+  explicit TiledWeightGradient(const Arguments& arguments)
       : first(arguments, "first", 1), second(arguments, "second", 1) {
     const Geometry g = arguments.geometry();
     for (int axis = 0; axis < 3; ++axis)
@@ -206,11 +206,11 @@ struct WeightGradient {
     column_stride = result_stride[1];
   }
 
-  MICONV_INLINE int64_t row_offset(const Place& place, int row) const {
+  MICONV_INLINE int64_t row_offset(const TiledPlace& place, int row) const {
     return row < k ? (place.group * k + row) * result_stride[0] : -1;
   }
 
-  MICONV_INLINE Column column(const Place&, int index) const {
+  MICONV_INLINE Column column(const TiledPlace&, int index) const {
     int tap[3];
     Column at = locate(index, tap);
     at.offset = at.channel * column_stride;
@@ -233,7 +233,7 @@ struct WeightGradient {
     static constexpr int kColumns = (kN + 63) / 64;
 
    public:
-    MICONV_INLINE Loader(const WeightGradient& gemm, const Place& place)
+    MICONV_INLINE Loader(const TiledWeightGradient& gemm, const TiledPlace& place)
         : g_(gemm), pixel_(threadIdx.x / 2 % kDepth), line_(kRun * (threadIdx.x / 32 * 2 + threadIdx.x % 2)) {
       rows_left_ = g_.k - place.row - line_;
       y_ = (place.group * g_.k + place.row + line_) * g_.second.run_stride;
@@ -290,7 +290,7 @@ struct WeightGradient {
     }
 
    private:
-    const WeightGradient& g_;
+    const TiledWeightGradient& g_;
     const int pixel_, line_;
     int rows_left_, count_[kColumns], distance_[kColumns][3];
     int inside_;  // a bit for each run of columns whose pixel exists, then one for y's pixel

@@ -9,9 +9,9 @@
 
 namespace miconv::strips {
 
-struct GatherJob {
+struct StripGatherJob {
   CUtensorMap source;
-  Layout layout;
+  StripLayout layout;
   const T* weights;
   int64_t weight_stride[3];  // of the channel, the row and the column
   T* result;                 // dense and channels-last
@@ -21,11 +21,11 @@ struct GatherJob {
 
 // The table is [taps, then the epilogue's scale and shift][the block's channels].
 template <class Shape>
-MICONV_INLINE void fill_table(const GatherJob& job, const Thread<Shape>& thread) {
+MICONV_INLINE void fill_table(const StripGatherJob& job, const StripThread<Shape>& thread) {
   constexpr int kTaps = Shape::kSide * Shape::kSide, kInFlight = 6;
   const int users = job.layout.users(), pitch = thread.block_channels;
   const int channels = min(pitch, job.layout.channels - thread.first_channel), entries = channels * kTaps;
-  float* table = Ring::table();
+  float* table = RowRing::table();
 #pragma unroll 1
   for (int first = threadIdx.x; first < entries; first += kInFlight * users) {
     T loaded[kInFlight];
@@ -59,7 +59,7 @@ class RowStore {
 
  public:
   // `lines` are the thread's scales, and `pitch` further on its shifts.
-  MICONV_INLINE RowStore(const GatherJob& job, int columns, const float* lines, int pitch)
+  MICONV_INLINE RowStore(const StripGatherJob& job, int columns, const float* lines, int pitch)
       : job_(job), columns_(columns), plain_(job.epilogue.is_identity()), lines_(lines), pitch_(pitch) {}
 
   MICONV_INLINE void store(int64_t offset, float (&values)[kValues]) {
@@ -117,7 +117,7 @@ class RowStore {
     ++rows_;
   }
 
-  const GatherJob& job_;
+  const StripGatherJob& job_;
   const int columns_;
   const bool plain_;
   const float* lines_;
@@ -127,12 +127,13 @@ class RowStore {
 };
 
 template <class Shape, bool kMoments>
-__global__ void __launch_bounds__(Shape::kThreads, 1) strip_gather(const __grid_constant__ GatherJob job) {
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    strip_gather(const __grid_constant__ StripGatherJob job) {
   constexpr int kSide = Shape::kSide, kOpen = Shape::kOpen, kChannels = Shape::kChannels;
-  const Layout& layout = job.layout;
-  const Thread<Shape> thread(layout);
+  const StripLayout& layout = job.layout;
+  const StripThread<Shape> thread(layout);
   if (threadIdx.x == layout.users()) sm90::prefetch(job.source);
-  Ring ring(layout);
+  RowRing ring(layout);
   await_previous_kernel();
   if (threadIdx.x >= layout.users()) {
     if (sm90::elect_one())
@@ -149,7 +150,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) strip_gather(const __grid_
 
   fill_table(job, thread);
   ring.sync_users();
-  const float* own = Ring::table() + thread.lane * kChannels;
+  const float* own = RowRing::table() + thread.lane * kChannels;
   Pack<float, kChannels> weights[kSide * kSide];
 #pragma unroll
   for (int tap = 0; tap < kSide * kSide; ++tap)
@@ -180,7 +181,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) strip_gather(const __grid_
   });
 
   if constexpr (kMoments) {
-    auto* shares = reinterpret_cast<Moments<float>*>(Ring::table());
+    auto* shares = reinterpret_cast<Moments<float>*>(RowRing::table());
     ring.sync_users();
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) shares[threadIdx.x * kChannels + c] = store.moments(c);
@@ -201,17 +202,17 @@ Step prepare(const Arguments& arguments) {
   const View weights = arguments.view("weights"), result = arguments.view("result"),
              moments = arguments.view("moments");
   const EpilogueArguments epilogue(arguments);
-  const Layout layout(arguments);
+  const StripLayout layout(arguments);
   const Grid grid = layout.grid(arguments.integer("shared_bytes"));
   const int64_t* stride = weights.stride;
   const int way = arguments.integer("backward_data") ? -1 : 1;
   const int64_t first_tap = way < 0 ? (Shape::kSide - 1) * (stride[3] + stride[4]) : 0;
-  const GatherJob prepared{{}, layout, nullptr, {stride[0], way * stride[3], way * stride[4]}};
+  const StripGatherJob prepared{{}, layout, nullptr, {stride[0], way * stride[3], way * stride[4]}};
   const auto kernel = moments ? strip_gather<Shape, true> : strip_gather<Shape, false>;
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);
-    GatherJob job = prepared;
+    StripGatherJob job = prepared;
     source.encode(call, job.source);
     job.weights = weights.data<T>(call) + first_tap;
     job.result = result.data<T>(call);

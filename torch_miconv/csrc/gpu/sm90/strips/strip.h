@@ -14,7 +14,7 @@ constexpr int kMostSharedBytes = 227 * 1024;
 
 // A step brings kStride rows of the source, which reach kOpen rows of results.
 template <int kFilterSide, int kFilterStride, int kChannelsPerThread, int kColumnsPerThread, int kMostThreads>
-struct Shape {
+struct StripShape {
   static constexpr int kSide = kFilterSide, kStride = kFilterStride, kThreads = kMostThreads;
   static constexpr int kChannels = kChannelsPerThread, kColumns = kColumnsPerThread;
   static constexpr int kValues = kColumns * kChannels, kSpan = (kColumns - 1) * kStride + kSide;
@@ -22,12 +22,12 @@ struct Shape {
 };
 
 // The rows of results are numbered across the batch, and a thread block takes one band of them.
-struct Layout {
+struct StripLayout {
   Divisor lanes, channel_blocks, strips, height;  // `lanes` neighbouring threads take neighbouring channels
   int slots, channels, width, rows, band, pad[2];
   int stages, stage_bytes, ring_offset;
 
-  explicit Layout(const Arguments& arguments) {
+  explicit StripLayout(const Arguments& arguments) {
     const auto item = [&](const char* name, int index) { return int(arguments.list(name)[index]); };
     channels = item("sizes", 1), height = Divisor(item("sizes", 2)), width = item("sizes", 3);
     rows = item("sizes", 0) * height.value, band = item("band", 0);
@@ -60,12 +60,12 @@ struct Layout {
 
 // The digits of a block's number are its channels, its strip and its band. A thread's slot is its columns.
 template <class Shape>
-struct Thread {
+struct StripThread {
   int lane, slot, block_channels, first_channel, first_column, band;
   int share;    // among the blocks that have the same channels
   int columns;  // how many of its own exist
 
-  explicit MICONV_INLINE Thread(const Layout& layout) : slot(threadIdx.x), band(blockIdx.x) {
+  explicit MICONV_INLINE StripThread(const StripLayout& layout) : slot(threadIdx.x), band(blockIdx.x) {
     lane = layout.lanes.peel(slot);
     block_channels = layout.lanes.value * Shape::kChannels;
     first_channel = layout.channel_blocks.peel(band) * block_channels;
@@ -86,10 +86,10 @@ struct Thread {
 };
 
 // Shared memory holds the barriers, a table of the kernel's own, and the stages.
-class Ring {
+class RowRing {
  public:
   // All the threads call this.
-  explicit MICONV_INLINE Ring(const Layout& layout) : layout_(layout) {
+  explicit MICONV_INLINE RowRing(const StripLayout& layout) : layout_(layout) {
     if (threadIdx.x < layout.stages) {
       Barrier{base() + 16 * threadIdx.x}.initialise(1);
       Barrier{base() + 16 * threadIdx.x + 8}.initialise(layout.users() / 32);
@@ -111,7 +111,7 @@ class Ring {
   }
 
   // Returns the next stage's address, and gives back the one before it, whose values must have been used.
-  // An arrival can overtake reads that were only issued, and the copy engine then writes under them.
+  // An arrival can overtake reads that were only issued, and TMA then writes under them.
   MICONV_INLINE uint32_t take() {
     filled().wait(parity_);
     __syncwarp();
@@ -136,7 +136,7 @@ class Ring {
     if (++index_ == layout_.stages) index_ = 0, parity_ ^= 1;
   }
 
-  const Layout& layout_;
+  const StripLayout& layout_;
   int index_ = 0, parity_ = 0;
   Barrier taken_{0};  // in a warp's first lane
 };
@@ -161,19 +161,19 @@ struct Pixels {
 template <class Shape>
 class Window {
  public:
-  static MICONV_INLINE int row_bytes(const Layout& layout, const Thread<Shape>& thread) {
+  static MICONV_INLINE int row_bytes(const StripLayout& layout, const StripThread<Shape>& thread) {
     return ((layout.slots * Shape::kColumns - 1) * Shape::kStride + Shape::kSide) * thread.pixel_bytes();
   }
 
   // The step whose first rows lie under the first taps for the results of row p.
-  static MICONV_INLINE void load(const CUtensorMap& map, uint32_t stage, Barrier landed, const Layout& layout,
-                                 const Thread<Shape>& thread, int n, int p) {
+  static MICONV_INLINE void load(const CUtensorMap& map, uint32_t stage, Barrier landed,
+                                 const StripLayout& layout, const StripThread<Shape>& thread, int n, int p) {
     sm90::load_box(map, stage, landed, thread.first_channel,
                    thread.first_column * Shape::kStride - layout.pad[1], p * Shape::kStride - layout.pad[0],
                    n);
   }
 
-  MICONV_INLINE void read(uint32_t stage, const Layout& layout, const Thread<Shape>& thread) {
+  MICONV_INLINE void read(uint32_t stage, const StripLayout& layout, const StripThread<Shape>& thread) {
 #pragma unroll
     for (int i = 0; i < Shape::kStride; ++i) {
       Pixels<Shape, Shape::kSpan> row;

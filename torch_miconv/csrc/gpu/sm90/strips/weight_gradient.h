@@ -6,21 +6,22 @@
 
 namespace miconv::strips {
 
-struct GradientJob {
+struct StripGradientJob {
   CUtensorMap x, y;
-  Layout layout;
+  StripLayout layout;
   int y_offset;  // in a stage
   int64_t elements, weight_stride[3];
   float* partials;
 };
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1) strip_weights(const __grid_constant__ GradientJob job) {
+__global__ void __launch_bounds__(Shape::kThreads, 1)
+    strip_weights(const __grid_constant__ StripGradientJob job) {
   constexpr int kSide = Shape::kSide, kOpen = Shape::kOpen, kChannels = Shape::kChannels;
-  const Layout& layout = job.layout;
-  const Thread<Shape> thread(layout);
+  const StripLayout& layout = job.layout;
+  const StripThread<Shape> thread(layout);
   if (threadIdx.x == layout.users()) sm90::prefetch(job.x), sm90::prefetch(job.y);
-  Ring ring(layout);
+  RowRing ring(layout);
   await_previous_kernel();
   if (threadIdx.x >= layout.users()) {
     const int x_bytes = Shape::kStride * Window<Shape>::row_bytes(layout, thread),
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1) strip_weights(const __grid
   });
 
   // The table is [taps][the threads' channels]. Taps go fastest in the partial sums, as they do in a weight.
-  float* table = Ring::table();
+  float* table = RowRing::table();
   const int pitch = (layout.users() + 1) * kChannels;
   ring.sync_users();
 #pragma unroll
@@ -87,17 +88,17 @@ Step prepare(const Arguments& arguments) {
       y(arguments, "gradient", CU_TENSOR_MAP_SWIZZLE_NONE);
   const View w = arguments.view("result"), partials = arguments.view("partials");
   const EpilogueArguments epilogue(arguments);
-  const GradientJob prepared{{},
-                             {},
-                             Layout(arguments),
-                             int(arguments.integer("gradient_offset")),
-                             w.numel(),
-                             {w.stride[0], w.stride[3], w.stride[4]}};
+  const StripGradientJob prepared{{},
+                                  {},
+                                  StripLayout(arguments),
+                                  int(arguments.integer("gradient_offset")),
+                                  w.numel(),
+                                  {w.stride[0], w.stride[3], w.stride[4]}};
   const Grid grid = prepared.layout.grid(arguments.integer("shared_bytes"));
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);
-    GradientJob job = prepared;
+    StripGradientJob job = prepared;
     x.encode(call, job.x), y.encode(call, job.y);
     job.partials = partials.data<float>(call);
     permit.obtain(call, strip_weights<Shape>, kMostSharedBytes);
