@@ -6,6 +6,7 @@ MICONV_CPU_ISA names. Further arguments go to pytest.
 """
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,7 @@ def compile_for_arm() -> None:
 
     units = units_for(Device("cpu", "", "aarch64", 1, "portable"))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(compile_unit, (u for u in units if u.device and not u.name.endswith(("16", "64")))))
+        list(pool.map(compile_unit, (u for u in units if u.device and not re.search("float(16|64)", u.name))))
 
 
 def sanitize() -> int:

@@ -59,6 +59,8 @@ def strides_of(sizes, layout):
     parent = list(sizes)
     if view in ("channels", "odd_channels"):  # a slice of a wider tensor
         parent[1] += 8 if view == "channels" else 3
+    elif view == "time":  # or of a longer one
+        parent[2:3] = [size + 8 for size in sizes[2:3]]
     elif view in ("crop", "step"):
         parent[2:] = [2 * size for size in sizes[2:]]
     strides = list(dense_strides(tuple(parent), order == "last"))
@@ -117,21 +119,33 @@ class _PoisonedAllocations(TorchFunctionMode):
         return result
 
 
-def run(solver, problem, config, inputs, *scalars):
-    launch = solver.prepare(problem, config)
+def run_guarded(launch, inputs, *scalars):
     with _PoisonedAllocations() as allocations:
         outputs = launch(inputs, *scalars)
-    guards = [
-        part for buffer in allocations.buffers for part in (buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:])
-    ]
-    assert bool((torch.cat(guards) == POISON).all()), "wrote outside an output or the workspace"
-    result = outputs[0]
-    assert (result.shape, result.stride(), result.dtype) == (
-        problem.shapes[2],
-        problem.result_strides,
-        problem.dtype,
-    )
+    for buffer in allocations.buffers:
+        guards = torch.cat((buffer[:GUARD_BYTES], buffer[-GUARD_BYTES:]))
+        assert bool((guards == POISON).all()), "wrote outside an output or the workspace"
     return outputs
+
+
+def run(solver, problem, config, inputs, *scalars):
+    outputs = run_guarded(solver.prepare(problem, config), inputs, *scalars)
+    if not problem.epilogue.destination_strides:
+        result = outputs[0]
+        assert (result.shape, result.stride(), result.dtype) == (
+            problem.shapes[2],
+            problem.result_strides,
+            problem.dtype,
+        )
+    return outputs
+
+
+def taken_out(tensor, buffer):
+    """A copy of a guarded tensor that a launch has filled. Poisons it again, and checks all around it."""
+    values = tensor.clone()
+    tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]).fill_(-1)
+    assert bool((buffer == POISON).all()), "wrote outside the destination"
+    return values
 
 
 def assert_equal(result, expected):

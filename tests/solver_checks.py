@@ -5,10 +5,21 @@ import math
 
 import torch
 import torch.nn.functional as F
-from forcing import all_configs, assert_equal, exact, operands, place, run, sample
+from forcing import (
+    all_configs,
+    assert_equal,
+    exact,
+    guarded,
+    operands,
+    place,
+    run,
+    sample,
+    strides_of,
+    taken_out,
+)
 from reference import BOUNDS, TF32_BOUND, assert_close
 
-from torch_miconv.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
+from torch_miconv.epilogue import ACTIVATIONS, Epilogue, Scalars
 from torch_miconv.solvers.registry import SOLVERS
 
 LAST, FIRST = ("last",) * 3, ("first",) * 3
@@ -29,10 +40,10 @@ FORMULAS = {
     "softrelu": lambda x, a, b, g: F.softplus(x, threshold=100),
     "abs": lambda x, a, b, g: x.abs(),
     "power": lambda x, a, b, g: torch.where(a + b * x > 1e-6, (a + b * x) ** g, 0),
-    "clipped_relu": lambda x, a, b, g: x.clamp(0, a),
-    "leaky_relu": lambda x, a, b, g: F.leaky_relu(x, a),
-    "elu": lambda x, a, b, g: F.elu(x, a),
-    "clamp": lambda x, a, b, g: x.clamp(a, b),
+    "clipped_relu": lambda x, a, b, g: x.relu().clamp(max=a),
+    "leaky_relu": lambda x, a, b, g: torch.where(x > 0, x, a * x),
+    "elu": lambda x, a, b, g: torch.where(x > 0, x, a * x.expm1()),
+    "clamp": lambda x, a, b, g: x.clamp(min=a).clamp(max=b),
     "silu": lambda x, a, b, g: F.silu(x),
     "gelu": lambda x, a, b, g: F.gelu(x),
     "gelu_tanh": lambda x, a, b, g: F.gelu(x, approximate="tanh"),
@@ -85,6 +96,52 @@ def epilogues(dtype):
     ]
 
 
+def parameter_epilogues(dtype):
+    """With alpha or beta per channel, which every solver takes in its own store."""
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    return [
+        Epilogue(activation="leaky_relu", alpha=dtype),
+        Epilogue(wide, add="before", activation="leaky_relu", alpha=wide, keep_sums=True, statistics=True),
+        Epilogue(scale=wide, add="after", activation="tanh", alpha=torch.float16, beta=dtype),
+        Epilogue(dtype, activation="clipped_relu", alpha=wide),
+        Epilogue(dtype, add="before", activation="clamp", beta=torch.bfloat16),
+        Epilogue(activation="elu", alpha=torch.float64),
+        Epilogue(activation="power", alpha=wide, beta=wide),
+    ]
+
+
+def rich_epilogues(dtype, shape, channels_last):
+    """Each feature alone, and then all of them together."""
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+    own, other = ("last", "first") if channels_last else ("first", "last")
+    wider, odd, longer = (strides_of(shape, f"{own}:{view}") for view in ("channels", "odd_channels", "time"))
+    norm = {"scale": wide, "shift": dtype, "mean": wide, "variance": dtype}
+    return [
+        *parameter_epilogues(dtype),
+        Epilogue(dtype, per_sample=("bias",)),
+        Epilogue(wide, shift=dtype, per_sample=("shift",), activation="silu", statistics=True),
+        Epilogue(**norm, per_sample=("mean", "variance", "scale"), add="after", activation="relu"),
+        Epilogue(dtype, statistics=True, per_sample=("statistics",)),
+        Epilogue(add="before", activation="elu", alpha=wide, statistics=True, per_sample=("statistics",)),
+        Epilogue(wide, add="before", second_add="before", second_residual_scale=-0.3, activation="gelu"),
+        Epilogue(add="before", second_add="after", activation="relu"),
+        Epilogue(**norm, second_add="before"),
+        Epilogue(dtype, add="before", second_activation="leaky_relu", alpha=dtype),
+        Epilogue(activation="abs", second_activation="silu", keep_sums=True),
+        Epilogue(destination_strides=wider),
+        Epilogue(dtype, activation="relu", destination_strides=odd),
+        Epilogue(add="before", residual_strides=wider, destination_strides=longer),
+        Epilogue(add="after", activation="tanh", residual_strides=strides_of(shape, other)),
+        Epilogue(add="before", destination_strides=strides_of(shape, f"{other}:channels")),
+        Epilogue(
+            dtype, **norm, add="after", activation="tanh", keep_sums=True, statistics=True, alpha=wide,
+            beta=dtype, per_sample=("scale", "statistics"), second_add="before", second_residual_scale=2.0,
+            second_activation="elu", destination_strides=wider, second_residual_strides=odd,
+            residual_strides=longer,
+        ),
+    ]  # fmt: skip
+
+
 def placed_sample(problem, integers=True):
     """The operands as the problem lays them out, and their result in float64."""
     first, second, expected = sample(problem.direction, problem.geometry, problem.device.type, integers)
@@ -132,39 +189,75 @@ def check_moments(moments, result):
     assert variance_error <= 1e-4 * size, "the variance is wrong"
 
 
-def epilogue_check(problem):
-    epilogue = problem.epilogue
-    inputs, sums = placed_sample(problem)
-    scaled = epilogue.activation not in ("identity", "relu")  # bring the sums to where the activation bends
-    conv_scale = 2 / (1 + sums.square().mean().sqrt().item()) if scaled else 1.0
-    scalars = Scalars(
-        conv_scale, residual_scale=0.5 if scaled else 1.0, eps=0.25, alpha=0.75, beta=1.5, gamma=2.0
-    )
-    vectors = {
-        name: (torch.rand(sums.shape[1], device=sums.device) + 0.25).to(dtype)
-        for name in CHANNEL_VECTORS
-        if (dtype := getattr(epilogue, name))
-    }
-    residual = [place(torch.randn_like(sums), problem.result_strides, problem)] if epilogue.add else []
-    inputs = (*inputs, *vectors.values(), *residual)
+class EpilogueCase:
+    """Inputs for an epilogue over `sums`, and what it must make of them, worked out in float64."""
 
-    along = {name: vector.double().view(-1, *[1] * (sums.dim() - 2)) for name, vector in vectors.items()}
-    value = conv_scale * sums + along.get("bias", 0) - along.get("mean", 0)
-    if epilogue.variance:
-        value = value / (along["variance"] + scalars.eps).sqrt()
-    value = value * along.get("scale", 1) + along.get("shift", 0)
-    added = {epilogue.add: scalars.residual_scale * residual[0].double()} if residual else {}
-    value = FORMULAS[epilogue.activation](value + added.get("before", 0), *scalars[3:])
-    expected = value + added.get("after", 0)
+    def __init__(self, epilogue, sums, dtype, strides, aligned=True):
+        self.epilogue, self.sums, self.inputs = epilogue, sums, []
+        scaled = epilogue.activation not in (
+            "identity",
+            "relu",
+        )  # bring the sums to where the activation bends
+        conv_scale = 2 / (1 + sums.square().mean().sqrt().item()) if scaled else 1.0
+        self.scalars = Scalars(conv_scale, 0.5 if scaled else 1.0, eps=0.25, alpha=0.75, beta=1.5, gamma=2.0)
+        given = self.scalars._asdict()
+        for name in epilogue.inputs:
+            if name == "destination" or name.endswith("residual"):
+                own = getattr(epilogue, f"{name}_strides")
+                offset = not aligned or (own == strides_of(sums.shape, "last:odd_channels"))
+                tensor, buffer = guarded(sums.shape, own or strides, dtype, sums.device, int(offset))
+                if name == "destination":
+                    self.destination = tensor, buffer
+                else:
+                    given[name] = tensor.copy_(torch.randn_like(sums)).double()
+            else:
+                sizes = sums.shape[:2] if name in epilogue.per_sample else sums.shape[1:2]
+                tensor = (torch.rand(sizes, device=sums.device) + 0.25).to(getattr(epilogue, name))
+                given[name] = tensor.double().view(*sizes, *[1] * (sums.dim() - 2))
+            self.inputs.append(tensor)
+
+        value = conv_scale * sums + given.get("bias", 0) - given.get("mean", 0)
+        if epilogue.variance:
+            value = value / (given["variance"] + given["eps"]).sqrt()
+        value = value * given.get("scale", 1) + given.get("shift", 0)
+        added = {"before": 0, "after": 0, None: 0}
+        added[epilogue.add] += given["residual_scale"] * given.get("residual", 0)
+        added[epilogue.second_add] += epilogue.second_residual_scale * given.get("second_residual", 0)
+        parameters = given["alpha"], given["beta"], given["gamma"]
+        self.result = FORMULAS[epilogue.activation](value + added["before"], *parameters) + added["after"]
+        self.second_result = FORMULAS[epilogue.second_activation or "identity"](self.result, *parameters)
+
+    def check(self, outputs, with_moments=False):
+        epilogue, outputs = self.epilogue, list(outputs)
+        result = taken_out(*self.destination) if epilogue.destination_strides else outputs.pop(0)
+        assert_close(result, self.result)
+        if epilogue.keep_sums:
+            assert_close(outputs.pop(0), self.sums, what="in the kept sums")
+        if epilogue.second_activation:
+            assert_close(outputs.pop(0), self.second_result, what="in the second result")
+        assert len(outputs) <= epilogue.statistics, "returned an output that nobody asked for"
+        assert outputs or not (with_moments and epilogue.statistics), "returned no moments"
+        if outputs and "statistics" in epilogue.per_sample:
+            check_sample_moments(outputs[0], result)
+        elif outputs:
+            check_moments(outputs[0], result)
+
+
+def check_sample_moments(moments, result):
+    """Each sample's channels count as channels of their own."""
+    by_sample = moments.unflatten(0, (len(result), -1)).permute(1, 2, 0, 3)
+    check_moments(by_sample.flatten(2), result.flatten(0, 1)[None])
+
+
+def epilogue_check(problem):
+    epilogue, samples = problem.epilogue, problem.geometry.n
+    inputs, sums = placed_sample(problem)
+    case = EpilogueCase(epilogue, sums, problem.dtype, problem.result_strides, problem.aligned)
+    by_pass = epilogue.needs_finish(samples) or (samples > 1 and bool(epilogue.per_sample))
 
     def check(solver, config):
-        result, *others = run(solver, problem, config, inputs, scalars)
-        assert_close(result, expected)
-        if epilogue.keep_sums:
-            assert_close(others.pop(0), sums, what="in the kept sums")
-        assert len(others) <= epilogue.statistics, "returned an output that nobody asked for"
-        if others:
-            check_moments(others[0], result)
+        outputs = run(solver, problem, config, (*inputs, *case.inputs), case.scalars)
+        case.check(outputs, by_pass and solver.name not in ("naive", "igemm_triton"))
 
     return check
 

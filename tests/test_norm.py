@@ -3,13 +3,17 @@
 import pytest
 import torch
 from chains import ACTIVATIONS, Unfused, assert_same_step, batch_norm, randn, step
-from reference import DTYPES, assert_close, in_float64
+from forcing import guarded, run_guarded, strides_of
+from reference import BOUNDS, DTYPES, assert_close, in_float64
+from solver_checks import FORMULAS, EpilogueCase, check_sample_moments, rich_epilogues
 from torch import nn
 
 from torch_miconv import passes
 from torch_miconv.device import supported_cpu_isas
+from torch_miconv.epilogue import Epilogue, Scalars, accumulator_dtype
 from torch_miconv.fused.block import run_block
 from torch_miconv.fused.chain import Nonlinearity
+from torch_miconv.passes import Batch, Evidence, Frame, Gradients
 from torch_miconv.selection import dispatch
 
 # Shape, and whether it is channels-last.
@@ -157,3 +161,129 @@ def test_more_than_2_to_the_31_elements(device, shape):
     y.backward(x.detach())
     assert norm.bias.grad[-1] == 4096
     assert x.grad.view(-1)[-64:].isfinite().all()
+
+
+def laid_out(values, dtype, layout):
+    strides = strides_of(values.shape, layout)
+    return guarded(values.shape, strides, dtype, values.device)[0].copy_(values)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("walk", WALKS)
+def test_rich_epilogue_forward(device, walk, dtype):
+    shape, last = WALKS[walk]
+    order = "last" if last else "first"
+    x = laid_out(torch.randn(shape, device=device), dtype, order)
+    frame = Frame.of(x, last)
+    for turn, epilogue in enumerate(rich_epilogues(dtype, shape, last)):
+        case = EpilogueCase(epilogue, x.double(), dtype, x.stride())
+        part = laid_out(x, dtype, f"{order}:{('channels', 'odd_channels', 'time')[turn % 3]}")
+        for given, strides in ((x, None), (part, part.stride())):
+            launch = passes.forward_launch(frame, epilogue, None, False, strides)
+            case.check(run_guarded(launch, (given, *case.inputs), case.scalars), with_moments=True)
+    check_sample_moments(run_guarded(passes.sample_moments_launch(frame), (x,), Scalars(3.0))[0], x)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_rich_epilogue_keeps_a_small_deviation_from_a_large_mean(device, last):
+    x = 1000 + 0.1 * randn((3, 16, 90, 91), device, channels_last=last)
+    x += torch.arange(3, device=device).view(3, 1, 1, 1)
+    count, means, squares = (
+        passes.sample_moments_launch(Frame.of(x, last))((x,))[0].double().view(3, -1, 3, 16).unbind(2)
+    )
+    mean = (count * means).sum(1) / count.sum(1)
+    variance = (squares + count * (means - mean[:, None]) ** 2).sum(1) / count.sum(1)
+    assert_close(variance.float(), x.double().var((2, 3), correction=0), 1e-4)
+    epilogue = Epilogue(mean=x.dtype, variance=x.dtype, per_sample=("mean", "variance"))
+    y = passes.forward_launch(Frame.of(x, last), epilogue, None, False)((x, mean.float(), variance.float()))[
+        0
+    ]
+    assert_close(y, nn.functional.instance_norm(x.double(), eps=0), 4e-4)  # as the mean is rounded
+
+
+def test_rich_epilogue_with_a_training_norm(device):
+    """From a slice into a slice, with a shift per sample and, on a GPU, the ReLU's mask."""
+    shape, masked = (3, 16, 5, 7), device == "cuda"
+    x, y = (laid_out(torch.randn(shape, device=device), torch.float32, "last:channels") for _ in range(2))
+    shift = torch.randn(shape[:2], device=device)
+    epilogue = Epilogue(
+        shift=x.dtype, activation="relu", per_sample=("shift",), destination_strides=y.stride()
+    )
+    launch = passes.forward_launch(Frame.of(x, True), epilogue, Batch(), masked, x.stride())
+    *mask, statistics = run_guarded(launch, (x, shift, y), Scalars(eps=1e-5))
+    normalized = nn.functional.batch_norm(x.double(), None, None, training=True)
+    assert_close(y, (normalized + shift[..., None, None]).relu())
+    assert_close(statistics[0], x.double().mean((0, 2, 3)))
+    if masked:
+        bits = (y > 0).permute(0, 2, 3, 1).reshape(-1, 4) * 2 ** torch.arange(4, device=device)
+        assert torch.equal(mask[0].long(), bits.sum(1))
+
+
+def check_parameter_gradients(device, shape, last, dtype, mode, training):
+    wide, order, along = accumulator_dtype(dtype), "last" if last else "first", (-1, *[1] * (len(shape) - 2))
+    x, residual, dy = (laid_out(torch.randn(shape, device=device), dtype, order) for _ in range(3))
+    scale, shift, alpha, beta = torch.rand(4, shape[1], device=device, dtype=wide) + 0.25
+    alpha, beta = (alpha - 0.5).to(dtype), beta + 0.5
+    adds = shape[0] % 2  # with a residual, the second pass reads t; without, it applies the activation itself
+    epilogue = Epilogue(
+        None, wide, wide, add="before" if adds else None, activation=mode, alpha=dtype, beta=wide
+    )
+    given, frame, scalars = (
+        (scale, shift, alpha, beta, residual)[: 4 + adds],
+        Frame.of(x, last),
+        Scalars(eps=0.1, gamma=2.0),
+    )
+    y, *statistics = passes.forward_launch(frame, epilogue, Batch() if training else None, False)(
+        (x, *given), scalars
+    )
+    wanted = Gradients(x=True, scale=True, shift=True, alpha=True)
+    launch = passes.backward_launch(frame, epilogue, Evidence(x=True, statistics=training), wanted)
+    gradients = run_guarded(launch, (dy, x, *statistics, *given), scalars)
+
+    leaves = [tensor.double().requires_grad_() for tensor in (x, scale, shift, alpha)]
+    v = nn.functional.batch_norm(leaves[0], None, None, training=True, eps=0.1) if training else leaves[0]
+    v = v * leaves[1].view(along) + leaves[2].view(along) + adds * residual.double()
+    exact = FORMULAS[mode](v, leaves[3].view(along), beta.double().view(along), 2.0)
+    assert_close(y, exact.detach())
+    assert gradients[3].dtype == dtype
+    expected = torch.autograd.grad(exact, leaves, dy.double())
+    for name, gradient, value in zip(("x", "scale", "shift", "alpha"), gradients, expected, strict=True):
+        assert_close(gradient, value, BOUNDS[gradient.dtype] * 2, f"in the gradient of {name}")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("training", [False, True])
+def test_rich_epilogue_backward(device, dtype, training):
+    for walk in WALKS.values():
+        check_parameter_gradients(device, *walk, dtype, "leaky_relu", training)
+    for mode in ("tanh", "elu", "power", "clipped_relu", "clamp"):
+        for walk in ("whole vectors", "odd planes"):
+            check_parameter_gradients(device, *WALKS[walk], dtype, mode, training)
+
+
+def test_rich_epilogue_has_prelu_gradients_at_zero_and_nan(device):
+    x = torch.tensor([[0.0, torch.nan, 2.0, -3.0, torch.inf, 0.0, 1.0, -0.0]], device=device)
+    dy = torch.tensor([[1.0, 1.0, torch.inf, 2.0, 1.0, torch.inf, torch.nan, 3.0]], device=device)
+    alpha = torch.linspace(-1, 1, 8, device=device)
+    epilogue = Epilogue(activation="leaky_relu", alpha=x.dtype)
+    launch = passes.backward_launch(
+        Frame.of(x, False), epilogue, Evidence(x=True), Gradients(x=True, alpha=True)
+    )
+    gradients = launch((dy, x, alpha))
+    expected = torch.autograd.grad(torch.prelu(x.requires_grad_(), alpha.requires_grad_()), (x, alpha), dy)
+    torch.testing.assert_close(gradients, list(expected), equal_nan=True)
+
+
+def test_rich_epilogue_refuses_what_it_cannot_do():
+    frame, prelu = (
+        Frame.of(torch.empty(2, 3, 4, 5), False),
+        Epilogue(activation="leaky_relu", alpha=torch.float32),
+    )
+    with pytest.raises(ValueError, match="destination needs evenly spaced pixels"):
+        passes.forward_launch(frame, Epilogue(destination_strides=(96, 32, 8, 1)), None, False)
+    with pytest.raises(ValueError, match="only its scale and shift per sample"):
+        passes.forward_launch(frame, Epilogue(torch.float32, per_sample=("bias",)), Batch(), False)
+    with pytest.raises(ValueError, match="the activation's input"):
+        passes.backward_launch(frame, prelu, Evidence(y=True), Gradients(alpha=True))
+    with pytest.raises(ValueError, match="one dense residual"):
+        passes.backward_launch(frame, Epilogue(second_add="before"), Evidence(x=True), Gradients(x=True))

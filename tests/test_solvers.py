@@ -14,20 +14,29 @@ from solver_checks import (
     LAST,
     MIXED,
     VIEWS,
+    EpilogueCase,
     check_epilogue,
     check_integers,
     epilogues,
     one_config,
+    parameter_epilogues,
     precisions,
     real_check,
+    rich_epilogues,
     solvers_on,
     takes,
 )
 
+from torch_miconv.architectures import gpu_named
 from torch_miconv.device import Device, supported_cpu_isas
-from torch_miconv.edge_shapes import EDGES
+from torch_miconv.edge_shapes import EDGES, conv
 from torch_miconv.epilogue import Epilogue, Scalars
 from torch_miconv.problem import Direction
+from torch_miconv.selection.candidates import cheapest
+from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.selection.options import Options
+from torch_miconv.selection.search import EFFORTS, search
+from torch_miconv.solvers.registry import units_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,3 +189,82 @@ def test_epilogue(trials, target):
             with trials(target.solver, problem, config):
                 check_epilogue(target.solver, problem, config)
     trials.verdict()
+
+
+WITH_EPILOGUE = [t for t in targets(every_isa=True) if t.direction is not Direction.BACKWARD_WEIGHTS]
+
+
+def with_rich_epilogue(problem, turn):
+    forms = rich_epilogues(problem.dtype, problem.shapes[2], problem.channels_last)
+    return dataclasses.replace(problem, epilogue=forms[turn % len(forms)])
+
+
+RICH_FORMS = len(rich_epilogues(torch.float32, (1, 1, 1), False))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(t, marks=() if t in targets() else pytest.mark.slow) for t in WITH_EPILOGUE],
+    ids=str,
+)
+def test_rich_epilogue(trials, target):
+    """Each form meets both layouts and several samples, where the solver takes them."""
+    for layout in (LAST, FIRST):
+        problems = [*target.problems([layout]), *target.problems([layout], EDGES[::7], aligned=False)]
+        batches = [problem for problem in problems if problem.geometry.n > 1]
+        for turn, plain in enumerate([*(batches * RICH_FORMS)[:RICH_FORMS], *problems[::2]]):
+            problem = with_rich_epilogue(plain, turn)
+            assert takes(target.solver, problem)
+            config = one_config(target.solver, problem, turn)
+            with trials(target.solver, problem, config):
+                check_epilogue(target.solver, problem, config)
+    trials.verdict()
+
+
+@pytest.mark.parametrize("target", [t for t in WITH_EPILOGUE if t in targets()], ids=str)
+def test_rich_epilogue_parameters_in_each_kernel(trials, target):
+    """On three multiprocessors, a thread block meets several tiles, and refills its table of parameters."""
+    on_gpu, seen = target.device.type == "cuda", set()
+    few_cores = dataclasses.replace(target, device=target.device._replace(cores=3)) if on_gpu else target
+    for plain in [*few_cores.problems([LAST]), *few_cores.problems([FIRST])]:
+        forms = parameter_epilogues(plain.dtype)
+        problems = [dataclasses.replace(plain, epilogue=form) for form in forms]
+        for config in all_configs(target.solver, problems[0]):
+            kernels = [config[:2]]
+            if hasattr(target.solver, "program"):
+                steps = target.solver.program(problems[0], config).steps
+                kernels = [(unit.name, name, bool(given.get("partials"))) for unit, name, given in steps]
+                assert "finish" not in [name for _, name, _ in steps]
+            if (kind := (*kernels, plain.channels_last)) not in seen:
+                seen.add(kind)
+                for problem in (*problems[:3], problems[3 + len(seen) % 4]):
+                    if config in all_configs(target.solver, problem):
+                        with trials(target.solver, problem, config):
+                            check_epilogue(target.solver, problem, config)
+    trials.verdict()
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "gfx906"])
+def test_rich_epilogue_leaves_no_card_to_naive(architecture):
+    card = gpu_named(architecture, 132)
+    for turn, geometry in enumerate(EDGES):
+        plain = make_problem(list(Direction)[turn % 2], geometry, "bfloat16", card, LAST)
+        for problem in (with_rich_epilogue(plain, form) for form in range(turn % 3, RICH_FORMS, 3)):
+            choice = cheapest(problem, Options())
+            assert (choice.solver.name == "naive") == (cheapest(plain, Options()).solver.name == "naive")
+            assert set(choice.units(problem)) <= set(units_for(card))
+
+
+@pytest.mark.filterwarnings("error:.*wrong result", "ignore:.*not been measured")
+def test_rich_epilogue_through_selection(device):
+    """Everything at once: timed, and then with a weight that is packed once."""
+    where, geometry = torch.empty(0, device=device).device, conv(2, 16, 24, (6, 5), 3, padding=1)
+    problem = with_rich_epilogue(
+        make_problem(Direction.FORWARD, geometry, "float32", Device.of(where), LAST), -1
+    )
+    assert search(problem, Options(), where, EFFORTS["measure"])
+    first, second, sums = sample(problem.direction, geometry, device)
+    case = EpilogueCase(problem.epilogue, sums, problem.dtype, problem.result_strides)
+    inputs = (*operands(problem, first, second), *case.inputs)
+    launch = launch_for(problem.direction, geometry, inputs, True, problem.epilogue, Options(), packed={})
+    case.check(launch(inputs, case.scalars))

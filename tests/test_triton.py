@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from processes import ROOT, python
+from solver_checks import rich_epilogues
 
 from torch_miconv.architectures import ARCHITECTURES, gpu_named
 from torch_miconv.edge_shapes import conv
@@ -19,19 +20,19 @@ POINTERS = dict.fromkeys(("source", "weight", "result", "residual", "bias", "x",
 }
 
 
-def compiled(call, architecture):
+def compiled(call, architecture, pointers=POINTERS):
     from torch_miconv.solvers.gpu.triton_kernels import gemm
 
     kernel, amd = getattr(gemm, call.name), architecture.startswith("gfx")
     types = (
-        POINTERS
-        | dict.fromkeys(Scalars._fields, "fp32")
-        | {name: "i32" for name in call.arguments if name.islower()}
+        {name: "i32" for name, value in call.arguments.items() if name.islower() and value is not None}
+        | dict.fromkeys((*Scalars._fields, "second_scale"), "fp32")
+        | pointers
     )
     constants = {name: call.arguments.get(name) for name in kernel.arg_names if name not in types}
     signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
     aligned = {
-        (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in POINTERS
+        (index,): [["tt.divisibility", 16]] for index, name in enumerate(kernel.arg_names) if name in pointers
     }
     backend = ("hip", architecture) if amd else ("cuda", int(architecture.removeprefix("sm_")))
     target = triton.backends.compiler.GPUTarget(*backend, ARCHITECTURES[architecture].wave_size)
@@ -57,12 +58,21 @@ def test_kernels_use_the_matrix_units_and_fit(architecture, direction):
     assert kernel.metadata.shared <= 1024 * card.shared_kib
 
 
-def test_results_in_the_interpreter():
-    assert (
-        int(
-            python(
-                "-W", "ignore", "tests/triton_in_interpreter.py", TRITON_INTERPRET="1", PYTHONPATH=str(ROOT)
-            )
-        )
-        > 40
+@pytest.mark.parametrize("architecture", ["gfx942", "sm_80"])
+def test_rich_epilogue_compiles(architecture):
+    geometry = conv(4, 64, 64, (8, 8), 1)
+    problem = Problem.dense(Direction.FORWARD, geometry, torch.bfloat16, gpu_named(architecture, 100), True)
+    everything = rich_epilogues(problem.dtype, geometry.y_shape, True)[-1]
+    problem = dataclasses.replace(problem, epilogue=everything)
+    [call] = kernel_calls(problem, IgemmTriton().default_config(problem))
+    names = ("source", "weight", "sums", "second_result", "alphas", "betas")
+    kernel = compiled(
+        call, architecture, dict.fromkeys((*names, *set(everything.inputs) - {"alpha", "beta"}), "*bf16")
     )
+    assert ARCHITECTURES[architecture].matrix_instruction in (kernel.asm.get("amdgcn") or kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize(("part", "runs"), [("plain", 40), ("rich_epilogue", 20)])
+def test_results_in_the_interpreter(part, runs):
+    script = "tests/triton_in_interpreter.py"
+    assert int(python("-W", "ignore", script, part, TRITON_INTERPRET="1", PYTHONPATH=str(ROOT))) > runs

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import sys
 
+import torch
 from forcing import Trials, make_problem
-from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config
+from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config, rich_epilogues
 
 from torch_miconv.architectures import gpu_named
 from torch_miconv.device import Device
@@ -37,18 +39,32 @@ class OnCpu(igemm_triton.IgemmTriton):
 
 
 solver, trials, cpu = OnCpu(), Trials(), Device("cpu")
-# The interpreter's bfloat16 products are wrong.
-settings = itertools.cycle(itertools.product(("float16", "float32"), (LAST, FIRST)))
-for turn, (geometry, direction) in enumerate(itertools.product(SHAPES, Direction)):
-    precision, layouts = next(settings)
-    problem = make_problem(direction, geometry, precision, cpu, layouts)
-    check_integers(trials, solver, problem, [one_config(solver, problem, turn)])
-for turn, epilogue in enumerate(epilogues(problem.dtype)):
-    precision, layouts = next(settings)
-    geometry = conv(2, 8, 8, (5,), 2)
+
+
+def check_form(turn, geometry, layouts, epilogue):
     problem = make_problem(list(Direction)[turn % 2], geometry, "float32", cpu, layouts, epilogue=epilogue)
     config = one_config(solver, problem, turn)
     with trials(solver, problem, config):
         check_epilogue(solver, problem, config)
+
+
+# The interpreter's bfloat16 products are wrong.
+settings = itertools.cycle(itertools.product(("float16", "float32"), (LAST, FIRST)))
+if sys.argv[1] == "plain":
+    for turn, (geometry, direction) in enumerate(itertools.product(SHAPES, Direction)):
+        precision, layouts = next(settings)
+        problem = make_problem(direction, geometry, precision, cpu, layouts)
+        check_integers(trials, solver, problem, [one_config(solver, problem, turn)])
+    for turn, epilogue in enumerate(epilogues(problem.dtype)):
+        check_form(turn, conv(2, 8, 8, (5,), 2), next(settings)[1], epilogue)
+else:
+    # In each of these, x and y have one shape.
+    for geometry, layouts in (
+        (conv(3, 8, 8, (2, 3), 1), LAST),
+        (conv(2, 6, 6, (5,), 3, padding=1, groups=2), FIRST),
+    ):
+        forms = rich_epilogues(torch.float32, geometry.y_shape, layouts is LAST)
+        for turn, epilogue in enumerate(forms, layouts is LAST):
+            check_form(turn, geometry, layouts, epilogue)
 trials.verdict()
 print(trials.count)

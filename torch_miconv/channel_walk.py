@@ -12,7 +12,7 @@ import torch
 
 from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.layout import ceil_div, even_part
+from torch_miconv.layout import Sizes, ceil_div, even_part
 
 GPU_ACCESS_BYTES = 16
 _GPU_THREADS = 256
@@ -46,6 +46,29 @@ def plan_walk(
     return _gpu_walk(device, dtype, outer, channels, inner, backwards)
 
 
+def plan_sample_walk(device: Device, dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> dict[str, int]:
+    """The SampleTiling of csrc/common/finish.h, for a walk that keeps the samples apart."""
+    (samples, channels), pixels, on_cpu = sizes[:2], math.prod(sizes[2:]), device.type == "cpu"
+    lanes = _cpu_lanes(device, dtype) if on_cpu else GPU_ACCESS_BYTES // dtype.itemsize
+    planes = pixels > 1 and (channels == 1 or not channels_last)
+    rows, columns = (ceil_div(pixels, lanes), channels) if planes else (pixels, ceil_div(channels, lanes))
+    run = _GPU_TILE_BYTES // GPU_ACCESS_BYTES  # of vectors, that neighbouring threads read
+    if on_cpu:
+        tile_columns = 1 if planes else even_part(columns, _CPU_PIECE_VECTORS)
+    else:
+        tile_columns = even_part(columns, _GPU_THREADS // min(rows, run) if planes else run)
+    tiles = ceil_div(columns, tile_columns)
+    if on_cpu:
+        chunks = min(rows, max(ceil_div(rows, _MOST_ROWS), ceil_div(device.cores, samples * tiles)))
+    else:
+        chunks = _gpu_chunks(device, samples * tiles, ceil_div(rows, _GPU_THREADS // tile_columns))
+    return {"planes": planes, "rows": rows, "tile_columns": tile_columns, "tiles": tiles, "chunks": chunks}
+
+
+def _cpu_lanes(device: Device, dtype: torch.dtype) -> int:
+    return _CPU_VECTOR_BYTES[device.isa] // accumulator_dtype(dtype).itemsize
+
+
 def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int]:
     """Rows and width. Channels-last rows are joined where that makes a whole number of vectors."""
     fold = lanes // math.gcd(channels, lanes)
@@ -55,7 +78,7 @@ def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int
 
 
 def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int) -> Walk:
-    lanes = _CPU_VECTOR_BYTES[device.isa] // accumulator_dtype(dtype).itemsize
+    lanes = _cpu_lanes(device, dtype)
     rows, width = _matrix(outer, channels, inner, lanes)
     planes = inner >= lanes
     if planes:

@@ -1,13 +1,17 @@
 """What a kernel does to its sums before it stores them. csrc/common/epilogue.h is the other half.
 
-v   = conv_scale·sum + bias
-v   = (v − mean) / sqrt(variance + eps)·scale + shift
-out = activation(v + residual_scale·residual)     or     activation(v) + residual_scale·residual
+v      = conv_scale·sum + bias
+v      = (v − mean) / sqrt(variance + eps)·scale + shift
+result = activation(v + the residuals that join before) + those that join after, each times its scale
+second = second_activation(result)
 """
 
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
+
+from torch_miconv.layout import Sizes, dense_strides
 
 # In the order of `enum class Activation` in csrc/common/activation.h.
 ACTIVATIONS = (
@@ -16,14 +20,15 @@ ACTIVATIONS = (
 )  # fmt: skip
 
 CHANNEL_VECTORS = ("bias", "scale", "shift", "mean", "variance")
+INPUTS = (*CHANNEL_VECTORS, "alpha", "beta", "destination", "second_residual", "residual")
 
 
 class Epilogue(NamedTuple):
     """The part that is fixed when a launch is prepared.
 
-    Each of CHANNEL_VECTORS is absent (None) or a contiguous vector of the dtype given here. A launch takes
-    those that are present after its two operands, in that order, and then the residual, which has the
-    result's dtype and strides.
+    A vector is absent (None), or contiguous and of the dtype given here. A launch takes `inputs` after its
+    operands. It returns the result, unless that goes into a destination, and then those that are asked for
+    of the bare sums, the second result and the moments.
     """
 
     bias: torch.dtype | None = None
@@ -35,6 +40,51 @@ class Epilogue(NamedTuple):
     activation: str = "identity"
     keep_sums: bool = False  # also return the bare sums, laid out as the result
     statistics: bool = False  # also return partial moments of the result; see Operands.moments
+    alpha: torch.dtype | None = None  # a vector [C] in place of the scalar
+    beta: torch.dtype | None = None
+    per_sample: tuple[str, ...] = ()  # which of CHANNEL_VECTORS are [N, C]; it may also name "statistics"
+    second_add: Literal["before", "after"] | None = None
+    second_residual_scale: float = 1.0
+    second_activation: str | None = None  # asks for a second result; it shares alpha, beta and gamma
+    # For tensors that are slices. They may start anywhere, but their pixels must be evenly spaced.
+    destination_strides: Sizes | None = None  # of an input that receives the result
+    second_residual_strides: Sizes | None = None
+    residual_strides: Sizes | None = None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of the tensors that a launch takes after its operands, in order."""
+        given = (*self[:5], self.alpha, self.beta, self.destination_strides, self.second_add, self.add)
+        return tuple(name for name, present in zip(INPUTS, given, strict=True) if present)
+
+    @property
+    def full_size_inputs(self) -> tuple[str, ...]:
+        """Those that are laid out as the result, and must be aligned. A slice is neither."""
+        return tuple(name for name in INPUTS[-2:] if name in self.inputs and not self._strides(name))
+
+    @property
+    def has_parameters(self) -> bool:
+        return bool(self.alpha or self.beta)
+
+    def needs_finish(self, samples: int) -> bool:
+        """Whether it stores more than the fast kernels can, and so needs the finishing pass."""
+        by_sample = samples > 1 and any(name != "statistics" for name in self.per_sample)
+        slices = self.destination_strides or self.residual_strides
+        return bool(by_sample or slices or self.second_add or self.second_activation)
+
+    def layout_of(
+        self, name: str, dtype: torch.dtype, sizes: Sizes, strides: Sizes
+    ) -> tuple[torch.dtype, Sizes, Sizes]:
+        """The dtype, sizes and strides of an input, given those of a dense result."""
+        if name in INPUTS[-3:]:
+            if own := self._strides(name):
+                pixel_stride(name, sizes, own)
+            return dtype, sizes, own or strides
+        sizes = sizes[:2] if name in self.per_sample else sizes[1:2]
+        return getattr(self, name), sizes, dense_strides(sizes)
+
+    def _strides(self, name: str) -> Sizes | None:
+        return getattr(self, f"{name}_strides")
 
 
 class Scalars(NamedTuple):
@@ -46,6 +96,14 @@ class Scalars(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     gamma: float = 1.0
+
+
+def pixel_stride(name: str, sizes: Sizes, strides: Sizes) -> int:
+    """Of a tensor that may be a slice along the channels or the first spatial axis. Raises for any other."""
+    axes = [(size, stride) for size, stride in zip(sizes[2:], strides[2:], strict=True) if size > 1]
+    if 0 not in sizes and any(outer != size * stride for (_, outer), (size, stride) in pairwise(axes)):
+        raise ValueError(f"{name} needs evenly spaced pixels, got size {list(sizes)} and strides {strides}")
+    return axes[-1][1] if axes else 0
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

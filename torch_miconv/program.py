@@ -1,13 +1,14 @@
 """A list of kernel calls over shared buffers: described in Python once, then run by one native call."""
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from torch_miconv import extension, torch_state
-from torch_miconv.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
+from torch_miconv.epilogue import ACTIVATIONS, Epilogue, Scalars
 from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
 from torch_miconv.layout import Sizes, ceil_div, dense_strides, is_dense, three_axes
@@ -99,21 +100,27 @@ class Program:
         self.workspace_bytes += padded_bytes(view.numel, dtype)
         return view
 
-    def epilogue(self, epilogue: Epilogue, result: View) -> dict[str, Argument]:
-        """Declare an epilogue's inputs and outputs. Returns the arguments that its C++ half reads."""
-        arguments: dict[str, Argument] = {
-            name: self.input(dtype, result.sizes[1:2])
-            for name in CHANNEL_VECTORS
-            if (dtype := getattr(epilogue, name)) is not None
+    def epilogue(
+        self, epilogue: Epilogue, dtype: torch.dtype, sizes: Sizes, strides: Sizes, outputs: bool = True
+    ) -> dict[str, Argument]:
+        """Declare an epilogue's inputs and outputs, given a dense result. Returns what its C++ half reads."""
+        result = dtype, sizes, strides
+        found: dict[str, Argument] = {
+            name: self.input(*epilogue.layout_of(name, *result)) for name in epilogue.inputs
         }
-        if epilogue.add:
-            arguments["residual"] = self.input(result.dtype, result.sizes, result.strides)
-        if epilogue.keep_sums:
-            sizes, strides, dtype = self._outputs[result.slot - FIRST_OUTPUT_SLOT]
-            arguments["sums"] = self.output(dtype, sizes, strides)
-        arguments["add_after"] = epilogue.add == "after"
-        arguments["activation"] = ACTIVATIONS.index(epilogue.activation)
-        return arguments
+        if outputs:
+            found["result"] = found.pop("destination", None) or self.output(*result)
+            found["sums"] = self.output(*result) if epilogue.keep_sums else None
+        if epilogue.second_activation:
+            found["second_result"] = self.output(*result)
+            found["second_activation"] = ACTIVATIONS.index(epilogue.second_activation)
+        if epilogue.second_add:
+            found["second_add_after"] = epilogue.second_add == "after"
+            found["second_scale_bits"] = struct.unpack("q", struct.pack("d", epilogue.second_residual_scale))
+        return found | {
+            "add_after": epilogue.add == "after",
+            "activation": ACTIVATIONS.index(epilogue.activation),
+        }
 
     def step(self, unit: Unit, kernel: str, /, **arguments: Argument) -> None:
         """Append a call of a kernel that `unit` registers. The kernel reads its arguments by name."""

@@ -84,7 +84,7 @@ def _epilogue_inputs(
 ) -> tuple[Epilogue, list[Tensor]]:
     """The epilogue that does the chain, and its checked inputs."""
     inputs: list[Tensor] = []
-    dtypes: list[torch.dtype | None] = []
+    dtypes: list[Any] = []
     channels, device = shape[1], like.device
     for name, vector in zip(CHANNEL_VECTORS, tensors[2:7], strict=False):
         if vector is None:
@@ -96,7 +96,7 @@ def _epilogue_inputs(
     if tensors.residual is not None:
         add = chain.add
         inputs.append(_full_size("residual", tensors.residual, shape, like, channels_last))
-    return Epilogue._make((*dtypes, add, chain.activation, keep_sums, False)), inputs
+    return Epilogue(*dtypes)._replace(add=add, activation=chain.activation, keep_sums=keep_sums), inputs
 
 
 def check_batch(shape: Sizes, eps: float) -> None:

@@ -77,16 +77,19 @@ def offers(problem: Problem, options: Options) -> list[Choice]:
     return sorted(choices, key=lambda choice: _rank(choice, problem))
 
 
-def _rank(choice: Choice, problem: Problem) -> tuple[bool, float]:
-    return choice.solver.name == "naive", choice.cost(problem)
+def _rank(choice: Choice, problem: Problem) -> tuple[int, float]:
+    return choice.solver.reserve(problem), choice.cost(problem)
 
 
 def cheapest(problem: Problem, options: Options) -> Choice:
     """The first of the `offers`, without asking a solver that cannot win."""
-    solvers, best, rank = solvers_for(problem.device), None, (True, math.inf)
-    bounds = {name: solvers[name].least_cost(problem) for name in allowed_solvers(options)}
+    solvers, best, rank = solvers_for(problem.device), None, (math.inf, math.inf)
+    bounds = {
+        name: (solvers[name].reserve(problem), solvers[name].least_cost(problem))
+        for name in allowed_solvers(options)
+    }
     for name in sorted(bounds, key=bounds.__getitem__):
-        if (False, bounds[name]) < rank:
+        if bounds[name] < rank:
             answer = offer(solvers[name], problem, options)
             if isinstance(answer, Choice) and _rank(answer, problem) < rank:
                 best, rank = answer, _rank(answer, problem)

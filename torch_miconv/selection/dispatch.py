@@ -49,7 +49,8 @@ def launch_for(
     never changes may keep a dictionary for it, empty at first, and pass it as `packed` at every call.
     """
     first, second = inputs[:2]
-    addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if epilogue.add else 0)
+    dense_residual = epilogue.add and not epilogue.residual_strides  # the finishing pass needs no alignment
+    addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if dense_residual else 0)
     dtype, on_gpu = first.dtype, first.is_cuda
     prepared = _prepare(
         direction,

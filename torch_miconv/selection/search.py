@@ -54,8 +54,8 @@ def _candidates(problem: Problem, options: Options, effort: Effort) -> tuple[lis
     limit = effort.hopeless * defaults[0].cost(problem)
 
     def promising(choice: Choice) -> bool:
-        name = choice.solver.name
-        return choice == defaults[0] or name == "torch" or (name != "naive" and choice.cost(problem) <= limit)
+        rival = choice.solver.reserve(problem) == defaults[0].solver.reserve(problem)
+        return choice.solver.name == "torch" or (rival and choice.cost(problem) <= limit)
 
     others = [
         choice
@@ -109,7 +109,9 @@ class _Bench:
         return sorted(self.seconds, key=lambda choice: (choice.solver.name == "naive", self.seconds[choice]))
 
     def result(self, choice: Choice) -> Tensor:
-        return choice.solver.prepare(self.problem, choice.config)(self.inputs)[0]
+        outputs = choice.solver.prepare(self.problem, choice.config)(self.inputs)
+        given = dict(zip(self.problem.epilogue.inputs, self.inputs[2:], strict=True))
+        return given["destination"].clone() if "destination" in given else outputs[0]
 
     def winner_is_right(self) -> bool:
         """Whether a rival, if possible of another solver, agrees with it. `naive` settles a dispute."""

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from torch_miconv import torch_state
-from torch_miconv.epilogue import CHANNEL_VECTORS
 from torch_miconv.layout import Sizes, extent
 from torch_miconv.problem import Problem
 
@@ -31,11 +30,11 @@ def random_inputs(problem: Problem, device: torch.device) -> tuple[Tensor, ...]:
         draw(first, problem.first_strides, problem.dtype),
         draw(second, problem.second_strides, problem.dtype),
     ]
-    for name in CHANNEL_VECTORS:
-        if dtype := getattr(problem.epilogue, name):
-            inputs.append(draw(result[1:2], (1,), dtype, least=0.5))
-    if problem.epilogue.add:
-        inputs.append(draw(result, problem.result_strides, problem.dtype))
+    for name in problem.epilogue.inputs:
+        dtype, sizes, strides = problem.epilogue.layout_of(
+            name, problem.dtype, result, problem.result_strides
+        )
+        inputs.append(draw(sizes, strides, dtype, least=0.5 if len(sizes) < 3 else -1.0))
     return tuple(inputs)
 
 

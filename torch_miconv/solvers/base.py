@@ -1,14 +1,16 @@
 """The questions that every solver answers."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
+from torch_miconv import passes
 from torch_miconv.device import Device
-from torch_miconv.epilogue import Scalars, accumulator_dtype
+from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, Scalars, accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.problem import FLOAT_DTYPES, Problem
 from torch_miconv.program import Launch, NativeLaunch, Program, View
@@ -81,6 +83,10 @@ class Solver(abc.ABC, Generic[Config]):
         """A bound under every `cost`, far quicker to work out, which may spare a new shape the estimates."""
         return 0.0
 
+    def reserve(self, problem: Problem) -> int:
+        """0, or how far back it stands: a solver is chosen only if none with a lower number applies."""
+        return 0
+
     def default_config(self, problem: Problem) -> Config:
         return min(self.configs(problem), key=functools.partial(self.cost, problem))
 
@@ -89,7 +95,7 @@ class Solver(abc.ABC, Generic[Config]):
 
     @abc.abstractmethod
     def prepare(self, problem: Problem, config: Config) -> Launch:
-        """A launch from (first operand, second operand, *epilogue inputs) to [result, *epilogue outputs]."""
+        """A launch from (first operand, second operand, *epilogue inputs) to the epilogue's outputs."""
 
     def packing(self, problem: Problem, config: Config) -> Packing | None:
         """What `prepare` gives, with the weight's packing set apart. None if the solver packs nothing."""
@@ -100,24 +106,57 @@ class Solver(abc.ABC, Generic[Config]):
         return ()
 
 
-class Operands:
-    """A problem's tensors, declared in a program in the order that a launch takes and returns them."""
+def own_share(problem: Problem) -> Problem:
+    """The problem with that part of its epilogue which a fast solver does in its own store."""
+    epilogue, samples = problem.epilogue, problem.geometry.n
+    if epilogue.needs_finish(samples):  # the affine map, as far as it is per channel
+        vectors = CHANNEL_VECTORS[:1] if set(epilogue.per_sample) - {"statistics"} else CHANNEL_VECTORS
+        kept = {name: getattr(epilogue, name) for name in vectors if name not in epilogue.per_sample}
+        return dataclasses.replace(problem, epilogue=Epilogue(**kept, keep_sums=epilogue.keep_sums))
+    if samples > 1 and epilogue.statistics and epilogue.per_sample:
+        return dataclasses.replace(problem, epilogue=epilogue._replace(statistics=False))
+    return problem
 
-    def __init__(self, program: Program, problem: Problem) -> None:
+
+class Operands:
+    """A problem's tensors, declared in a program in the order that a launch takes and returns them.
+
+    Unless the solver does the `whole` epilogue, it sees only its own share, as `problem`. Its result may then
+    be scratch, from which `finish` does the rest.
+    """
+
+    def __init__(self, program: Program, problem: Problem, whole: bool = False) -> None:
         first_shape, second_shape, result_shape = problem.shapes
         self.first = program.input(problem.dtype, first_shape, problem.first_strides)
         self.second = program.input(problem.dtype, second_shape, problem.second_strides)
-        self.result = program.output(problem.dtype, result_shape, problem.result_strides)
+        self.epilogue = program.epilogue(
+            problem.epilogue, problem.dtype, result_shape, problem.result_strides
+        )
+        self.problem = problem if whole else own_share(problem)
+        self._program, self._asked, self._rest = program, problem, {}
+        if not whole and problem.epilogue.needs_finish(problem.geometry.n):
+            self._rest = self.epilogue
+            self.epilogue = {name: self._rest.pop(name) for name in (*self.problem.epilogue.inputs, "sums")}
+            self.epilogue["result"] = program.scratch(problem.dtype, result_shape, problem.channels_last)
+        self.result = self._stored = cast(View, self.epilogue.pop("result"))
         self.x, self.w, self.y = problem.direction.by_name(self.first, self.second, self.result)
-        self.epilogue = program.epilogue(problem.epilogue, self.result)
-        self._program = program
+
+    def finish(self) -> None:
+        """After the solver's steps, append the pass that does what they have left, if anything."""
+        if (asked := self._asked) is not self.problem:
+            moments = self._program.output if asked.epilogue.statistics else None
+            rest = self._rest | {"scaled": True}
+            passes.finishing_pass(
+                self._program, asked.device, self._stored, asked.channels_last, rest, moments
+            )
 
     def moments(self, rows: int) -> View:
         """Declare the last output of a solver that takes `Epilogue.statistics` from its epilogue.
 
         It is [rows, 3, channels]. Each row covers some of the stored values of each channel, perhaps none,
-        and holds their count, their mean and their summed squared deviation from that mean. A solver that
-        does not call this returns no such output, and its caller takes the statistics in a separate pass.
+        and holds their count, their mean and their summed squared deviation from that mean. Per sample,
+        the rows are N equal runs, one for each. A solver that does not call this returns no such output,
+        and its caller takes the statistics in a separate pass.
         """
         return self._program.output(accumulator_dtype(self.result.dtype), (rows, 3, self.result.sizes[1]))
 
@@ -126,6 +165,7 @@ class NativeSolver(Solver[Config]):
     """A solver whose launch is a program of kernels from csrc/."""
 
     takes_empty: ClassVar[bool] = False
+    whole_epilogue: ClassVar[bool] = False  # see Operands
 
     def refusal(self, problem: Problem) -> str | None:
         if problem.device.type not in self.device_types:
@@ -146,7 +186,9 @@ class NativeSolver(Solver[Config]):
 
     def program(self, problem: Problem, config: Config) -> Program:
         program = Program()
-        self.emit(program, Operands(program, problem), problem, config)
+        operands = Operands(program, problem, self.whole_epilogue)
+        self.emit(program, operands, operands.problem, config)
+        operands.finish()
         return program
 
     def workspace_bytes(self, problem: Problem, config: Config) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
+from torch_miconv.layout import dense_strides
 from torch_miconv.problem import Problem
 from torch_miconv.program import Program
 from torch_miconv.solvers.base import NativeSolver, NoConfig, Operands
@@ -14,7 +15,10 @@ _FLOPS_PER_CORE = {"cpu": 2e9, "cuda": 1e10}
 class Naive(NativeSolver[NoConfig]):
     name = "naive"
     device_types = ("cpu", "cuda")
-    takes_empty = True
+    takes_empty = whole_epilogue = True
+
+    def reserve(self, problem: Problem) -> int:
+        return 2
 
     def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
         return (NoConfig(),)
@@ -31,6 +35,7 @@ class Naive(NativeSolver[NoConfig]):
                 first=operands.first,
                 second=operands.second,
                 result=operands.result,
+                order=dense_strides(operands.result.sizes, problem.channels_last),
                 **operands.epilogue,
             )
 

@@ -1,4 +1,4 @@
-// Each activation and its derivative, written once for scalars and SIMD vectors, CPU and GPU.
+// Each activation and its derivatives, written once for scalars and SIMD vectors, CPU and GPU.
 // Every comparison is arranged so that a NaN takes the branch that returns it.
 #pragma once
 
@@ -22,6 +22,7 @@ enum class Activation : int { MICONV_ACTIVATIONS(MICONV_ENUMERATOR) };
 // The elementary functions of V. A vector type specialises this.
 template <class V>
 struct Math {
+  static MICONV_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static MICONV_INLINE V exp(V x) { return std::exp(x); }
   static MICONV_INLINE V expm1(V x) { return std::expm1(x); }
   static MICONV_INLINE V log1p(V x) { return std::log1p(x); }
@@ -30,15 +31,29 @@ struct Math {
   static MICONV_INLINE V pow(V x, V exponent) { return std::pow(x, exponent); }
 };
 
-// S is float or double. V is S, or a GCC vector of S.
-template <Activation mode, class S>
+// Those that may differ from channel to channel.
+template <class P>
+struct alignas(2 * sizeof(P)) ActivationParameters {
+  P alpha, beta;
+};
+
+// S is float or double. V is S, or a GCC vector of S. P is S or V.
+template <Activation mode, class S, class P = S>
 struct Activate {
   using A = Activation;
   static constexpr A kMode = mode;
   static constexpr S kSqrtHalf = 0.7071067811865476, kInverseSqrtTwoPi = 0.3989422804014327;
   static constexpr S kGeluSlope = 1.5957691216057308, kGeluCubic = 0.044715;  // 2 sqrt(2 / pi)
   static constexpr S kPowerFloor = 1e-6;
-  S alpha, beta, gamma;
+  P alpha, beta;
+  S gamma;
+
+  // The same activation, with a channel's parameters if there are any.
+  MICONV_INLINE Activate given() const { return *this; }
+  template <class Q>
+  MICONV_INLINE Activate<mode, S, Q> given(Q own_alpha, Q own_beta) const {
+    return {own_alpha, own_beta, gamma};
+  }
 
   template <class V>
   MICONV_INLINE V operator()(V x) const {
@@ -122,6 +137,30 @@ struct Activate {
     }
   }
 
+  // What input x and the gradient dy of its output add to the gradient of alpha.
+  template <class V>
+  MICONV_INLINE V alpha_gradient(V x, V dy) const {
+    using M = Math<V>;
+    const V zero{};
+    if constexpr (mode == A::leaky_relu) {
+      return x > zero ? zero : x * dy;
+    } else if constexpr (mode == A::elu) {
+      return x > zero ? zero : M::expm1(x) * dy;
+    } else if constexpr (mode == A::tanh) {
+      const V t = M::tanh(alpha * x);
+      return beta * x * (S(1) - t * t) * dy;
+    } else if constexpr (mode == A::power) {
+      const V base = alpha + beta * x;
+      return base <= zero + kPowerFloor ? zero : gamma * M::pow(base, zero + (gamma - 1)) * dy;
+    } else if constexpr (mode == A::clipped_relu) {
+      return at_least(x, S(0)) >= zero + alpha ? dy : zero;
+    } else if constexpr (mode == A::clamp) {
+      return zero + alpha > zero + beta ? zero : x < zero + alpha ? dy : zero;
+    } else {
+      return zero;
+    }
+  }
+
  private:
   template <class V>
   static MICONV_INLINE V sigmoid(V x) {
@@ -132,8 +171,8 @@ struct Activate {
     return S(1) / (S(1) + Math<V>::exp(-x));
   }
 
-  template <class V>
-  static MICONV_INLINE V at_least(V x, S low) {
+  template <class V, class Low>
+  static MICONV_INLINE V at_least(V x, Low low) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     if constexpr (std::is_same_v<V, float>) {
       asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
@@ -143,8 +182,8 @@ struct Activate {
     return x < V{} + low ? V{} + low : x;
   }
 
-  template <class V>
-  static MICONV_INLINE V clamp(V x, S low, S high) {
+  template <class V, class Low, class High>
+  static MICONV_INLINE V clamp(V x, Low low, High high) {
     x = at_least(x, low);
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     if constexpr (std::is_same_v<V, float>) {
@@ -189,6 +228,15 @@ struct ActivationFunction {
       MICONV_ACTIVATIONS(MICONV_CASE)
 #undef MICONV_CASE
     }
+  }
+
+  MICONV_INLINE S operator()(S x) const {
+    with([&](auto activate) { x = activate(x); });
+    return x;
+  }
+
+  MICONV_INLINE ActivationFunction given(ActivationParameters<S> own) const {
+    return {mode, own.alpha, own.beta, gamma};
   }
 };
 

@@ -6,8 +6,8 @@
 //   visit(spot, loaded, constants, tally)  computes and stores. Each lane keeps to one channel.
 //   Tally                                  what it adds up along the way, or NoTally
 // Tallies are written out as partials [rows, fields, columns], which a finisher then reduces per channel:
-//   context(channel)                       what else it reads for a channel, so that all its loads start
-//   together read(at, context)                      one partial, as a Total that can simply be added
+//   context(channel)                       what else it reads for a channel, so that its loads start together
+//   read(at, context)                      one partial, as a Total that can simply be added
 //   write(channel, total, context)
 #pragma once
 
@@ -76,10 +76,6 @@ struct PartialLayout {
   }
 };
 
-inline ChannelVector channel_vector(const View& view, const Call& call) {
-  return {view.data(call), view.dtype};
-}
-
 // Stores into a vector of any element type, unless it is absent.
 template <class S>
 MICONV_INLINE void assign(ChannelVector vector, int64_t channel, S value) {
@@ -100,9 +96,10 @@ MICONV_INLINE void assign(ChannelVector vector, int64_t channel, S value) {
   }
 }
 
-// The epilogue, whose norm may have the batch's inverse deviation in place of a variance. The mean comes off
-// before the gain goes on, which keeps the digits of a small deviation from a large mean:
-//   centered = conv_scale x + offset        normalized = gain centered + shift
+// A channel's offset, gain and shift, and in a rich unit its alpha and beta.
+constexpr int kNormConstants = kRich ? 5 : 3;
+
+// The epilogue, whose norm may have the batch's inverse deviation in place of a variance.
 template <class S>
 struct Norm : Epilogue<S> {
   ChannelVector batch_invstd;
@@ -112,14 +109,36 @@ struct Norm : Epilogue<S> {
                                : batch_invstd.at(channel, S(1));
   }
 
-  // Offset, gain and shift.
-  MICONV_INLINE Constants<S, 3> line(int64_t channel) const {
-    const S bias = this->bias.at(channel, S(0)), mean = this->mean.at(channel, S(0));
-    const S scale = this->scale.at(channel, S(1)), shift = this->shift.at(channel, S(0));
-    const S gain = scale * invstd(channel);
-    return {{bias - mean, gain, shift}};
+  // Any further ones are left to the caller.
+  template <int count = kNormConstants>
+  MICONV_INLINE Constants<S, count> constants(int64_t channel, int64_t sample = 0) const {
+    const CenteredAffine<S> affine = this->centered_affine(channel, sample);
+    const S gain = this->variance.data ? affine.gain : affine.gain * batch_invstd.at(channel, S(1));
+    Constants<S, count> found{{affine.offset, gain, affine.shift}};
+    if constexpr (kRich) {
+      const ActivationParameters<S> own = this->parameters(channel);
+      found.values[3] = own.alpha, found.values[4] = own.beta;
+    }
+    return found;
   }
 };
+
+template <class Access, class V, int count>
+MICONV_INLINE CenteredAffine<V> affine_of(const Norm<typename Access::S>& norm,
+                                          const Constants<V, count>& constants) {
+  return {Access::splat(norm.conv_scale), constants.values[0], constants.values[1], constants.values[2]};
+}
+
+// apply(the activation of a lane's channel, a, b) for each lane.
+template <class Access, class Apply, class V, int count>
+MICONV_INLINE V map_activation(const ActivationFunction<typename Access::S>& activation, Apply apply, V a,
+                               V b, const Constants<V, count>& constants) {
+  if constexpr (kRich) {
+    return Access::map(activation, apply, a, b, constants.values[3], constants.values[4]);
+  } else {
+    return Access::map(activation, apply, a, b);
+  }
+}
 
 struct NormArguments {
   EpilogueArguments epilogue;

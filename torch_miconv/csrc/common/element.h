@@ -9,12 +9,18 @@
 #include <hip/hip_runtime.h>
 #endif
 
-// MICONV_INLINE marks arithmetic that CPU and GPU kernels share.
+// MICONV_INLINE marks arithmetic that CPU and GPU kernels share, and MICONV_LAMBDA a lambda within it.
+// MICONV_OUTLINE marks a function whose code stands once, and MICONV_ROLLED such a loop.
 #if defined(__CUDACC__) || defined(__HIP__)
 #define MICONV_INLINE __device__ __forceinline__
+#define MICONV_OUTLINE __device__ __attribute__((noinline))
+#define MICONV_ROLLED _Pragma("unroll 1")
 #else
 #define MICONV_INLINE inline __attribute__((always_inline))
+#define MICONV_OUTLINE __attribute__((noinline))
+#define MICONV_ROLLED
 #endif
+#define MICONV_LAMBDA __attribute__((always_inline))
 
 namespace miconv {
 

@@ -67,6 +67,7 @@ class Arguments {
   }
   bool has(const std::string& name) const { return values_.count(name) && !values_.at(name).empty(); }
   int64_t integer(const std::string& name) const { return list(name)[0]; }
+  int64_t integer_or_zero(const std::string& name) const { return has(name) ? integer(name) : 0; }
 
   View view(const std::string& name) const {
     View view;

@@ -1,38 +1,45 @@
 // The naive solver's arithmetic: one element of the result, straight from the definition.
 #pragma once
 
-#include "common/epilogue.h"
+#include "common/rich_epilogue.h"
 
 namespace miconv {
 
 enum class Direction { forward, backward_data, backward_weights };
 
+static MICONV_OUTLINE double activated(ActivationFunction<double> activation, double x) {
+  return activation(x);
+}
+
 template <class T, Direction direction>
 struct Naive {
   Geometry g;
   View first, second, result;
-  const T *a, *b;  // the operands' elements
-  T* out;
+  const T *a, *b;    // the operands' elements
+  int64_t order[5];  // the strides of a dense result, by which its elements are numbered
   Epilogue<double> epilogue;
+  RichParts<T, double> parts;
 
   explicit Naive(const Arguments& arguments)
       : g(arguments.geometry()),
         first(arguments.view("first")),
         second(arguments.view("second")),
-        result(arguments.view("result")) {}
+        result(arguments.view("result")) {
+    std::copy_n(arguments.list("order").begin(), 5, order);
+  }
 
-  Naive bind(const Call& call, const EpilogueArguments& epilogue_arguments) const {
+  Naive bind(const Call& call, const EpilogueArguments& epilogue_arguments,
+             const RichArguments& rich_arguments) const {
     Naive bound = *this;
     bound.a = first.data<T>(call);
     bound.b = second.data<T>(call);
-    bound.out = result.data<T>(call);
+    bound.parts = rich_arguments.bind<T, double>(call);
     bound.epilogue = epilogue_arguments.bind<double>(call);
     return bound;
   }
 
-  // The coordinate of element `index` of the result, which is dense in either layout.
   MICONV_INLINE int64_t coordinate(int64_t index, int axis) const {
-    return result.size[axis] == 1 ? 0 : index / result.stride[axis] % result.size[axis];
+    return result.size[axis] == 1 ? 0 : index / order[axis] % result.size[axis];
   }
 
   // Share `lane` of `lanes` of the sum for element `index`. Only the weight gradient is shared out.
@@ -47,7 +54,22 @@ struct Naive {
   }
 
   MICONV_INLINE void store(int64_t index, double sum) const {
-    epilogue.store(out, index, coordinate(index, 1), sum);
+    const int64_t row = coordinate(index, 2) * result.size[3] + coordinate(index, 3);
+    const Site site{coordinate(index, 0), coordinate(index, 1), row * result.size[4] + coordinate(index, 4)};
+    if constexpr (direction == Direction::backward_weights) {
+      *parts.result.at(site) = narrow<T>(sum);
+    } else {
+      apply_epilogue(
+          parts.recipe(epilogue, [](double value) { return value; }), sum,
+          epilogue.centered_affine(site.channel, site.sample),
+          [&](bool second) {
+            return double(widen(*(second ? parts.second_residual : parts.residual).at(site)));
+          },
+          [&](double x, bool second) {
+            return activated(parts.activation(epilogue, second).given(epilogue.parameters(site.channel)), x);
+          },
+          [&](int stage, double x) { *parts.output(stage).at(site) = narrow<T>(x); });
+    }
   }
 
  private:

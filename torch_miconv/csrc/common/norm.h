@@ -7,8 +7,8 @@
 namespace miconv {
 
 // The derivative of an activation, given its output. fused/stages.py lists the modes that have one.
-template <Activation mode, class S, class V>
-MICONV_INLINE V derivative_from_output(const Activate<mode, S>& f, V y) {
+template <Activation mode, class S, class P, class V>
+MICONV_INLINE V derivative_from_output(const Activate<mode, S, P>& f, V y) {
   using A = Activation;
   const V zero{}, one = zero + S(1);
   if constexpr (mode == A::logistic) {
@@ -30,7 +30,7 @@ MICONV_INLINE V derivative_from_output(const Activate<mode, S>& f, V y) {
   }
 }
 
-// What Access::map applies to each lane. Both take the same arguments, so that one map serves them.
+// What Access::map applies to each lane. All take the same arguments, so that one map serves them.
 struct Value {
   template <class F, class V>
   MICONV_INLINE V operator()(const F& f, V x, V) const {
@@ -52,6 +52,13 @@ struct Gradient {
   }
 };
 
+struct AlphaGradient {
+  template <class F, class V>
+  MICONV_INLINE V operator()(const F& f, V at, V dy) const {
+    return f.alpha_gradient(at, dy);
+  }
+};
+
 // y from x and the residual, and perhaps a bit for each value that a ReLU lets through.
 template <class Access>
 struct NormalizePass {
@@ -60,7 +67,7 @@ struct NormalizePass {
   using Vector = typename Access::Vector;
   using Spot = typename Access::Spot;
   using Tally = NoTally;
-  static constexpr int kConstants = 3, kStreams = 2;
+  static constexpr int kConstants = kNormConstants, kStreams = 2 + kRich;
   struct Loaded {
     typename Access::Raw x, residual;
   };
@@ -70,27 +77,30 @@ struct NormalizePass {
   T* y;
   uint8_t* mask;
 
-  MICONV_INLINE Constants<S, 3> constants(int64_t channel) const { return norm.line(channel); }
+  MICONV_INLINE auto constants(int64_t channel) const { return norm.constants(channel); }
 
   MICONV_INLINE Loaded load(Spot spot) const {
     return {Access::fetch(x, spot), Access::fetch_any(static_cast<const T*>(norm.residual), spot)};
   }
 
-  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, 3>& line, Tally&) const {
-    const auto& [offset, gain, shift] = line.values;
-    const Vector residual_scale = Access::splat(norm.residual_scale);
-    Vector v = (Access::widen(in.x) * Access::splat(norm.conv_scale) + offset) * gain + shift;
-    if (norm.residual && !norm.add_after) v = v + residual_scale * Access::widen(in.residual);
-    if constexpr (Access::kMasks) {
-      if (mask) mask[spot] = Access::open_lanes(v);
-    }
-    v = Access::map(norm.activation, Value{}, v, v);
-    if (norm.add_after) v = v + residual_scale * Access::widen(in.residual);
-    Access::put(y, spot, v);
+  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, kConstants>& constants,
+                           Tally&) const {
+    const Recipe<Vector> recipe{kActivation, true, norm.residual != nullptr, norm.add_after,
+                                Access::splat(norm.residual_scale)};
+    apply_epilogue(
+        recipe, Access::widen(in.x), affine_of<Access>(norm, constants),
+        [&](bool) MICONV_LAMBDA { return Access::widen(in.residual); },
+        [&](Vector v, bool) MICONV_LAMBDA {
+          if constexpr (Access::kMasks) {
+            if (mask) mask[spot] = Access::open_lanes(v);
+          }
+          return map_activation<Access>(norm.activation, Value{}, v, v, constants);
+        },
+        [&](int, Vector v) MICONV_LAMBDA { Access::put(y, spot, v); });
   }
 
   static auto prepare(const Arguments& arguments) {
-    return [norm = NormArguments(arguments), x = arguments.view("x"), y = arguments.view("y"),
+    return [norm = NormArguments(arguments), x = arguments.view("x"), y = arguments.view("result"),
             mask = arguments.view("mask")](const Call& call) {
       return NormalizePass{norm.bind<S>(call), x.data<T>(call), y.data<T>(call), mask.data<uint8_t>(call)};
     };
@@ -98,16 +108,16 @@ struct NormalizePass {
 };
 
 // Takes dy back through the activation, by way of its mask, its output, its input, or x and the residual.
-// It sums t and t times the centered x. It may store t, and the gradient of x that
-// follows where the statistics are constants.
+// It sums t, t times the centered x and, in a rich unit, the gradient of alpha. It may store t, and the
+// gradient of x that follows where the statistics are constants.
 template <class Access>
 struct ActivationGradientPass {
   using T = typename Access::Element;
   using S = typename Access::S;
   using Vector = typename Access::Vector;
   using Spot = typename Access::Spot;
-  using Tally = SumTally<Access, 2>;
-  static constexpr int kConstants = 3, kStreams = 3;
+  using Tally = SumTally<Access, 2 + kRich>;
+  static constexpr int kConstants = kNormConstants, kStreams = 3 + 2 * kRich;
   struct Loaded {
     typename Access::Raw dy, x, side;
     uint32_t mask;
@@ -119,7 +129,7 @@ struct ActivationGradientPass {
   T *t, *dx;
   enum class Side { residual, input, output } side_is;
 
-  MICONV_INLINE Constants<S, 3> constants(int64_t channel) const { return norm.line(channel); }
+  MICONV_INLINE auto constants(int64_t channel) const { return norm.constants(channel); }
 
   MICONV_INLINE Loaded load(Spot spot) const {
     Loaded in{Access::fetch(dy, spot), Access::fetch_any(x, spot), Access::fetch_any(side, spot), 0};
@@ -129,29 +139,32 @@ struct ActivationGradientPass {
     return in;
   }
 
-  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, 3>& line,
+  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, kConstants>& constants,
                            Tally& tally) const {
-    const auto& [offset, gain, shift] = line.values;
-    const Vector conv_scale = Access::splat(norm.conv_scale),
-                 centered = Access::widen(in.x) * conv_scale + offset;
+    const CenteredAffine<Vector> affine = affine_of<Access>(norm, constants);
+    const Vector centered = affine.centered(Access::widen(in.x));
     Vector v = Access::widen(in.dy);
     if (mask) {
       if constexpr (Access::kMasks) v = Access::keep_lanes(in.mask, v);
     } else if (side_is == Side::output) {
-      v = Access::map(norm.activation, Gradient<true>{}, Access::widen(in.side), v);
+      v = map_activation<Access>(norm.activation, Gradient<true>{}, Access::widen(in.side), v, constants);
     } else {
-      Vector at = centered * gain + shift;
+      Vector at = affine(Access::widen(in.x));
       if (side) {
         const Vector given = Access::widen(in.side);
-        at = side_is == Side::input ? given : at + Access::splat(norm.residual_scale) * given;
+        at = side_is == Side::input ? given : plus_residual(at, Access::splat(norm.residual_scale), given);
       }
-      v = Access::map(norm.activation, Gradient<false>{}, at, v);
+      if constexpr (kRich) {
+        const Vector share = map_activation<Access>(norm.activation, AlphaGradient{}, at, v, constants);
+        tally.values[2] = tally.values[2] + Access::within(spot, share);
+      }
+      v = map_activation<Access>(norm.activation, Gradient<false>{}, at, v, constants);
     }
     v = Access::within(spot, v);
     tally.values[0] = tally.values[0] + v;
     tally.values[1] = tally.values[1] + v * centered;
     if (t) Access::put(t, spot, v);
-    if (dx) Access::put(dx, spot, v * gain * conv_scale);
+    if (dx) Access::put(dx, spot, v * affine.gain * affine.conv_scale);
   }
 
   static auto prepare(const Arguments& arguments) {
@@ -177,7 +190,7 @@ struct InputGradientPass {
   using Vector = typename Access::Vector;
   using Spot = typename Access::Spot;
   using Tally = NoTally;
-  static constexpr int kConstants = 5, kStreams = 2;
+  static constexpr int kConstants = kNormConstants + 2, kStreams = 2 + 2 * kRich;
   struct Loaded {
     typename Access::Raw dy, x;
   };
@@ -188,21 +201,23 @@ struct InputGradientPass {
   const T *dy, *x;
   T* dx;
 
-  MICONV_INLINE Constants<S, 5> constants(int64_t channel) const {
+  MICONV_INLINE auto constants(int64_t channel) const {
     const S level = corrections[channel], slope = corrections[channels + channel];
-    const Constants<S, 3> line = norm.line(channel);
-    return {{line.values[0], line.values[1], line.values[2], level, slope}};
+    auto found = norm.template constants<kConstants>(channel);
+    found.values[kConstants - 2] = level, found.values[kConstants - 1] = slope;
+    return found;
   }
 
   MICONV_INLINE Loaded load(Spot spot) const { return {Access::fetch(dy, spot), Access::fetch(x, spot)}; }
 
-  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, 5>& constants, Tally&) const {
-    const auto& [offset, gain, shift, level, slope] = constants.values;
-    const Vector conv_scale = Access::splat(norm.conv_scale),
-                 centered = Access::widen(in.x) * conv_scale + offset;
-    const Vector t =
-        Access::map(norm.activation, Gradient<false>{}, centered * gain + shift, Access::widen(in.dy));
-    Access::put(dx, spot, (t - level - slope * centered) * gain * conv_scale);
+  MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, kConstants>& constants,
+                           Tally&) const {
+    const CenteredAffine<Vector> affine = affine_of<Access>(norm, constants);
+    const Vector &level = constants.values[kConstants - 2], &slope = constants.values[kConstants - 1];
+    const Vector given = Access::widen(in.x);
+    const Vector t = map_activation<Access>(norm.activation, Gradient<false>{}, affine(given),
+                                            Access::widen(in.dy), constants);
+    Access::put(dx, spot, (t - level - slope * affine.centered(given)) * affine.gain * affine.conv_scale);
   }
 
   static auto prepare(const Arguments& arguments) {

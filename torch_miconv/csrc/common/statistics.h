@@ -56,30 +56,35 @@ struct ChannelSumPass : PlainPass<Access> {
   }
 };
 
+// Each lane measures from the first value that it meets, so a large mean cancels before it is squared.
 template <class Access>
-struct MomentsPass : PlainPass<Access> {
+struct MomentsTally {
   using S = typename Access::S;
   using Vector = typename Access::Vector;
+  using Partial = AnchoredMoments<S>;
+  Vector count, first, sum, squares;
 
-  // Each lane measures from the first value that it meets, so a large mean cancels before it is squared.
-  struct Tally {
-    using Partial = AnchoredMoments<S>;
-    Vector count, first, sum, squares;
+  MICONV_INLINE void add(typename Access::Spot spot, Vector x) {
+    if (count[0] == 0) first = x;
+    const Vector deviation = Access::within(spot, x - first);
+    count = count + Access::within(spot, Access::splat(1));
+    sum = sum + deviation;
+    squares = squares + deviation * deviation;
+  }
 
-    MICONV_INLINE Partial lane(int i) const {
-      return {first[i], Moments<S>::around(0, count[i], sum[i], squares[i])};
-    }
-  };
+  MICONV_INLINE Partial lane(int i) const {
+    return {first[i], Moments<S>::around(0, count[i], sum[i], squares[i])};
+  }
+};
+
+template <class Access>
+struct MomentsPass : PlainPass<Access> {
+  using Tally = MomentsTally<Access>;
 
   template <class Unused>
-  MICONV_INLINE void visit(typename Access::Spot spot, typename Access::Raw raw, const Unused&,
+  MICONV_INLINE void visit(typename Access::Spot spot, typename Access::Raw x, const Unused&,
                            Tally& tally) const {
-    const Vector x = Access::widen(raw);
-    if (tally.count[0] == 0) tally.first = x;
-    const Vector deviation = Access::within(spot, x - tally.first);
-    tally.count = tally.count + Access::within(spot, Access::splat(1));
-    tally.sum = tally.sum + deviation;
-    tally.squares = tally.squares + deviation * deviation;
+    tally.add(spot, Access::widen(x));
   }
 
   static auto prepare(const Arguments& arguments) {
@@ -160,13 +165,14 @@ struct FinishMoments {
 };
 
 // From partial sums of t, and perhaps of t times the centered input, to the gradients of the channel vectors.
-template <class S>
+// A third field sums to the gradient of alpha.
+template <class S, int kFields = 2>
 struct FinishSums {
-  using Total = Sums<double, 2>;
+  using Total = Sums<double, kFields>;
   PartialLayout layout;
   const S* partials;
   Norm<S> norm;
-  ChannelVector bias_gradient, scale_gradient, shift_gradient;
+  ChannelVector bias_gradient, scale_gradient, shift_gradient, alpha_gradient;
   S* corrections;  // [2, channels], for a training norm: what InputGradientPass takes off t
   double each;     // one over the count of values per channel
 
@@ -179,13 +185,19 @@ struct FinishSums {
   }
 
   MICONV_INLINE Total read(int64_t at, const Context&) const {
-    return {{partials[at], partials[at + (layout.fields - 1) * layout.columns]}};  // one field is read twice
+    if constexpr (kFields == 3) {
+      return {{partials[at], partials[at + layout.columns], partials[at + 2 * layout.columns]}};
+    } else {
+      return {
+          {partials[at], partials[at + (layout.fields - 1) * layout.columns]}};  // one field is read twice
+    }
   }
 
   MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
     const double sum = total.values[0], weighted = total.values[1] * context.invstd;
     assign(shift_gradient, channel, S(sum));
     assign(scale_gradient, channel, S(weighted));
+    if constexpr (kFields == 3) assign(alpha_gradient, channel, S(total.values[2]));
     // The batch's mean cancels a bias.
     assign(bias_gradient, channel, corrections ? 0 : S(sum * context.scale * context.invstd));
     if (!corrections) return;
@@ -197,7 +209,7 @@ struct FinishSums {
     return [layout = PartialLayout(arguments), partials = arguments.view("partials"),
             norm = NormArguments(arguments), bias = arguments.view("bias_gradient"),
             scale = arguments.view("scale_gradient"), shift = arguments.view("shift_gradient"),
-            corrections = arguments.view("corrections"),
+            alpha = arguments.view("alpha_gradient"), corrections = arguments.view("corrections"),
             each = 1. / arguments.integer("count")](const Call& call) {
       return FinishSums{layout,
                         partials.data<S>(call),
@@ -205,6 +217,7 @@ struct FinishSums {
                         channel_vector(bias, call),
                         channel_vector(scale, call),
                         channel_vector(shift, call),
+                        channel_vector(alpha, call),
                         corrections.data<S>(call),
                         each};
     };

@@ -41,10 +41,12 @@ struct CpuAccess {
     return f(vectors...);
   }
 
-  template <class Apply>
-  static MICONV_INLINE Vector map(const ActivationFunction<S>& activation, Apply apply, Vector a, Vector b) {
+  // The parameters are none, or each lane's alpha and beta.
+  template <class Apply, class... Parameters>
+  static MICONV_INLINE Vector map(const ActivationFunction<S>& activation, Apply apply, Vector a, Vector b,
+                                  Parameters... parameters) {
     Vector result{};
-    activation.with([&](auto f) __attribute__((always_inline)) { result = apply(f, a, b); });
+    activation.with([&](auto f) MICONV_LAMBDA { result = apply(f.given(parameters...), a, b); });
     return result;
   }
 };

@@ -13,7 +13,7 @@ class CpuWalk {
   static Step pass(const Arguments& arguments) {
     using Access = CpuAccess<T>;
     std::vector<View> written;
-    for (const char* name : {"y", "t", "dx"}) {
+    for (const char* name : {"result", "t", "dx"}) {
       if (const View view = arguments.view(name); view.slot >= kFirstOutputSlot) written.push_back(view);
     }
     return [written, walk = CpuWalk(arguments), bind = Pass<Access>::prepare(arguments),

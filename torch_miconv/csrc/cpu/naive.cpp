@@ -10,8 +10,8 @@ template <Direction direction>
 Step naive(const Arguments& arguments) {
   return with_element(arguments.view("result").dtype, [&](auto element) -> Step {
     return [prepared = Naive<decltype(element), direction>(arguments),
-            epilogue = EpilogueArguments(arguments)](const Call& call) {
-      const auto job = prepared.bind(call, epilogue);
+            epilogue = EpilogueArguments(arguments), parts = RichArguments(arguments)](const Call& call) {
+      const auto job = prepared.bind(call, epilogue, parts);
       call.parallel_for(job.result.numel(), kGrainElements, [&](int64_t begin, int64_t end) {
         for (int64_t index = begin; index < end; ++index) job.store(index, job.sum(index));
       });

@@ -11,6 +11,7 @@ template <class V>
 struct LaneMath {
   using S = std::decay_t<decltype(V{}[0])>;
 
+  static MICONV_INLINE V multiply_add(V a, V b, V c) { return a * b + c; }
   static V exp(V x) { return each(x, std::exp); }
   static V expm1(V x) { return each(x, std::expm1); }
   static V log1p(V x) { return each(x, std::log1p); }
@@ -34,6 +35,10 @@ struct Math<Vector<double>> : LaneMath<Vector<double>> {};
 // Good to a few units in the last place. Every comparison lets a NaN through.
 template <>
 struct Math<Floats> : LaneMath<Floats> {
+  static MICONV_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return miconv::multiply_add(a, b, c);
+  }
+
   static MICONV_INLINE Floats exp(Floats x) {
     Integers n;
     const Floats rest = reduced_expm1(x, -104.f, n);

@@ -1,7 +1,9 @@
 // The count, mean and summed squared deviation of the values that a worker stores in each channel.
 #pragma once
 
+#include "common/epilogue.h"
 #include "cpu/schedule.h"
+#include "cpu/simd_math.h"
 
 namespace miconv {
 
@@ -27,8 +29,8 @@ class MomentTally {
   __attribute__((noinline)) void add(const float* sums, const Pixel* pixels, int64_t count, int64_t first,
                                      int64_t channels, const float* scale, const float* shift) {
     for (int64_t c = 0; c < channels; c += kLanes) {
-      const auto value = [&, gain = load(scale + c), bias = load(shift + c)](int64_t i) {
-        const Floats v = multiply_add(load(sums + (pixels[i].sums - pixels[0].sums) + c), gain, bias);
+      const auto value = [&, affine = Affine<Floats>{load(scale + c), load(shift + c)}](int64_t i) {
+        const Floats v = affine(load(sums + (pixels[i].sums - pixels[0].sums) + c));
         return widen_lanes<Element>(narrow_lanes<Element>(v));
       };
       Running& running = vectors_[(first + c) / kLanes];

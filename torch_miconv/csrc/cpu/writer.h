@@ -57,26 +57,30 @@ struct Shortcut {
   template <int rows, int vectors, class OffsetOf>
   MICONV_INLINE void put(const Floats (&sums)[rows][vectors], int64_t count, int64_t channel, int last_lanes,
                          OffsetOf offset_of) const {
-    const auto each = [&, to = result + channel](auto finish, auto... last) __attribute__((always_inline)) {
+    const auto each = [&](auto finish, auto... last) MICONV_LAMBDA {
 #pragma GCC unroll 16
       for (int i = 0; i < rows; ++i) {
         if (i >= count) break;
         const int64_t row = offset_of(i);
 #pragma GCC unroll 4
-        for (int j = 0; j < vectors - 1; ++j) store(to + row + j * kLanes, finish(sums[i][j], row, j));
-        store(to + row + (vectors - 1) * kLanes, finish(sums[i][vectors - 1], row, vectors - 1, last...),
-              last...);
+        for (int j = 0; j < vectors - 1; ++j) finish(sums[i][j], row, j * kLanes);
+        finish(sums[i][vectors - 1], row, (vectors - 1) * kLanes, last...);
       }
     };
-    if (is_identity && last_lanes == kLanes) return each([](Floats v, auto...) { return v; });
+    Element* const to = result + channel;
+    if (is_identity && last_lanes == kLanes)
+      return each([&](Floats sum, int64_t row, int column) MICONV_LAMBDA { store(to + row + column, sum); });
     const Shortcut way = *this;
     each(
-        [&](Floats v, int64_t row, int j, auto... lanes) __attribute__((always_inline)) {
-          const int64_t c = channel + j * kLanes;
-          v = multiply_add(v, load(way.scale + c), load(way.shift + c));
-          if (way.residual)
-            v = multiply_add(load(way.residual + row + c, lanes...), broadcast(way.residual_scale), v);
-          return clamp_lanes(v, way.low, way.high);
+        [&](Floats sum, int64_t row, int column, auto... lanes) MICONV_LAMBDA {
+          const int64_t c = channel + column;
+          apply_epilogue(
+              Recipe<Floats>{kActivation, true, way.residual != nullptr, false,
+                             broadcast(way.residual_scale)},
+              sum, Affine<Floats>{load(way.scale + c), load(way.shift + c)},
+              [&](bool) MICONV_LAMBDA { return load(way.residual + row + c, lanes...); },
+              [&](Floats v, bool) MICONV_LAMBDA { return clamp_lanes(v, way.low, way.high); },
+              [&](int, Floats v) MICONV_LAMBDA { store(to + row + column, v, lanes...); });
         },
         last_lanes);
   }
@@ -93,17 +97,19 @@ class Writer {
         result_(view_.data<Element>(call)),
         epilogue_(output.epilogue.bind<float>(call)),
         room_(block_channels + kLanes),
-        lines_(4 * room_),
+        lines_(6 * room_),
         moments_(output.moments, call, worker, room_) {
     std::fill_n(&lines_[0], room_, 1.f);
     std::fill_n(&lines_[2 * room_], room_, 1.f);
+    std::fill_n(&lines_[4 * room_], room_, epilogue_.activation.alpha);
+    std::fill_n(&lines_[5 * room_], room_, epilogue_.activation.beta);
     epilogue_.activation.with([&](auto activate) { finish_ = finish<decltype(activate)>; });
     const auto [mode, alpha, beta, gamma] = epilogue_.activation;
     const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
     low_ = rectifies ? 0 : mode == Activation::clamp ? alpha : -INFINITY;
     high_ = mode == Activation::clipped_relu ? alpha : mode == Activation::clamp ? beta : INFINITY;
-    const bool clamps =
-        (rectifies || mode == Activation::clamp) && !(epilogue_.residual && epilogue_.add_after);
+    const bool clamps = (rectifies || mode == Activation::clamp) && !has_parameters() &&
+                        !(epilogue_.residual && epilogue_.add_after);
     has_shortcut = channels_last && !moments_ && !epilogue_.sums && (clamps || mode == Activation::identity);
     for (int i = 0; i < kLanes; ++i) square_rows_[i] = {i * kLanes, i * view_.stride[1]};
   }
@@ -111,6 +117,11 @@ class Writer {
   // The writes between begin and end count their channels from the block's first.
   void begin(const Block& block) {
     block_ = block;
+    for (int64_t c = 0; has_parameters() && c < block.count; ++c) {
+      const ActivationParameters<float> own = epilogue_.parameters(block.first + c);
+      lines_[4 * room_ + c] = own.alpha;
+      lines_[5 * room_ + c] = own.beta;
+    }
     if (!epilogue_.has_affine()) return;
     for (int64_t c = 0; c < block.count; ++c) {
       const Affine<float> line = epilogue_.affine(block.first + c);
@@ -163,7 +174,7 @@ class Writer {
     if (moments_)
       moments_.add(sums.data, sums.pixels, sums.count, channel, sums.channels, line, line + room_);
     if (epilogue_.sums) keep(sums);
-    write(sums, line, finish_, epilogue_, result_);
+    write(sums, {line, line + room_, line + 4 * room_, line + 5 * room_}, finish_, epilogue_, result_);
   }
 
   // Writes rows of pixels, whose sums are `pitch` floats apart along a row and `row_pitch` between rows.
@@ -181,27 +192,35 @@ class Writer {
   }
 
  private:
-  using Finish = void (*)(const PixelSums&, const float* scale, const float* shift, const Epilogue<float>&,
-                          Element*);
+  // The constants of some channels. In a square that was transposed, a row is a channel.
+  struct Lines {
+    const float *scale, *shift, *alpha, *beta;
+    bool transposed = false;
+  };
+  using Finish = void (*)(const PixelSums&, const Lines&, const Epilogue<float>&, Element*);
 
   // The epilogue along rows whose elements are adjacent in the result.
   template <class Activator>
-  static void finish(const PixelSums& sums, const float* scale, const float* shift,
-                     const Epilogue<float>& epilogue, Element* result) {
-    const Activator activate{epilogue.activation.alpha, epilogue.activation.beta, epilogue.activation.gamma};
+  static void finish(const PixelSums& sums, const Lines& given, const Epilogue<float>& epilogue,
+                     Element* result) {
+    const Activator activate{0, 0, epilogue.activation.gamma};
     const Element* residual = static_cast<const Element*>(epilogue.residual);
-    const bool add_before = residual && !epilogue.add_after, add_after = residual && epilogue.add_after;
-    const Floats residual_scale = broadcast(epilogue.residual_scale);
+    const Recipe<Floats> recipe{kActivation, true, residual != nullptr, epilogue.add_after,
+                                broadcast(epilogue.residual_scale)};
+    const Lines lines = given;
     const auto [data, pixels, count, channels, offset] = sums;
     for (int64_t i = 0; i < count; ++i) {
       const float* from = data + (pixels[i].sums - pixels[0].sums);
       const int64_t row = offset + pixels[i].result;
-      const auto one = [&, channels = channels](int64_t c, auto... lanes) __attribute__((always_inline)) {
-        Floats v = multiply_add(load(from + c), load(scale + c), load(shift + c));
-        if (add_before) v = multiply_add(load(residual + row + c, lanes...), residual_scale, v);
-        v = activate(v);
-        if (add_after) v = multiply_add(load(residual + row + c, lanes...), residual_scale, v);
-        store(result + row + c, v, lanes...);
+      const auto one = [&](int64_t c, auto... lanes) MICONV_LAMBDA {
+        const auto own = [&](const float* line)
+                             MICONV_LAMBDA { return lines.transposed ? broadcast(line[i]) : load(line + c); };
+        apply_epilogue(
+            recipe, load(from + c), Affine<Floats>{load(lines.scale + c), load(lines.shift + c)},
+            [&](bool) MICONV_LAMBDA { return load(residual + row + c, lanes...); },
+            [&](Floats v, bool)
+                MICONV_LAMBDA { return activate.given(own(lines.alpha), own(lines.beta))(v); },
+            [&](int, Floats v) MICONV_LAMBDA { store(result + row + c, v, lanes...); });
       };
       int64_t c = 0;
       for (; c + kLanes <= channels; c += kLanes) one(c);
@@ -209,37 +228,39 @@ class Writer {
     }
   }
 
-  MICONV_INLINE void write(const PixelSums& sums, const float* line, Finish finish,
+  MICONV_INLINE void write(const PixelSums& sums, const Lines& lines, Finish finish,
                            const Epilogue<float>& epilogue, Element* to) const {
-    channels_last ? finish(sums, line, line + room_, epilogue, to)
-                  : write_planes(sums, line, finish, epilogue, to);
+    channels_last ? finish(sums, lines, epilogue, to) : write_planes(sums, lines, finish, epilogue, to);
   }
 
   // The affine map goes before the transpose, while the channels still lie along the lanes.
-  __attribute__((noinline)) void write_planes(const PixelSums& sums, const float* line, Finish finish,
+  __attribute__((noinline)) void write_planes(const PixelSums& sums, const Lines lines, Finish finish,
                                               const Epilogue<float>& epilogue, Element* to) const {
     for_each_square(
-        sums, [&](int64_t c, Floats v) { return multiply_add(v, load(line + c), load(line + room_ + c)); },
+        sums,
+        [&](int64_t c, Floats v) { return Affine<Floats>{load(lines.scale + c), load(lines.shift + c)}(v); },
         [&](const Floats* square, int64_t c, int64_t offset, int length) {
           finish({reinterpret_cast<const float*>(square), square_rows_, lanes_of(sums.channels - c), length,
                   offset + c * view_.stride[1]},
-                 identity(), identity() + room_, epilogue, to);
+                 {ones(), zeros(), lines.alpha + c, lines.beta + c, true}, epilogue, to);
         });
   }
 
   __attribute__((noinline)) void keep(const PixelSums& sums) const {
     static constexpr Epilogue<float> kPlain{};
-    write(sums, identity(), finish<Activate<Activation::identity, float>>, kPlain,
+    write(sums, {ones(), zeros(), zeros(), zeros()}, finish<Activate<Activation::identity, float>>, kPlain,
           static_cast<Element*>(epilogue_.sums));
   }
 
-  const float* identity() const { return &lines_[2 * room_]; }
+  bool has_parameters() const { return epilogue_.alpha.data || epilogue_.beta.data; }
+  const float* ones() const { return &lines_[2 * room_]; }
+  const float* zeros() const { return &lines_[3 * room_]; }
 
   const View& view_;
   Element* result_;
   Epilogue<float> epilogue_;
   int64_t room_;
-  std::vector<float> lines_;  // the block's scales and shifts, then ones and zeros; each has room_ entries
+  std::vector<float> lines_;  // the block's scales and shifts, ones, zeros, alphas and betas; room_ of each
   MomentTally moments_;
   Finish finish_;
   float low_, high_;  // of the shortcut

@@ -151,6 +151,8 @@ class TiledSolver(NativeSolver[Tiling]):
 
     def workspace_bytes(self, problem: Problem, config: Tiling) -> int:
         plan = self._plan_for(problem, config)
+        if problem.epilogue.needs_finish(problem.geometry.n):
+            return super().workspace_bytes(problem, config)
         return 4 * plan.workers * plan.scratch_floats
 
     def emit(
@@ -188,8 +190,10 @@ class TiledSolver(NativeSolver[Tiling]):
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return None
         program = Program()
-        self.emit(program, Operands(program, problem), problem, config, packed=True)
+        operands = Operands(program, problem)
+        self.emit(program, operands, operands.problem, config, packed=True)
         [(unit, _, arguments)] = program.steps
+        operands.finish()
         layer, columns = layer_of(problem), self._plan_for(problem, config).columns
         g, chunk = layer.geometry, config.chunk
         planes = ceil_div(layer.channels, chunk) * columns.groups * ceil_div(columns.per_group, columns.lanes)

@@ -11,9 +11,10 @@ from torch_miconv.device import Device
 from torch_miconv.epilogue import accumulator_dtype
 from torch_miconv.extension import Unit
 from torch_miconv.layout import ceil_div
+from torch_miconv.passes import enriched
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.program import Program, View
-from torch_miconv.solvers.base import Config, NativeSolver
+from torch_miconv.solvers.base import Config, NativeSolver, own_share
 
 # Of an H100 SXM. Estimates only rank one problem's candidates, so other cards need no figures of their own.
 MEMORY_BYTES_PER_SECOND = 2.7e12
@@ -26,8 +27,8 @@ PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 MAX_COUNT = 2**30
 
 
-def memory_seconds(problem: Problem) -> float:
-    return sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize / MEMORY_BYTES_PER_SECOND
+def memory_seconds(problem: Problem, bytes_per_second: float = MEMORY_BYTES_PER_SECOND) -> float:
+    return sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize / bytes_per_second
 
 
 def overlapped(a: float, b: float, c: float = 0.0) -> float:
@@ -36,16 +37,26 @@ def overlapped(a: float, b: float, c: float = 0.0) -> float:
 
 
 @functools.cache
-def kernel_unit(source: str, device: Device, dtype: torch.dtype, backward_weights: bool, *flags: str) -> Unit:
+def _kernel_unit(
+    source: str, device: Device, dtype: torch.dtype, weights: bool, rich: bool, *flags: str
+) -> Unit:
     """The weight gradient is built apart from the other directions, so that inference never waits for it."""
-    unit = Unit.of(source, device, dtype, (f"-DMICONV_BACKWARD_WEIGHTS={backward_weights:d}", *flags))
-    return unit._replace(name=f"{unit.name}_weights") if backward_weights else unit
+    unit = Unit.of(source, device, dtype, (f"-DMICONV_BACKWARD_WEIGHTS={weights:d}", *flags))
+    return unit._replace(name=f"{unit.name}_weights") if weights else enriched(unit, rich)
 
 
-def kernel_units(source: str, device: Device) -> list[Unit]:
-    return [
-        kernel_unit(source, device, dtype, weights) for dtype in FLOAT_DTYPES for weights in (False, True)
-    ]
+def kernel_unit(source: str, problem: Problem, *flags: str) -> Unit:
+    weights = problem.direction is Direction.BACKWARD_WEIGHTS
+    return _kernel_unit(
+        source, problem.device, problem.dtype, weights, problem.epilogue.has_parameters, *flags
+    )
+
+
+def kernel_units(
+    source: str, device: Device, dtypes: Sequence[torch.dtype] = FLOAT_DTYPES, *flags: str
+) -> list[Unit]:
+    kinds = ((False, False), (True, False), (False, True))
+    return [_kernel_unit(source, device, dtype, *kind, *flags) for dtype in dtypes for kind in kinds]
 
 
 def partial_sums(program: Program, count: int, result: View) -> View:
@@ -87,7 +98,7 @@ class GpuSolver(NativeSolver[Config]):
 
     @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
     def _estimates(self, problem: Problem) -> dict[Config, float]:
-        return self.estimate(problem)
+        return self.estimate(own_share(problem))
 
     def primary_configs(self, problem: Problem) -> Sequence[Config]:
         return list(self._estimates(problem))

@@ -213,7 +213,7 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         plan = _Plan(problem, _axes(problem), variant)
         channel_blocks, workers, _ = plan.grid(config)
         program.step(
-            common.kernel_unit(_SOURCE, problem.device, problem.dtype, plan.backward_weights),
+            common.kernel_unit(_SOURCE, problem),
             f"depthwise_{config.taps}_{config.step}_{config.height}_{config.channels}",
             geometry=g,
             backward_data=problem.direction is Direction.BACKWARD_DATA,

@@ -31,7 +31,10 @@ _VECTOR, _SECTOR = 8, 16  # in channels
 _STEP_INSTRUCTIONS, _EPILOGUE_INSTRUCTIONS = 64, 5  # the latter for each value
 _TABLE_ENTRY_SECONDS, _SHARE_SECONDS = 1e-7, 8e-9
 _TRAFFIC_PER_SPLIT_LINE = 0.08
-_OPTIMISM = 0.9  # as much as in the estimates of the portable kernel, with which these are compared
+
+# Of an H100 SXM. TMA streams rows at the rate of a plain copy (benchmarks/norm.py), which loads that threads
+# issue do not reach. Without the tensor cores, the card holds its highest clock.
+_TMA_BYTES_PER_SECOND, _CYCLES_PER_SECOND = 3.0e12, 1.98e9
 
 
 class StripConfig(NamedTuple):
@@ -71,7 +74,7 @@ def _scheduler_load(blocks: int, warps: int) -> float:
     Warps go to the schedulers in turn, each block's feeding warp too.
     """
     places = Counter(i % _SCHEDULERS for i in range(blocks * (warps + 1)) if i % (warps + 1) < warps)
-    return 1.22 * (0.7 * max(places.values()) + 0.3 * blocks * warps / _SCHEDULERS + 0.42)
+    return 1.265 * (0.7 * max(places.values()) + 0.3 * blocks * warps / _SCHEDULERS + 0.42)
 
 
 class _StripPlan:
@@ -97,7 +100,9 @@ class _StripPlan:
         self.span = (self.columns - 1) * v.stride + v.side
         self.source_bytes = _whole_lines(2 * self.channels * self.span * v.stride)
         self.stage_bytes = self.source_bytes + self.weights * _whole_lines(2 * self.channels * self.columns)
-        table_bytes = 0 if self.weights else 4 * (v.side**2 + 2) * self.channels
+        table_bytes = (
+            0 if self.weights else 4 * (v.side**2 + 2 + 2 * problem.epilogue.has_parameters) * self.channels
+        )
         self.ring_offset = _whole_lines(_BARRIER_BYTES + table_bytes)
         room = _SHARED_BYTES // resident - _RESERVED_BYTES - self.ring_offset
         self.stages = min(room // self.stage_bytes, _MOST_STAGES)
@@ -120,12 +125,12 @@ class _StripPlan:
         row = channels * columns * (side**2 + with_epilogue * _EPILOGUE_INSTRUCTIONS)
         blocks = ceil_div(self.channel_blocks * self.shares, self.problem.device.cores)
         cycles = (self.band * row + steps * step) * _scheduler_load(blocks, self.warps)
-        busy = cycles * _WARP * _SCHEDULERS / common.FMAS_PER_CORE_SECOND
+        busy = cycles / _CYCLES_PER_SECOND
         if self.channel_blocks > 1 and 2 * self.channels % LINE_BYTES:
             memory_seconds *= 1 + _TRAFFIC_PER_SPLIT_LINE * LINE_BYTES / (2 * self.channels)
         table = side**2 * channels / self.config.slots * _TABLE_ENTRY_SECONDS
         adding = self.weights * (common.LAUNCH_SECONDS / 3 + table + self.shares * _SHARE_SECONDS)
-        return common.LAUNCH_SECONDS + table + adding + _OPTIMISM * common.overlapped(busy, memory_seconds)
+        return common.LAUNCH_SECONDS + table + adding + common.overlapped(busy, memory_seconds)
 
 
 def _configs(problem: Problem) -> Iterator[StripConfig]:
@@ -161,7 +166,7 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
 
     def estimate(self, problem: Problem) -> dict[StripConfig, float]:
         # A residual is read as it is needed, with no load ahead.
-        memory = common.memory_seconds(problem) * (3 if problem.epilogue.add else 1)
+        memory = common.memory_seconds(problem, _TMA_BYTES_PER_SECOND) * (3 if problem.epilogue.add else 1)
         with_epilogue = problem.epilogue != Epilogue()
         plans = (_StripPlan(problem, config) for config in dict.fromkeys(_configs(problem)))
         return {plan.config: plan.seconds(memory, with_epilogue) for plan in plans if plan.fits()}
@@ -179,7 +184,7 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
             own = {"weights": operands.w, "backward_data": backward_data}
             own["moments"] = operands.moments(plan.shares) if problem.epilogue.statistics else None
         program.step(
-            common.kernel_unit(_SOURCE, problem.device, problem.dtype, plan.weights),
+            common.kernel_unit(_SOURCE, problem),
             f"strips_{side}_{stride}_{config.columns}",
             **box_map("source", operands.first, plan.channels, plan.span, stride),
             result=operands.result,
@@ -196,4 +201,4 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
 
     def units(self, device: Device) -> Sequence[Unit]:
         dtypes = (torch.bfloat16, torch.float16) if device.architecture == "sm_90" else ()
-        return [common.kernel_unit(_SOURCE, device, dtype, way) for dtype in dtypes for way in (False, True)]
+        return common.kernel_units(_SOURCE, device, dtypes)

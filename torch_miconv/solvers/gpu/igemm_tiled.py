@@ -156,7 +156,7 @@ class IgemmTiled(GpuSolver[TiledConfig]):
             second, 0 if backward_data else 1, c if problem.direction is Direction.FORWARD else k
         )
         program.step(
-            common.kernel_unit(_SOURCE, problem.device, problem.dtype, backward_weights),
+            common.kernel_unit(_SOURCE, problem),
             f"igemm_tiled_{tile_m}x{tile_n}",
             geometry=g,
             backward_data=backward_data,

@@ -3,14 +3,14 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_miconv.architectures import architecture_of
-from torch_miconv.epilogue import CHANNEL_VECTORS, Scalars
+from torch_miconv.epilogue import CHANNEL_VECTORS, INPUTS, Scalars, pixel_stride
 from torch_miconv.layout import Sizes, ceil_div, dense_strides, is_dense
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Launch
@@ -25,9 +25,6 @@ _MOST_STEPS_PER_SPLIT = 1024  # longer sums lose too much in float32
 _SUMS_AT_ONCE = 2048  # that a thread block adds up
 # Rough: matrix units against the ordinary ones, and a step's loads in multiply-adds.
 _MATRIX_SPEEDUP, _FMAS_PER_LOAD = 8, 6
-# Hopper has faster kernels for everything, and igemm_tiled serves a precision that no matrix unit takes.
-# This keeps timing, and so compiling, from trying Triton there.
-_HANDICAP = 50
 
 
 class TritonConfig(NamedTuple):
@@ -125,15 +122,14 @@ def _estimates(problem: Problem) -> dict[TritonConfig, float]:
     return found
 
 
-def _handicap(problem: Problem) -> int:
-    return 1 if problem.device.architecture != "sm_90" and _on_matrix_units(problem) else _HANDICAP
-
-
 def _batch_and_axes(problem: Problem) -> tuple[int, int]:
-    """A plain 1×1 convolution needs no axes: each pixel counts as an image, unless planes must be stored."""
+    """A plain 1×1 convolution needs no axes: each pixel counts as an image, unless the store needs them."""
     g = problem.geometry
     plain = g.taps == 1 and max(g.stride) == 1 and not any(g.pad_low) and g.input == g.output
-    if plain and (problem.channels_last or problem.direction is Direction.BACKWARD_WEIGHTS):
+    stores_rows = problem.channels_last and not (
+        problem.epilogue.per_sample or problem.epilogue.needs_finish(g.n)
+    )
+    if plain and (stores_rows or problem.direction is Direction.BACKWARD_WEIGHTS):
         return g.n * math.prod(g.input), 0
     return g.n, len(g.input)
 
@@ -174,9 +170,26 @@ def kernel_calls(problem: Problem, config: TritonConfig) -> list[KernelCall]:
     backward = problem.direction is Direction.BACKWARD_DATA
     periods = tuple(u // math.gcd(u, d) if backward else 1 for u, d in zip(g.stride, g.dilation, strict=True))
     arguments |= _per_axis(period=periods) | {"BACKWARD": backward, "CHANNELS_LAST": problem.channels_last}
-    arguments |= {"ADD": problem.epilogue.add or "nowhere", "ACTIVATION": problem.epilogue.activation}
     arguments["SEVERAL_TAPS"] = _several_taps(problem)
-    return [KernelCall("igemm_triton", blocks, arguments)]
+    return [KernelCall("igemm_triton", blocks, arguments | _epilogue_arguments(problem))]
+
+
+def _epilogue_arguments(problem: Problem) -> dict[str, Any]:
+    epilogue, sizes = problem.epilogue, problem.shapes[2]
+    found: dict[str, Any] = {
+        "second_scale": float(epilogue.second_residual_scale),
+        "PER_SAMPLE": sum(1 << i for i, name in enumerate(CHANNEL_VECTORS) if name in epilogue.per_sample),
+        **{
+            name.upper(): getattr(epilogue, name) or "none"
+            for name in ("add", "second_add", "activation", "second_activation")
+        },
+    }
+    for name in INPUTS[-3:]:
+        steps: Sequence[int | None] = (None, None, None)
+        if strides := getattr(epilogue, f"{name}_strides"):
+            steps = (*strides[:2], pixel_stride(name, sizes, strides))
+        found |= zip((f"{name}_n", f"{name}_c", f"{name}_pixel"), steps, strict=True)
+    return found
 
 
 def _per_axis(**values: Sizes) -> dict[str, int]:
@@ -215,14 +228,18 @@ class IgemmTriton(Solver[TritonConfig]):
             return "needs tensors that are not empty, with fewer than 2^31 elements"
         return common.index_refusal(problem)
 
+    def reserve(self, problem: Problem) -> int:
+        """Hopper's own kernels are faster, and so is igemm_tiled in a precision that no matrix unit takes."""
+        return problem.device.architecture == "sm_90" or not _on_matrix_units(problem)
+
     def primary_configs(self, problem: Problem) -> list[TritonConfig]:
         return list(_estimates(problem))
 
     def cost(self, problem: Problem, config: TritonConfig) -> float:
-        return _estimates(problem)[config] * _handicap(problem)
+        return _estimates(problem)[config]
 
     def least_cost(self, problem: Problem) -> float:
-        return (common.LAUNCH_SECONDS + common.memory_seconds(problem)) * _handicap(problem)
+        return common.LAUNCH_SECONDS + common.memory_seconds(problem)
 
     def workspace_bytes(self, problem: Problem, config: TritonConfig) -> int:
         copied = sum(
@@ -240,7 +257,10 @@ class IgemmTriton(Solver[TritonConfig]):
             dense_strides(sizes, True) if copy else None
             for sizes, copy in zip(problem.shapes, _repacked(problem), strict=False)
         ]
-        present = [*(getattr(epilogue, name) for name in CHANNEL_VECTORS), epilogue.add]
+        names, wanted = (
+            epilogue.inputs,
+            (not epilogue.destination_strides, epilogue.keep_sums, epilogue.second_activation),
+        )
 
         def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()) -> list[Tensor]:
             if not all(tensor.untyped_storage().nbytes() for tensor in inputs):
@@ -251,19 +271,16 @@ class IgemmTriton(Solver[TritonConfig]):
                 t if layout is None else t.new_empty_strided(t.shape, layout).copy_(t.detach())
                 for t, layout in zip(inputs, copies, strict=False)
             )
-            outputs = [first.new_empty_strided(shape, strides) for _ in range(1 + epilogue.keep_sums)]
+            outputs = [first.new_empty_strided(shape, strides) if want else None for want in wanted]
             with torch.cuda.device_of(first):
                 if adding:
                     partials = first.new_empty((config.splits, *shape), dtype=torch.float32)
                     multiply(first, second, partials)
                     adding[0](partials, outputs[0])
                 else:
-                    rest = iter(inputs[2:])
-                    extras = [next(rest) if given else None for given in present]
-                    sums = outputs[1] if epilogue.keep_sums else None
-                    multiply(
-                        first, second, outputs[0], sums, *extras, *map(float, scalars[: len(Scalars._fields)])
-                    )
-            return outputs
+                    given = dict(zip(names, inputs[2:], strict=True))
+                    values = map(float, scalars[: len(Scalars._fields)])
+                    multiply(first, second, *outputs, *map(given.get, INPUTS), *values)
+            return [output for output in outputs if output is not None]
 
         return launch

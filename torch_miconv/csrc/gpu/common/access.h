@@ -75,13 +75,16 @@ struct GpuAccess {
   }
 
   // The commonest activations are inline. One copy of the others serves the whole unrolled loop.
-  template <class Apply>
-  static MICONV_INLINE Vector map(const ActivationFunction<S>& f, Apply, Vector a, Vector b) {
+  // The parameters are none, or each lane's alpha and beta.
+  template <class Apply, class... Parameters>
+  static MICONV_INLINE Vector map(const ActivationFunction<S>& f, Apply, Vector a, Vector b,
+                                  const Parameters&... parameters) {
     using A = Activation;
+    constexpr A kThird = sizeof...(parameters) ? A::leaky_relu : A::clipped_relu;
     if (f.mode == A::identity) return each<Apply>(Activate<A::identity, S>{}, a, b);
     if (f.mode == A::relu) return each<Apply>(Activate<A::relu, S>{}, a, b);
-    if (f.mode == A::clipped_relu) return each<Apply>(Activate<A::clipped_relu, S>{f.alpha}, a, b);
-    return map_any<Apply>(f, a, b);
+    if (f.mode == kThird) return each<Apply>(Activate<kThird, S>{f.alpha}, a, b, parameters...);
+    return map_any<Apply>(f, a, b, parameters...);
   }
 
  private:
@@ -93,15 +96,17 @@ struct GpuAccess {
     return v;
   }
 
-  template <class Apply, class F>
-  static MICONV_INLINE Vector each(F f, Vector a, Vector b) {
-    return generate([&](int i) { return Apply{}(f, a[i], b[i]); });
+  template <class Apply, class F, class... Parameters>
+  static MICONV_INLINE Vector each(F f, Vector a, Vector b, const Parameters&... parameters) {
+#pragma unroll
+    for (int i = 0; i < lanes; ++i) a.values[i] = Apply{}(f.given(parameters[i]...), a[i], b[i]);
+    return a;
   }
 
-  template <class Apply>
-  static __device__ __attribute__((noinline)) Vector map_any(ActivationFunction<S> activation, Vector a,
-                                                             Vector b) {
-    activation.with([&](auto f) { a = each<Apply>(f, a, b); });
+  template <class Apply, class... Parameters>
+  static MICONV_OUTLINE Vector map_any(ActivationFunction<S> activation, Vector a, Vector b,
+                                       Parameters... parameters) {
+    activation.with([&](auto f) { a = each<Apply>(f, a, b, parameters...); });
     return a;
   }
 };

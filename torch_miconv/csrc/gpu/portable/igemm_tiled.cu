@@ -106,22 +106,41 @@ MICONV_INLINE void multiply(const Panel<S, Tile::kM>& a, const Panel<S, Tile::kN
   }
 }
 
-MICONV_INLINE void apply_epilogue(const Epilogue<S>& epilogue, const Square& square, const Affine<S>* lines,
-                                  S (&values)[kSquare]) {
-  const T* residual = static_cast<const T*>(epilogue.residual);
-  const auto add_residual = [&] {
+// A square's sums, as apply_epilogue takes them.
+struct SquareFragment {
+  const Epilogue<S>& epilogue;
+  const Square& square;
+  const Affine<S>* lines;  // of its columns
+  const ActivationParameters<S>* parameters;
+  T* result;
+  S* partials;  // which take the result's place, if there are any
+  int64_t partial_offset;
+  S (&values)[kSquare];
+
+  template <class Visit>
+  MICONV_INLINE void with_affine(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSquare; ++i) visit(values[i], lines[i % kRun]);
+  }
+
+  template <class Visit>
+  MICONV_INLINE void with_residual(Visit visit) {
+    const T* residual = static_cast<const T*>(epilogue.residual);
 #pragma unroll
     for (int i = 0; i < kSquare; ++i)
       if (square.has(i / kRun, i % kRun))
-        values[i] += epilogue.residual_scale * widen(residual[square.offset(i / kRun, i % kRun)]);
-  };
-  if (epilogue.sums) square.store(static_cast<T*>(epilogue.sums), values);
-#pragma unroll
-  for (int i = 0; i < kSquare; ++i) values[i] = values[i] * lines[i % kRun].scale + lines[i % kRun].shift;
-  if (residual && !epilogue.add_after) add_residual();
-  activate_all(epilogue.activation, values);
-  if (residual && epilogue.add_after) add_residual();
-}
+        visit(values[i], widen(residual[square.offset(i / kRun, i % kRun)]));
+  }
+
+  MICONV_INLINE void activate() {
+    activate_all(epilogue.activation, values, [&](unsigned i) { return parameters[i % kRun]; });
+  }
+
+  MICONV_INLINE void store(int stage) {
+    if (stage == kBareSums) return square.store(static_cast<T*>(epilogue.sums), values);
+    partials ? square.store(partials + partial_offset, values) : square.store(result, values);
+  }
+};
 
 template <class Gemm, class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4 || kMaySpill ? 2 : 1)
@@ -135,6 +154,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
     struct {
       Affine<S> lines[Tile::kN];
       Moments<S> moments[Tile::kM / 32][Tile::kN];
+      ActivationParameters<S> parameters[Tile::kN];
     } epilogue;
   } shared;
 
@@ -176,7 +196,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
   const bool owns_column = Gemm::kHasEpilogue && threadIdx.x < Tile::kN;
   const Column own = job.gemm.column(place, place.column + threadIdx.x);
   if (has_epilogue) {
-    if (owns_column && own.count > 0) shared.epilogue.lines[threadIdx.x] = job.epilogue.affine(own.channel);
+    if (owns_column && own.count > 0) {
+      shared.epilogue.lines[threadIdx.x] = job.epilogue.affine(own.channel);
+      if constexpr (kRich) shared.epilogue.parameters[threadIdx.x] = job.epilogue.parameters(own.channel);
+    }
     __syncthreads();
   }
   // Rolled, so that the epilogue's code stands once: each round takes the first square and shifts the rest.
@@ -187,9 +210,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
     Square square{{}, job.gemm.column_stride, job.gemm.column(place, place.column + column), job.storing};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) square.rows[i] = job.gemm.row_offset(place, place.row + row + i);
-    if (has_epilogue) apply_epilogue(job.epilogue, square, shared.epilogue.lines + column, sums[0]);
-    job.partials ? square.store(job.partials + split * job.elements, sums[0])
-                 : square.store(job.result, sums[0]);
+    apply_epilogue(job.epilogue.recipe(!has_epilogue),
+                   SquareFragment{job.epilogue, square, shared.epilogue.lines + column,
+                                  shared.epilogue.parameters + column, job.result, job.partials,
+                                  split * job.elements, sums[0]});
     if (Gemm::kHasEpilogue && job.moments) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {

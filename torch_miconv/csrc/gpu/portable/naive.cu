@@ -28,10 +28,11 @@ template <Direction direction>
 Step naive(const Arguments& arguments) {
   return with_element(arguments.view("result").dtype, [&](auto element) -> Step {
     using T = decltype(element);
-    return [prepared = Naive<T, direction>(arguments),
-            epilogue = EpilogueArguments(arguments)](const Call& call) {
+    return [prepared = Naive<T, direction>(arguments), epilogue = EpilogueArguments(arguments),
+            parts = RichArguments(arguments)](const Call& call) {
       launch(call, naive_kernel<T, direction>,
-             grid_for(prepared.result.numel() * kLanes<direction>, kThreads), prepared.bind(call, epilogue));
+             grid_for(prepared.result.numel() * kLanes<direction>, kThreads),
+             prepared.bind(call, epilogue, parts));
     };
   });
 }

@@ -9,6 +9,11 @@ namespace {
 
 using T = MICONV_ELEMENT;
 using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient, Gather>;
+#if defined(MICONV_BANDED)
+constexpr bool kBandedUnit = true;
+#else
+constexpr bool kBandedUnit = false;
+#endif
 
 Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring,
               void (*kernel)(Job<Gemm, T>), int shared_bytes) {
@@ -51,7 +56,7 @@ Step prepare(const Arguments& arguments) {
 template <bool kBackwardWeights, class Tile>
 void add_variant(Kernels& kernels, const char* name) {
   // TF32 transposes the weight gradient's pixels in place, so its taps cannot share them.
-  if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS && Tile::kBanded == MICONV_BANDED &&
+  if constexpr (kBackwardWeights == MICONV_BACKWARD_WEIGHTS && Tile::kBanded == kBandedUnit &&
                 !(kBackwardWeights && sizeof(T) == 4 && Tile::kTaps > 1))
     kernels[name] = prepare<Tile>;
 }

@@ -84,8 +84,9 @@ struct Patch {
     __syncwarp();
   }
 
-  // values += scale * the patch.
-  MICONV_INLINE void add_to(float* values, float scale) const {
+  // Calls visit(value, the patch's element at its place) for each of the values.
+  template <class Visit>
+  MICONV_INLINE void read(float* values, Visit visit) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       uint4 quad;
@@ -98,7 +99,7 @@ struct Patch {
       const uint32_t words[] = {quad.x, quad.y, quad.z, quad.w};
 #pragma unroll
       for (int j = 0; j < kVector; ++j)
-        values[kVector * i + j] += scale * unpack<T>(words[j / kPerWord], j % kPerWord);
+        visit(values[kVector * i + j], unpack<T>(words[j / kPerWord], j % kPerWord));
     }
     __syncwarp();
   }

@@ -66,11 +66,13 @@ class TileStore {
   static constexpr int kPatches = kRowBlocks * kColumnBlocks, kBuffers = 2;
   static constexpr int kWarpBytes = kBuffers * kPatchBytes, kWarps = kConsumerThreads / 32;
   static constexpr int kAffineBytes = Gemm::kHasEpilogue ? Tile::kN * sizeof(Affine<float>) : 0;
+  static constexpr int kTableBytes = (1 + kRich) * kAffineBytes;
   static constexpr int kFirstBarrierId = 3;  // and the next two
 
  public:
-  // Each warp's patches, then each team's table of the epilogue's multiply-add by column.
-  static constexpr int kSharedBytes = kWarps * kWarpBytes + Tile::kTeams * kAffineBytes;
+  // Each warp's patches, then each team's table of the epilogue's multiply-add by column. In a rich unit, the
+  // table goes on with the activation's parameters.
+  static constexpr int kSharedBytes = kWarps * kWarpBytes + Tile::kTeams * kTableBytes;
 
   MICONV_INLINE TileStore(const Gemm& gemm, const Destination<T>& to, uint32_t shared, int warp)
       : gemm_(gemm),
@@ -79,9 +81,7 @@ class TileStore {
         warp_(warp),
         lane_(threadIdx.x % 32),
         has_affine_(Gemm::kHasEpilogue && to.epilogue.has_affine()),
-        first_stage_(to.epilogue.sums            ? kBareSums
-                     : to.epilogue.is_identity() ? kResult
-                                                 : kActivation) {}
+        first_stage_(to.epilogue.first_stage()) {}
 
   // Before the tile is multiplied, so that these loads are hidden behind that.
   MICONV_INLINE void prepare(const Work& work) {
@@ -96,15 +96,27 @@ class TileStore {
       if (requests_early()) request_residual(0, Storing::row_vectors);
       prefetch_residual();
     }
-    if (has_affine_ && columns(0).channel != tabled_channel_) fill_affine_table();
+    if ((has_affine_ || kRich) && columns(0).channel != tabled_channel_) fill_affine_table();
   }
 
   MICONV_INLINE void store(Sums& sums, int partial) {
     if (partial >= 0) {
       store_partial(sums, partial);
     } else if constexpr (Gemm::kHasEpilogue) {
-      constexpr bool kFits = sizeof(T) == 2 && Tile::kN < 256;  // the widest tile would spill
-      kFits&& to_.folded_block ? store_folded_block(sums) : store_through_epilogue(sums);
+      // Thin layers wait for their stores, so the commonest epilogue has straight code of its own. The widest
+      // tile would spill.
+      constexpr bool kFits = sizeof(T) == 2 && Tile::kN < 256 && !kRich;
+      const Epilogue<float>& epilogue = to_.epilogue;
+      if (kFits && to_.folded_block) {
+        apply_epilogue(
+            Recipe<float>{kActivation, true, residual() != nullptr, false, epilogue.residual_scale},
+            TileFragment<true>{*this, sums});
+      } else {
+        apply_epilogue<Sharing::addition_and_store>(
+            Recipe<float>{first_stage_, has_affine_, residual() != nullptr, epilogue.add_after,
+                          epilogue.residual_scale},
+            TileFragment<false>{*this, sums});
+      }
     } else {
       write(sums, to_.result, false);
     }
@@ -135,7 +147,62 @@ class TileStore {
   }
 
  private:
-  enum Stage : int { kBareSums, kActivation, kResult };
+  // A warp's sums, as apply_epilogue takes them. In a folded block, the rounding does the activation.
+  template <bool kFolded>
+  struct TileFragment {
+    TileStore& owner;
+    Sums& sums;
+
+    template <class Visit>
+    MICONV_INLINE void with_affine(Visit visit) {
+#pragma unroll
+      for (int octet = 0; octet < Tile::kN / 8; ++octet) {
+        const float4 lines = shared_at<float4>(owner.affine_table() + 64 * octet + owner.lane_ % 4 * 16);
+#pragma unroll
+        for (int i = 0; i < 2 * kRowBlocks; ++i) {
+          float* pair = sums + i / 2 * Tile::kN / 2 + 4 * octet + i % 2 * 2;
+          visit(pair[0], Affine<float>{lines.x, lines.y});
+          visit(pair[1], Affine<float>{lines.z, lines.w});
+        }
+      }
+    }
+
+    template <class Visit>
+    MICONV_INLINE void with_residual(Visit visit) {
+      const Storing storing = kFolded ? Storing::row_vectors : owner.to_.storing;
+#pragma unroll
+      for (int index = 0; index < kPatches; ++index) {
+        if (index % kBuffers == 0) {
+          if (index > 0 || !owner.requests_early()) owner.request_residual(index, storing);
+          Patch<T>::await_requests();
+        }
+        owner.patch(index, PatchRows(), storing).read(sums + index * kValues, visit);
+      }
+    }
+
+    MICONV_INLINE void activate() {
+      if constexpr (!kFolded) {
+        const uint32_t table = owner.affine_table() + kAffineBytes + owner.lane_ % 4 * 16;
+        activate_all(owner.to_.epilogue.activation, sums, [&](unsigned i) {
+          return shared_at<ActivationParameters<float>>(table + i / 4 % (Tile::kN / 8) * 64 + i % 2 * 8);
+        });
+      }
+    }
+
+    MICONV_INLINE void store(int stage) {
+      const Destination<T>& to = owner.to_;
+      const ActivationFunction<float>& activation = to.epilogue.activation;
+      if constexpr (!kFolded) {
+        owner.write(sums, stage == kResult ? to.result : static_cast<T*>(to.epilogue.sums),
+                    stage == kResult && to.moments);
+      } else if (activation.mode == Activation::identity) {
+        owner.write_as(Storing::row_vectors, sums, to.result, false);
+      } else {
+        const RectifiedRounding<T> round(activation.mode == Activation::relu ? INFINITY : activation.alpha);
+        owner.write_as(Storing::row_vectors, sums, to.result, false, round);
+      }
+    }
+  };
 
   MICONV_INLINE int team() const { return Tile::kTeams == 2 ? warp_ / 4 : 0; }
   MICONV_INLINE int first_row(int block) const {
@@ -152,9 +219,7 @@ class TileStore {
   MICONV_INLINE bool requests_early() const {
     return to_.storing == Storing::row_vectors && first_stage_ != kBareSums;
   }
-  MICONV_INLINE uint32_t affine_table() const {
-    return shared_ + kWarps * kWarpBytes + team() * kAffineBytes;
-  }
+  MICONV_INLINE uint32_t affine_table() const { return shared_ + kWarps * kWarpBytes + team() * kTableBytes; }
 
   // Patches are numbered as the sums lie: along each block of rows.
   MICONV_INLINE Patch<T> patch(int index, const PatchRows& rows, Storing storing) const {
@@ -164,33 +229,6 @@ class TileStore {
             columns(index % kColumnBlocks),
             gemm_.column_stride,
             storing};
-  }
-
-  // Thin layers wait for their stores, so the commonest epilogue has straight code of its own.
-  MICONV_INLINE void store_folded_block(Sums& sums) {
-    const ActivationFunction<float>& activation = to_.epilogue.activation;
-    apply_affine(sums);
-    if (residual()) add_residual(sums, Storing::row_vectors);
-    if (activation.mode == Activation::identity)
-      return write_as(Storing::row_vectors, sums, to_.result, false);
-    const RectifiedRounding<T> round(activation.mode == Activation::relu ? INFINITY : activation.alpha);
-    write_as(Storing::row_vectors, sums, to_.result, false, round);
-  }
-
-  // A loop, so that the code which two stages share stands once.
-  MICONV_INLINE void store_through_epilogue(Sums& sums) {
-#pragma unroll 1
-    for (int stage = first_stage_; stage <= kResult; ++stage) {
-      if (stage == kActivation && has_affine_) apply_affine(sums);
-      if (residual() && stage == (to_.epilogue.add_after ? kResult : kActivation))
-        add_residual(sums, to_.storing);
-      if (stage == kActivation) {
-        activate_all(to_.epilogue.activation, sums);
-      } else {
-        write(sums, stage == kResult ? to_.result : static_cast<T*>(to_.epilogue.sums),
-              stage == kResult && to_.moments);
-      }
-    }
   }
 
   MICONV_INLINE void write(const Sums& sums, T* tensor, bool with_moments) {
@@ -234,35 +272,11 @@ class TileStore {
     }
   }
 
-  MICONV_INLINE void apply_affine(Sums& sums) const {
-#pragma unroll
-    for (int octet = 0; octet < Tile::kN / 8; ++octet) {
-      const float4 lines = shared_at<float4>(affine_table() + 64 * octet + lane_ % 4 * 16);
-#pragma unroll
-      for (int i = 0; i < 2 * kRowBlocks; ++i) {
-        float* pair = sums + i / 2 * Tile::kN / 2 + 4 * octet + i % 2 * 2;
-        pair[0] = pair[0] * lines.x + lines.y;
-        pair[1] = pair[1] * lines.z + lines.w;
-      }
-    }
-  }
-
   // Fills all the buffers, from patch `first` on.
   MICONV_INLINE void request_residual(int first, Storing storing) const {
 #pragma unroll
     for (int index = first; index < first + kBuffers && index < kPatches; ++index)
       patch(index, PatchRows(own_row(index / kColumnBlocks), storing, lane_), storing).request(residual());
-  }
-
-  MICONV_INLINE void add_residual(Sums& sums, Storing storing) const {
-#pragma unroll
-    for (int index = 0; index < kPatches; ++index) {
-      if (index % kBuffers == 0) {
-        if (index > 0 || !requests_early()) request_residual(index, storing);
-        Patch<T>::await_requests();
-      }
-      patch(index, PatchRows(), storing).add_to(sums + index * kValues, to_.epilogue.residual_scale);
-    }
   }
 
   MICONV_INLINE void prefetch_residual() const {
@@ -279,9 +293,13 @@ class TileStore {
     sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
 #pragma unroll 1
     for (int column = (warp_ * 32 + lane_) % Tile::kTeamThreads; column < Tile::kN;
-         column += Tile::kTeamThreads)
-      shared_at<Affine<float>>(affine_table() + 8 * column) =
-          to_.epilogue.affine(at.channel + min(column, at.count - 1));
+         column += Tile::kTeamThreads) {
+      const int channel = at.channel + min(column, at.count - 1);
+      shared_at<Affine<float>>(affine_table() + 8 * column) = to_.epilogue.affine(channel);
+      if constexpr (kRich)
+        shared_at<ActivationParameters<float>>(affine_table() + kAffineBytes + 8 * column) =
+            to_.epilogue.parameters(channel);
+    }
     sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
     tabled_channel_ = at.channel;
   }

@@ -103,7 +103,7 @@ struct Positions {
 
 // How an activation tensor is read, from a given position on. Whatever lies outside it reads as zero.
 struct PixelReader {
-  // As Reading in tensor_map.py. Lines run along the channels, but for `planes` along the pixels.
+  // As PixelReading in tensor_map.py. Lines run along the channels, but for `planes` along the pixels.
   enum Kind : int { rows, im2col_1d, im2col_2d, im2col_3d, planes } kind;
   int lower[3] = {}, step[3] = {1, 1, 1};
 

@@ -16,7 +16,7 @@ from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import Argument, Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.common import MAX_COUNT, kernel_unit
+from torch_miconv.solvers.gpu.common import MAX_COUNT, kernel_unit, kernel_units
 from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
 from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 
@@ -24,6 +24,9 @@ HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
 BAND = 16
+_SOURCE = "gpu/sm90/igemm_sm90.cu"
+# The approximate exponential and division err far less than a TF32 or 16-bit product.
+_FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=0")
 
 
 class GemmConfig(NamedTuple):
@@ -42,11 +45,16 @@ class Storing(enum.IntEnum):
     COLUMN_ELEMENTS = 3
 
 
-def gemm_unit(device: Device, dtype: torch.dtype, backward_weights: bool, banded: bool) -> Unit:
-    # The approximate exponential and division err far less than a TF32 or 16-bit product.
-    flags = (f"-DMICONV_BANDED={banded:d}", "--use_fast_math", "--ftz=false", "--split-compile=0")
-    unit = kernel_unit("gpu/sm90/igemm_sm90.cu", device, dtype, backward_weights, *flags)
-    return unit._replace(name=f"{unit.name}_banded") if banded else unit
+def gemm_units(device: Device) -> list[Unit]:
+    halves = (torch.bfloat16, torch.float16)
+    units = kernel_units(_SOURCE, device, (*halves, torch.float32), *_FLAGS)
+    return units + [
+        _banded(unit) for unit in kernel_units(_SOURCE, device, halves, *_FLAGS) if "weights" not in unit.name
+    ]
+
+
+def _banded(unit: Unit) -> Unit:
+    return unit._replace(name=f"{unit.name}_banded", flags=(*unit.flags, "-DMICONV_BANDED"))
 
 
 @functools.lru_cache(1)  # for the refusal, the estimates and the launch in turn
@@ -169,8 +177,9 @@ class Gemm:
         storing = self.storing(taps)
         if problem.epilogue.add and not problem.aligned and storing is Storing.ROW_VECTORS:
             storing = Storing.ROW_ELEMENTS  # the residual is read as the result is written
+        unit = kernel_unit(_SOURCE, problem, *_FLAGS)
         program.step(
-            gemm_unit(device, self.result.dtype, self.backward_weights, self.banded),
+            _banded(unit) if self.banded else unit,
             f"igemm_sm90_{tile_m}x{tile_n}_{teams}_{taps}",
             tile_m=tile_m,
             tile_n=tile_n,

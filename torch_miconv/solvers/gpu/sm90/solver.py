@@ -3,8 +3,6 @@
 import abc
 from collections.abc import Sequence
 
-import torch
-
 from torch_miconv.device import Device
 from torch_miconv.extension import Unit
 from torch_miconv.geometry import Geometry
@@ -14,7 +12,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.sm90 import cost, tensor_map
-from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_unit, windows_of
+from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_units, windows_of
 
 
 def window_refusal(direction: Direction, g: Geometry) -> str | None:
@@ -81,9 +79,4 @@ class HopperSolver(GpuSolver[GemmConfig]):
             self.restore_weights(program, operands, problem, gemm.result)
 
     def units(self, device: Device) -> Sequence[Unit]:
-        if device.architecture != "sm_90":
-            return ()
-        dtypes = (torch.bfloat16, torch.float16, torch.float32)
-        gemms = [gemm_unit(device, dtype, weights, False) for dtype in dtypes for weights in (False, True)]
-        banded = [gemm_unit(device, dtype, False, True) for dtype in dtypes if dtype.itemsize == 2]
-        return (repack.repack_unit(device), *gemms, *banded)
+        return (repack.repack_unit(device), *gemm_units(device)) if device.architecture == "sm_90" else ()

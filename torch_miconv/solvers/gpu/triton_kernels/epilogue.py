@@ -35,7 +35,7 @@ def _softplus(x):
 
 
 @triton.jit
-def activate(x, alpha, beta, gamma, MODE: tl.constexpr):
+def _activate(x, alpha, beta, gamma, MODE: tl.constexpr):
     if MODE == "logistic":
         x = _sigmoid(x)
     elif MODE == "tanh":
@@ -75,21 +75,65 @@ def activate(x, alpha, beta, gamma, MODE: tl.constexpr):
 
 
 @triton.jit
-def _per_channel(vector, channels, valid):
-    return tl.load(vector + channels, valid, 1.0).to(tl.float32)[None, :]
+def _vector(vector, samples, channels, masks, BY_SAMPLE: tl.constexpr):
+    """`samples` are the rows' offsets in a vector [N, C]. `masks` are those of a row and of the tile."""
+    if BY_SAMPLE:
+        return tl.load(vector + samples + channels, masks[1], 1.0).to(tl.float32)
+    else:
+        return tl.load(vector + channels, masks[0], 1.0).to(tl.float32)
 
 
 @triton.jit
-def normalize(value, bias, scale, shift, mean, variance, eps, channels, valid):
-    """Any of the vectors may be None."""
+def slice_places(at, stride_n, stride_c, stride_pixel):
+    """The offsets in a tensor: its own if it has strides, and otherwise those of a dense result."""
+    places, image, channels, pixel = at
+    if stride_n is not None:
+        rows = image.to(tl.int64) * stride_n + pixel.to(tl.int64) * stride_pixel
+        places = rows[:, None] + channels.to(tl.int64)[None, :] * stride_c
+    return places
+
+
+@triton.jit
+def _plus(value, scale, residual, places, stored):
+    return value + scale * tl.load(residual + places, stored, 0.0).to(tl.float32)
+
+
+@triton.jit
+def apply_epilogue(
+    value, samples, channels, valid_channels, stored, places, result_places, second_places, residual_places,
+    result, sums, second_result, bias, scale, shift, mean, variance, alphas, betas, second_residual, residual,
+    conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+    PER_SAMPLE: tl.constexpr, ADD: tl.constexpr, SECOND_ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr, SECOND_ACTIVATION: tl.constexpr,
+):  # fmt: skip
+    """Stores a tile of sums. Any tensor but `result` may be None. PER_SAMPLE has a bit per vector."""
+    masks = (valid_channels, stored)
+    if sums is not None:
+        tl.store(sums + places, value, stored)
+    value *= conv_scale
     if bias is not None:
-        value += _per_channel(bias, channels, valid)
+        value += _vector(bias, samples, channels, masks, PER_SAMPLE & 1)
     if mean is not None:
-        value -= _per_channel(mean, channels, valid)
+        value -= _vector(mean, samples, channels, masks, PER_SAMPLE & 8)
     if variance is not None:
-        value *= 1 / tl.sqrt(_per_channel(variance, channels, valid) + eps)
+        value *= 1 / tl.sqrt(_vector(variance, samples, channels, masks, PER_SAMPLE & 16) + eps)
     if scale is not None:
-        value *= _per_channel(scale, channels, valid)
+        value *= _vector(scale, samples, channels, masks, PER_SAMPLE & 2)
     if shift is not None:
-        value += _per_channel(shift, channels, valid)
-    return value
+        value += _vector(shift, samples, channels, masks, PER_SAMPLE & 4)
+    if alphas is not None:
+        alpha = _vector(alphas, samples, channels, masks, False)
+    if betas is not None:
+        beta = _vector(betas, samples, channels, masks, False)
+    if ADD == "before":
+        value = _plus(value, residual_scale, residual, residual_places, stored)
+    if SECOND_ADD == "before":
+        value = _plus(value, second_scale, second_residual, second_places, stored)
+    value = _activate(value, alpha, beta, gamma, ACTIVATION)
+    if ADD == "after":
+        value = _plus(value, residual_scale, residual, residual_places, stored)
+    if SECOND_ADD == "after":
+        value = _plus(value, second_scale, second_residual, second_places, stored)
+    tl.store(result + result_places, value, stored)
+    if second_result is not None:
+        tl.store(second_result + places, _activate(value, alpha, beta, gamma, SECOND_ACTIVATION), stored)

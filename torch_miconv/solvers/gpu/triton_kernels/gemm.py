@@ -9,10 +9,12 @@ of them are real; the sizes of the others become constants, so that their divisi
 import triton
 import triton.language as tl
 
-from torch_miconv.solvers.gpu.triton_kernels.epilogue import activate, normalize
+from torch_miconv.epilogue import INPUTS
+from torch_miconv.solvers.gpu.triton_kernels.epilogue import apply_epilogue, slice_places
 
 _PER_AXIS = ("input", "filter", "output", "stride", "dilation", "pad")
 SIZES = ("n", "c_vectors", "k_vectors", "groups", *(f"{name}_{axis}" for name in _PER_AXIS for axis in "dhw"))
+_STRIDES = [f"{name}_{axis}" for name in INPUTS[-3:] for axis in ("n", "c", "pixel")]
 
 
 @triton.jit
@@ -52,15 +54,19 @@ def _walk(cell, phase, taps, stride, dilation, pad, period, BACKWARD: tl.constex
     return position, source, step, first, count
 
 
-@triton.jit(do_not_specialize=[*SIZES, "period_d", "period_h", "period_w"])
+@triton.jit(do_not_specialize=[*SIZES, *_STRIDES, "period_d", "period_h", "period_w"])
 def igemm_triton(
-    source, weight, result, sums, bias, scale, shift, mean, variance, residual,
-    conv_scale, residual_scale, eps, alpha, beta, gamma,
+    source, weight, result, sums, second_result,
+    bias, scale, shift, mean, variance, alphas, betas, destination, second_residual, residual,
+    conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+    destination_n, destination_c, destination_pixel, residual_n, residual_c, residual_pixel,
+    second_residual_n, second_residual_c, second_residual_pixel,
     n, c_vectors, k_vectors, groups,
     input_d, input_h, input_w, filter_d, filter_h, filter_w, output_d, output_h, output_w,
     stride_d, stride_h, stride_w, dilation_d, dilation_h, dilation_w, pad_d, pad_h, pad_w,
     period_d, period_h, period_w,
-    BACKWARD: tl.constexpr, CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr, ACTIVATION: tl.constexpr,
+    BACKWARD: tl.constexpr, CHANNELS_LAST: tl.constexpr, PER_SAMPLE: tl.constexpr, ADD: tl.constexpr,
+    SECOND_ADD: tl.constexpr, ACTIVATION: tl.constexpr, SECOND_ACTIVATION: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
     AXES: tl.constexpr, VECTOR: tl.constexpr, PRECISION: tl.constexpr, SEVERAL_TAPS: tl.constexpr,
 ):  # fmt: skip
@@ -140,18 +146,19 @@ def igemm_triton(
         places = ((image * plane + position) * groups * made)[:, None] + made_channels[None, :]
     else:
         places = (image * groups * made * plane + position)[:, None] + made_channels[None, :] * plane
-    stored = valid_rows[:, None] & valid_columns[None, :]
-    if sums is not None:
-        tl.store(sums + places, total, stored)
-    value = normalize(
-        total * conv_scale, bias, scale, shift, mean, variance, eps, made_channels, valid_columns
-    )
-    if ADD == "before":
-        value += residual_scale * tl.load(residual + places, stored, 0.0).to(tl.float32)
-    value = activate(value, alpha, beta, gamma, ACTIVATION)
-    if ADD == "after":
-        value += residual_scale * tl.load(residual + places, stored, 0.0).to(tl.float32)
-    tl.store(result + places, value, stored)
+    if destination is not None:
+        result = destination
+    at = places, image, made_channels, position
+    apply_epilogue(
+        total, (image * groups * made)[:, None], made_channels[None, :], valid_columns[None, :],
+        valid_rows[:, None] & valid_columns[None, :], places,
+        slice_places(at, destination_n, destination_c, destination_pixel),
+        slice_places(at, second_residual_n, second_residual_c, second_residual_pixel),
+        slice_places(at, residual_n, residual_c, residual_pixel),
+        result, sums, second_result, bias, scale, shift, mean, variance, alphas, betas, second_residual,
+        residual, conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+        PER_SAMPLE, ADD, SECOND_ADD, ACTIVATION, SECOND_ACTIVATION,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=[*SIZES, "splits"])

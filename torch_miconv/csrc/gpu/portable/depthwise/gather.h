@@ -33,37 +33,18 @@ class PatchStore {
   MICONV_INLINE PatchStore(const GatherJob& job, int channel)
       : job_(job), plain_(job.epilogue.is_identity()) {
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) lines_[c] = plain_ ? Affine<S>{} : job.epilogue.affine(channel + c);
+    for (int c = 0; c < kChannels; ++c) {
+      lines_[c] = plain_ ? Affine<S>{} : job.epilogue.affine(channel + c);
+      if constexpr (kRich) parameters_[c] = job.epilogue.parameters(channel + c);
+    }
   }
 
   // The patch has `rows` rows, from `corner` on, and the columns in `mask`.
   MICONV_INLINE void store(int64_t corner, int rows, uint32_t mask, Sums<Shape>& sums) {
-    const Epilogue<S>& epilogue = job_.epilogue;
     const int64_t row_stride = job_.layout.axes[1].store_step() * job_.result.stride[3];
-    const auto for_each_row = [&](auto visit) {
-#pragma unroll
-      for (int row = 0; row < Shape::kHeight; ++row)
-        if (row < rows) visit(corner + row * row_stride, sums + row * kRowSums);
-    };
-    const auto write = [&](void* tensor) {
-      for_each_row([&](int64_t offset, const S* values) {
-        write_row(static_cast<T*>(tensor) + offset, mask, values);
-      });
-    };
-    if (!plain_) {
-      if (epilogue.sums) write(epilogue.sums);
-#pragma unroll
-      for (int e = 0; e < Shape::kHeight * kRowSums; ++e)
-        sums[e] = sums[e] * lines_[e % kChannels].scale + lines_[e % kChannels].shift;
-#pragma unroll 1
-      for (int after = 0; after <= epilogue.add_after; ++after) {
-        if (epilogue.residual && after == epilogue.add_after)
-          for_each_row([&](int64_t offset, S* values) { add_residual(offset, mask, values); });
-        if (!after) activate_all(epilogue.activation, sums);
-      }
-    }
-    write(job_.result.data);
-    if (job_.moments) for_each_row([&](int64_t, const S* values) { tally(mask, values); });
+    PatchFragment fragment{*this, corner, row_stride, rows, mask, sums};
+    apply_epilogue<Sharing::addition>(job_.epilogue.recipe(plain_), fragment);
+    if (job_.moments) fragment.for_each_row([&](int64_t, const S* values) { tally(mask, values); });
   }
 
   MICONV_INLINE Moments<S> moments(int c) const {
@@ -71,6 +52,50 @@ class PatchStore {
   }
 
  private:
+  struct PatchFragment {
+    const PatchStore& owner;
+    int64_t corner, row_stride;
+    int rows;
+    uint32_t mask;
+    Sums<Shape>& sums;
+
+    template <class Visit>
+    MICONV_INLINE void for_each_row(Visit visit) {
+#pragma unroll
+      for (int row = 0; row < Shape::kHeight; ++row)
+        if (row < rows) visit(corner + row * row_stride, sums + row * kRowSums);
+    }
+
+    template <class Visit>
+    MICONV_INLINE void with_affine(Visit visit) {
+#pragma unroll
+      for (int e = 0; e < Shape::kHeight * kRowSums; ++e) visit(sums[e], owner.lines_[e % kChannels]);
+    }
+
+    template <class Visit>
+    MICONV_INLINE void with_residual(Visit visit) {
+      const GatherJob& job = owner.job_;
+      for_each_row([&](int64_t offset, S* values) {
+        Row<Shape::kWidth, kChannels> added;
+        added.load(static_cast<const T*>(job.epilogue.residual) + offset, job.result.step_bytes, mask);
+#pragma unroll
+        for (int e = 0; e < kRowSums; ++e) visit(values[e], added.at(e / kChannels, e % kChannels));
+      });
+    }
+
+    MICONV_INLINE void activate() {
+      const ActivationParameters<S> even = owner.parameters_[0], odd = owner.parameters_[kChannels - 1];
+      activate_all(owner.job_.epilogue.activation, sums, [&](int e) {
+        return ActivationParameters<S>{e & 1 ? odd.alpha : even.alpha, e & 1 ? odd.beta : even.beta};
+      });
+    }
+
+    MICONV_INLINE void store(int stage) {
+      T* tensor = stage == kResult ? owner.job_.result.data : static_cast<T*>(owner.job_.epilogue.sums);
+      for_each_row([&](int64_t offset, const S* values) { owner.write_row(tensor + offset, mask, values); });
+    }
+  };
+
   MICONV_INLINE void write_row(T* first, uint32_t mask, const S* values) const {
 #pragma unroll
     for (int i = 0; i < Shape::kWidth; ++i) {
@@ -91,14 +116,6 @@ class PatchStore {
     }
   }
 
-  MICONV_INLINE void add_residual(int64_t offset, uint32_t mask, S* values) const {
-    Row<Shape::kWidth, kChannels> added;
-    added.load(static_cast<const T*>(job_.epilogue.residual) + offset, job_.result.step_bytes, mask);
-#pragma unroll
-    for (int e = 0; e < kRowSums; ++e)
-      values[e] += job_.epilogue.residual_scale * added.at(e / kChannels, e % kChannels);
-  }
-
   MICONV_INLINE void tally(uint32_t mask, const S* values) {
 #pragma unroll
     for (int e = 0; e < kRowSums; ++e) {
@@ -114,6 +131,7 @@ class PatchStore {
   const GatherJob& job_;
   const bool plain_;
   Affine<S> lines_[kChannels];
+  ActivationParameters<S> parameters_[kChannels] = {};
   S count_ = 0, pivot_[kChannels] = {}, sum_[kChannels] = {}, squares_[kChannels] = {};
 };
 

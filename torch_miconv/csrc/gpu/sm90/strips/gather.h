@@ -19,7 +19,8 @@ struct StripGatherJob {
   Epilogue<float> epilogue;
 };
 
-// The table is [taps, then the epilogue's scale and shift][the block's channels].
+// The table is [taps, then the epilogue's scale and shift, and in a rich unit alpha and beta][the block's
+// channels].
 template <class Shape>
 MICONV_INLINE void fill_table(const StripGatherJob& job, const StripThread<Shape>& thread) {
   constexpr int kTaps = Shape::kSide * Shape::kSide, kInFlight = 6;
@@ -47,6 +48,10 @@ MICONV_INLINE void fill_table(const StripGatherJob& job, const StripThread<Shape
   for (int c = users - 1 - threadIdx.x; c < channels; c += users) {
     const Affine<float> line = job.epilogue.affine(thread.first_channel + c);
     table[kTaps * pitch + c] = line.scale, table[(kTaps + 1) * pitch + c] = line.shift;
+    if constexpr (kRich) {
+      const ActivationParameters<float> own = job.epilogue.parameters(thread.first_channel + c);
+      table[(kTaps + 2) * pitch + c] = own.alpha, table[(kTaps + 3) * pitch + c] = own.beta;
+    }
   }
 }
 
@@ -58,25 +63,14 @@ class RowStore {
   using Words = typename Stored::Words;
 
  public:
-  // `lines` are the thread's scales, and `pitch` further on its shifts.
+  // `lines` are the thread's scales in the table, whose rows lie `pitch` apart.
   MICONV_INLINE RowStore(const StripGatherJob& job, int columns, const float* lines, int pitch)
       : job_(job), columns_(columns), plain_(job.epilogue.is_identity()), lines_(lines), pitch_(pitch) {}
 
   MICONV_INLINE void store(int64_t offset, float (&values)[kValues]) {
-    const Epilogue<float>& epilogue = job_.epilogue;
-    if (!plain_) {
-      if (epilogue.sums) write(static_cast<T*>(epilogue.sums) + offset, values);
-      const auto scale = Pack<float, kChannels>::of(lines_),
-                 shift = Pack<float, kChannels>::of(lines_ + pitch_);
-#pragma unroll
-      for (int e = 0; e < kValues; ++e)
-        values[e] = values[e] * scale.at[e % kChannels] + shift.at[e % kChannels];
-      if (epilogue.residual && !epilogue.add_after) add_residual(offset, values);
-      activate_all(epilogue.activation, values);
-      if (epilogue.residual && epilogue.add_after) add_residual(offset, values);
-    }
-    const Stored stored = write(job_.result + offset, values);
-    if constexpr (kMoments) tally(stored);
+    RowFragment fragment{*this, offset, values};
+    apply_epilogue(job_.epilogue.recipe(plain_), fragment);
+    if constexpr (kMoments) tally(fragment.stored);
   }
 
   MICONV_INLINE Moments<float> moments(int c) const {
@@ -84,6 +78,46 @@ class RowStore {
   }
 
  private:
+  struct RowFragment {
+    const RowStore& owner;
+    int64_t offset;
+    float (&values)[kValues];
+    Stored stored;
+
+    template <class Visit>
+    MICONV_INLINE void with_affine(Visit visit) {
+      const auto scale = Pack<float, kChannels>::of(owner.lines_),
+                 shift = Pack<float, kChannels>::of(owner.lines_ + owner.pitch_);
+#pragma unroll
+      for (int e = 0; e < kValues; ++e)
+        visit(values[e], Affine<float>{scale.at[e % kChannels], shift.at[e % kChannels]});
+    }
+
+    template <class Visit>
+    MICONV_INLINE void with_residual(Visit visit) {
+      const T* first = static_cast<const T*>(owner.job_.epilogue.residual) + offset;
+      Stored added = {};
+#pragma unroll
+      for (int i = 0; i < Shape::kColumns; ++i)
+        if (i < owner.columns_)
+          added.words[i] = *reinterpret_cast<const Words*>(first + int64_t(i) * owner.job_.layout.channels);
+#pragma unroll
+      for (int e = 0; e < kValues; ++e) visit(values[e], added.at(e));
+    }
+
+    MICONV_INLINE void activate() {
+      activate_all(owner.job_.epilogue.activation, values, [&](unsigned e) {
+        const float* own = owner.lines_ + e % kChannels;
+        return ActivationParameters<float>{own[2 * owner.pitch_], own[3 * owner.pitch_]};
+      });
+    }
+
+    MICONV_INLINE void store(int stage) {
+      T* tensor = stage == kResult ? owner.job_.result : static_cast<T*>(owner.job_.epilogue.sums);
+      stored = owner.write(tensor + offset, values);
+    }
+  };
+
   MICONV_INLINE Stored write(T* first, const float (&values)[kValues]) const {
     Stored stored;
 #pragma unroll
@@ -93,17 +127,6 @@ class RowStore {
     for (int i = 0; i < Shape::kColumns; ++i)
       store_if(i < columns_, first + int64_t(i) * job_.layout.channels, stored.words[i]);
     return stored;
-  }
-
-  MICONV_INLINE void add_residual(int64_t offset, float (&values)[kValues]) const {
-    const T* first = static_cast<const T*>(job_.epilogue.residual) + offset;
-    Stored added = {};
-#pragma unroll
-    for (int i = 0; i < Shape::kColumns; ++i)
-      if (i < columns_)
-        added.words[i] = *reinterpret_cast<const Words*>(first + int64_t(i) * job_.layout.channels);
-#pragma unroll
-    for (int e = 0; e < kValues; ++e) values[e] += job_.epilogue.residual_scale * added.at(e);
   }
 
   MICONV_INLINE void tally(const Stored& stored) {
