@@ -210,10 +210,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
     Square square{{}, job.gemm.column_stride, job.gemm.column(place, place.column + column), job.storing};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) square.rows[i] = job.gemm.row_offset(place, place.row + row + i);
-    apply_epilogue(job.epilogue.recipe(!has_epilogue),
-                   SquareFragment{job.epilogue, square, shared.epilogue.lines + column,
-                                  shared.epilogue.parameters + column, job.result, job.partials,
-                                  split * job.elements, sums[0]});
+    apply_epilogue<Sharing::addition>(job.epilogue.recipe(!has_epilogue),
+                                      SquareFragment{job.epilogue, square, shared.epilogue.lines + column,
+                                                     shared.epilogue.parameters + column, job.result,
+                                                     job.partials, split * job.elements, sums[0]});
     if (Gemm::kHasEpilogue && job.moments) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
