@@ -32,6 +32,11 @@ REPORTS = {
 }
 
 
+def repeats_another(unit: Unit) -> bool:
+    """Whether it is a rich unit that has little code beyond its plain twin and the other rich ones."""
+    return "_rich" in unit.name and not re.match(r"norm|igemm_sm90(?!.*banded)", unit.name)
+
+
 def chosen_units(arguments: argparse.Namespace) -> list[Unit]:
     unwanted = {f"_{dtype}" for dtype in DTYPES if dtype not in arguments.dtypes}
     return [
@@ -39,6 +44,7 @@ def chosen_units(arguments: argparse.Namespace) -> list[Unit]:
         for target in arguments.targets
         for unit in units_for(gpu_named(target))
         if unit.source.endswith(".cu") and not any(dtype in unit.name for dtype in unwanted)
+        if not (arguments.few_variants and repeats_another(unit))
         if not arguments.sources or Path(unit.source).stem in arguments.sources
     ]
 
@@ -97,7 +103,7 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES[:1])
     parser.add_argument("--sources", nargs="+", help="such as igemm_tiled; default: all")
     parser.add_argument(
-        "--few-variants", action="store_true", help="compile a fifth of each kernel's variants"
+        "--few-variants", action="store_true", help="compile a fifth of the variants, and few rich units"
     )
     parser.add_argument("--no-spills", action="store_true", help="fail if a kernel spills")
     arguments = parser.parse_args()

@@ -6,12 +6,11 @@ result = activation(v + the residuals that join before) + those that join after,
 second = second_activation(result)
 """
 
-from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import torch
 
-from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.layout import Sizes, dense_strides, even_step
 
 # In the order of `enum class Activation` in csrc/common/activation.h.
 ACTIVATIONS = (
@@ -100,10 +99,9 @@ class Scalars(NamedTuple):
 
 def pixel_stride(name: str, sizes: Sizes, strides: Sizes) -> int:
     """Of a tensor that may be a slice along the channels or the first spatial axis. Raises for any other."""
-    axes = [(size, stride) for size, stride in zip(sizes[2:], strides[2:], strict=True) if size > 1]
-    if 0 not in sizes and any(outer != size * stride for (_, outer), (size, stride) in pairwise(axes)):
+    if (step := even_step(sizes[2:], strides[2:])) is None:
         raise ValueError(f"{name} needs evenly spaced pixels, got size {list(sizes)} and strides {strides}")
-    return axes[-1][1] if axes else 0
+    return step
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -1,5 +1,6 @@
 """Memory formats, worked out from sizes and strides alone."""
 
+import itertools
 from collections.abc import Sequence
 
 Sizes = tuple[int, ...]
@@ -33,6 +34,14 @@ def is_dense(sizes: Sizes, strides: Sizes, channels_last: bool = False) -> bool:
     """Whether the elements lie as in that format. The stride of a size-1 axis does not matter."""
     wanted = dense_strides(sizes, channels_last)
     return all(size == 1 or a == b for size, a, b in zip(sizes, strides, wanted, strict=True))
+
+
+def even_step(sizes: Sizes, strides: Sizes) -> int | None:
+    """The one stride that steps through all these axes in order, or None if there is none."""
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)):
+        return None
+    return axes[-1][1] if axes else 0
 
 
 def extent(sizes: Sizes, strides: Sizes) -> int:

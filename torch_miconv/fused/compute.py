@@ -268,7 +268,7 @@ def tail_backward(
         )
         launch = passes.backward_launch(Frame.of(dy, channels_last), epilogue, evidence, gradients)
         outputs = iter(run(launch, (*inputs, *given), chain.scalars))
-        dx, t, dbias, dscale, dshift = [next(outputs) if want else None for want in gradients]
+        dx, t, dbias, dscale, dshift = [next(outputs) if want else None for want in gradients[:5]]
     if want_residual and chain.scalars.residual_scale != 1:
         t = (dense(gradient, channels_last) if t is None else t) * chain.scalars.residual_scale
     return Tensors(dx, None, dbias, dscale, dshift, None, None, t)

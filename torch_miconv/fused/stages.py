@@ -205,7 +205,7 @@ class BackwardStage(Stage):
         )
         if x.numel():
             outputs = iter(self._launch(x, values, input, output, wanted))
-            dx, t, _, dscale, dshift = [next(outputs) if want else None for want in wanted]
+            dx, t, _, dscale, dshift = [next(outputs) if want else None for want in wanted[:5]]
             dx, t = self._unflat(dx), self._unflat(t)
             dscale, dshift = self._unflat(dscale, 0), self._unflat(dshift, 0)
         else:

@@ -78,14 +78,14 @@ def offers(problem: Problem, options: Options) -> list[Choice]:
 
 
 def _rank(choice: Choice, problem: Problem) -> tuple[int, float]:
-    return choice.solver.reserve(problem), choice.cost(problem)
+    return choice.solver.tier(problem), choice.cost(problem)
 
 
 def cheapest(problem: Problem, options: Options) -> Choice:
     """The first of the `offers`, without asking a solver that cannot win."""
     solvers, best, rank = solvers_for(problem.device), None, (math.inf, math.inf)
     bounds = {
-        name: (solvers[name].reserve(problem), solvers[name].least_cost(problem))
+        name: (solvers[name].tier(problem), solvers[name].least_cost(problem))
         for name in allowed_solvers(options)
     }
     for name in sorted(bounds, key=bounds.__getitem__):

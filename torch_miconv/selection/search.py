@@ -54,7 +54,7 @@ def _candidates(problem: Problem, options: Options, effort: Effort) -> tuple[lis
     limit = effort.hopeless * defaults[0].cost(problem)
 
     def promising(choice: Choice) -> bool:
-        rival = choice.solver.reserve(problem) == defaults[0].solver.reserve(problem)
+        rival = choice.solver.tier(problem) == defaults[0].solver.tier(problem)
         return choice.solver.name == "torch" or (rival and choice.cost(problem) <= limit)
 
     others = [

@@ -83,8 +83,8 @@ class Solver(abc.ABC, Generic[Config]):
         """A bound under every `cost`, far quicker to work out, which may spare a new shape the estimates."""
         return 0.0
 
-    def reserve(self, problem: Problem) -> int:
-        """0, or how far back it stands: a solver is chosen only if none with a lower number applies."""
+    def tier(self, problem: Problem) -> int:
+        """Estimates choose only among the solvers of the lowest tier that has any for the problem."""
         return 0
 
     def default_config(self, problem: Problem) -> Config:
@@ -129,9 +129,8 @@ class Operands:
         first_shape, second_shape, result_shape = problem.shapes
         self.first = program.input(problem.dtype, first_shape, problem.first_strides)
         self.second = program.input(problem.dtype, second_shape, problem.second_strides)
-        self.epilogue = program.epilogue(
-            problem.epilogue, problem.dtype, result_shape, problem.result_strides
-        )
+        dense_result = problem.dtype, result_shape, problem.result_strides
+        self.epilogue = program.epilogue(problem.epilogue, *dense_result)
         self.problem = problem if whole else own_share(problem)
         self._program, self._asked, self._rest = program, problem, {}
         if not whole and problem.epilogue.needs_finish(problem.geometry.n):
@@ -145,10 +144,8 @@ class Operands:
         """After the solver's steps, append the pass that does what they have left, if anything."""
         if (asked := self._asked) is not self.problem:
             moments = self._program.output if asked.epilogue.statistics else None
-            rest = self._rest | {"scaled": True}
-            passes.finishing_pass(
-                self._program, asked.device, self._stored, asked.channels_last, rest, moments
-            )
+            rest, last = self._rest | {"scaled": True}, asked.channels_last
+            passes.finishing_pass(self._program, asked.device, self._stored, last, rest, moments)
 
     def moments(self, rows: int) -> View:
         """Declare the last output of a solver that takes `Epilogue.statistics` from its epilogue.

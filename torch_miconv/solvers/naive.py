@@ -17,7 +17,7 @@ class Naive(NativeSolver[NoConfig]):
     device_types = ("cpu", "cuda")
     takes_empty = whole_epilogue = True
 
-    def reserve(self, problem: Problem) -> int:
+    def tier(self, problem: Problem) -> int:
         return 2
 
     def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:

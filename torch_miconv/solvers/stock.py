@@ -61,7 +61,7 @@ class Stock(Solver[NoConfig]):
             return "needs tensors that are not empty"
         return None
 
-    def reserve(self, problem: Problem) -> int:
+    def tier(self, problem: Problem) -> int:
         return 1
 
     def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:

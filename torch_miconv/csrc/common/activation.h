@@ -42,6 +42,8 @@ template <Activation mode, class S, class P = S>
 struct Activate {
   using A = Activation;
   static constexpr A kMode = mode;
+  static constexpr bool kHasParameters = mode == A::tanh || mode == A::power || mode == A::clipped_relu ||
+                                         mode == A::leaky_relu || mode == A::elu || mode == A::clamp;
   static constexpr S kSqrtHalf = 0.7071067811865476, kInverseSqrtTwoPi = 0.3989422804014327;
   static constexpr S kGeluSlope = 1.5957691216057308, kGeluCubic = 0.044715;  // 2 sqrt(2 / pi)
   static constexpr S kPowerFloor = 1e-6;

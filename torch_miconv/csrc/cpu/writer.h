@@ -101,9 +101,10 @@ class Writer {
         moments_(output.moments, call, worker, room_) {
     std::fill_n(&lines_[0], room_, 1.f);
     std::fill_n(&lines_[2 * room_], room_, 1.f);
-    std::fill_n(&lines_[4 * room_], room_, epilogue_.activation.alpha);
-    std::fill_n(&lines_[5 * room_], room_, epilogue_.activation.beta);
-    epilogue_.activation.with([&](auto activate) { finish_ = finish<decltype(activate)>; });
+    epilogue_.activation.with([&](auto activate) {
+      using Activator = decltype(activate);
+      finish_ = has_parameters() ? finish<Activator, Activator::kHasParameters> : finish<Activator>;
+    });
     const auto [mode, alpha, beta, gamma] = epilogue_.activation;
     const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
     low_ = rectifies ? 0 : mode == Activation::clamp ? alpha : -INFINITY;
@@ -196,14 +197,18 @@ class Writer {
   struct Lines {
     const float *scale, *shift, *alpha, *beta;
     bool transposed = false;
+
+    MICONV_INLINE Floats of(const float* line, int64_t row, int64_t column) const {
+      return transposed ? broadcast(line[row]) : load(line + column);
+    }
   };
   using Finish = void (*)(const PixelSums&, const Lines&, const Epilogue<float>&, Element*);
 
   // The epilogue along rows whose elements are adjacent in the result.
-  template <class Activator>
+  template <class Activator, bool kPerChannel = false>
   static void finish(const PixelSums& sums, const Lines& given, const Epilogue<float>& epilogue,
                      Element* result) {
-    const Activator activate{0, 0, epilogue.activation.gamma};
+    const Activator activate{epilogue.activation.alpha, epilogue.activation.beta, epilogue.activation.gamma};
     const Element* residual = static_cast<const Element*>(epilogue.residual);
     const Recipe<Floats> recipe{kActivation, true, residual != nullptr, epilogue.add_after,
                                 broadcast(epilogue.residual_scale)};
@@ -213,13 +218,16 @@ class Writer {
       const float* from = data + (pixels[i].sums - pixels[0].sums);
       const int64_t row = offset + pixels[i].result;
       const auto one = [&](int64_t c, auto... lanes) MICONV_LAMBDA {
-        const auto own = [&](const float* line)
-                             MICONV_LAMBDA { return lines.transposed ? broadcast(line[i]) : load(line + c); };
         apply_epilogue(
             recipe, load(from + c), Affine<Floats>{load(lines.scale + c), load(lines.shift + c)},
             [&](bool) MICONV_LAMBDA { return load(residual + row + c, lanes...); },
-            [&](Floats v, bool)
-                MICONV_LAMBDA { return activate.given(own(lines.alpha), own(lines.beta))(v); },
+            [&](Floats v, bool) MICONV_LAMBDA {
+              if constexpr (kPerChannel) {
+                return activate.given(lines.of(lines.alpha, i, c), lines.of(lines.beta, i, c))(v);
+              } else {
+                return activate(v);
+              }
+            },
             [&](int, Floats v) MICONV_LAMBDA { store(result + row + c, v, lanes...); });
       };
       int64_t c = 0;

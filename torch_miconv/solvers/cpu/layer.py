@@ -1,14 +1,13 @@
 """A problem as the CPU kernels see it. csrc/cpu/window.h explains cells, phases and slabs."""
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
 import torch
 
 from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.layout import Sizes, ceil_div, even_step
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.program import View
 
@@ -61,15 +60,10 @@ def _is_plain(g: Geometry) -> bool:
 def _merge_pixels(g: Geometry, strides: tuple[Sizes, Sizes], merge_batch: bool) -> Geometry:
     """Long rows of pixels can be cut anywhere, so that no tile is left half empty."""
     for n, sizes in ((1, (g.n, *g.input)), (g.n, (1, *g.input)))[not merge_batch :]:
-        if all(_evenly_spaced(sizes, (each[0], *each[2:])) for each in strides):
+        if all(even_step(sizes, (each[0], *each[2:])) is not None for each in strides):
             row = (1, 1, math.prod(sizes))
             return g.in_3d()._replace(n=n, input=row, output=row)
     return g.in_3d()
-
-
-def _evenly_spaced(sizes: Sizes, strides: Sizes) -> bool:
-    steps = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
-    return all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(steps))
 
 
 def uses_dot_product(problem: Problem) -> bool:

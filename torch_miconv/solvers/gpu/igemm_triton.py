@@ -126,10 +126,8 @@ def _batch_and_axes(problem: Problem) -> tuple[int, int]:
     """A plain 1×1 convolution needs no axes: each pixel counts as an image, unless the store needs them."""
     g = problem.geometry
     plain = g.taps == 1 and max(g.stride) == 1 and not any(g.pad_low) and g.input == g.output
-    stores_rows = problem.channels_last and not (
-        problem.epilogue.per_sample or problem.epilogue.needs_finish(g.n)
-    )
-    if plain and (stores_rows or problem.direction is Direction.BACKWARD_WEIGHTS):
+    by_sample = problem.epilogue.per_sample or problem.epilogue.needs_finish(g.n)
+    if plain and not by_sample and (problem.channels_last or problem.direction is Direction.BACKWARD_WEIGHTS):
         return g.n * math.prod(g.input), 0
     return g.n, len(g.input)
 
@@ -179,11 +177,9 @@ def _epilogue_arguments(problem: Problem) -> dict[str, Any]:
     found: dict[str, Any] = {
         "second_scale": float(epilogue.second_residual_scale),
         "PER_SAMPLE": sum(1 << i for i, name in enumerate(CHANNEL_VECTORS) if name in epilogue.per_sample),
-        **{
-            name.upper(): getattr(epilogue, name) or "none"
-            for name in ("add", "second_add", "activation", "second_activation")
-        },
     }
+    for name in ("add", "second_add", "activation", "second_activation"):
+        found[name.upper()] = getattr(epilogue, name) or "none"
     for name in INPUTS[-3:]:
         steps: Sequence[int | None] = (None, None, None)
         if strides := getattr(epilogue, f"{name}_strides"):
@@ -228,7 +224,7 @@ class IgemmTriton(Solver[TritonConfig]):
             return "needs tensors that are not empty, with fewer than 2^31 elements"
         return common.index_refusal(problem)
 
-    def reserve(self, problem: Problem) -> int:
+    def tier(self, problem: Problem) -> int:
         """Hopper's own kernels are faster, and so is igemm_tiled in a precision that no matrix unit takes."""
         return problem.device.architecture == "sm_90" or not _on_matrix_units(problem)
 
@@ -257,10 +253,8 @@ class IgemmTriton(Solver[TritonConfig]):
             dense_strides(sizes, True) if copy else None
             for sizes, copy in zip(problem.shapes, _repacked(problem), strict=False)
         ]
-        names, wanted = (
-            epilogue.inputs,
-            (not epilogue.destination_strides, epilogue.keep_sums, epilogue.second_activation),
-        )
+        names = epilogue.inputs
+        wanted = not epilogue.destination_strides, epilogue.keep_sums, epilogue.second_activation
 
         def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()) -> list[Tensor]:
             if not all(tensor.untyped_storage().nbytes() for tensor in inputs):

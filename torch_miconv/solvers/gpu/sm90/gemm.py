@@ -47,10 +47,9 @@ class Storing(enum.IntEnum):
 
 def gemm_units(device: Device) -> list[Unit]:
     halves = (torch.bfloat16, torch.float16)
-    units = kernel_units(_SOURCE, device, (*halves, torch.float32), *_FLAGS)
-    return units + [
-        _banded(unit) for unit in kernel_units(_SOURCE, device, halves, *_FLAGS) if "weights" not in unit.name
-    ]
+    banded = (_banded(unit) for unit in kernel_units(_SOURCE, device, halves, *_FLAGS))
+    plain = kernel_units(_SOURCE, device, (*halves, torch.float32), *_FLAGS)
+    return [*plain, *(unit for unit in banded if "_weights" not in unit.name)]
 
 
 def _banded(unit: Unit) -> Unit:

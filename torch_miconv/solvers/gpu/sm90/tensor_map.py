@@ -4,7 +4,7 @@ import enum
 import math
 from collections.abc import Sequence
 
-from torch_miconv.layout import Sizes, dense_strides
+from torch_miconv.layout import Sizes, even_step
 from torch_miconv.problem import ALIGNMENT_BYTES
 from torch_miconv.program import Argument, View
 from torch_miconv.solvers.gpu.sm90.windows import Window
@@ -47,14 +47,8 @@ def im2col_refusal(sizes: Sizes, windows: Sequence[Window]) -> str | None:
 
 def even_pitch(view: View, first_axis: int) -> int | None:
     """The one stride that steps through the spatial axes, and the batch too if `first_axis` is 0, or None."""
-    axes = [i for i in (0, 2, 3, 4) if i >= first_axis and view.sizes[i] > 1]
-    pitch = view.strides[axes[-1]] if axes else 0
-    wanted = dense_strides(tuple(view.sizes[i] for i in axes))
-    return (
-        pitch
-        if all(view.strides[i] == count * pitch for i, count in zip(axes, wanted, strict=True))
-        else None
-    )
+    axes = [i for i in (0, 2, 3, 4) if i >= first_axis]
+    return even_step(tuple(view.sizes[i] for i in axes), tuple(view.strides[i] for i in axes))
 
 
 def _map(name: str, view: View, axes: Sequence[tuple[int, int]], box: Sizes) -> dict[str, Argument]:
