@@ -227,14 +227,14 @@ class EpilogueCase:
         self.result = FORMULAS[epilogue.activation](value + added["before"], *parameters) + added["after"]
         self.second_result = FORMULAS[epilogue.second_activation or "identity"](self.result, *parameters)
 
-    def check(self, outputs, with_moments=False):
+    def check(self, outputs, with_moments=False, bound=None):
         epilogue, outputs = self.epilogue, list(outputs)
         result = taken_out(*self.destination) if epilogue.destination_strides else outputs.pop(0)
-        assert_close(result, self.result)
+        assert_close(result, self.result, bound)
         if epilogue.keep_sums:
             assert_close(outputs.pop(0), self.sums, what="in the kept sums")
         if epilogue.second_activation:
-            assert_close(outputs.pop(0), self.second_result, what="in the second result")
+            assert_close(outputs.pop(0), self.second_result, bound, what="in the second result")
         assert len(outputs) <= epilogue.statistics, "returned an output that nobody asked for"
         assert outputs or not (with_moments and epilogue.statistics), "returned no moments"
         if outputs and "statistics" in epilogue.per_sample:
@@ -253,11 +253,12 @@ def epilogue_check(problem):
     epilogue, samples = problem.epilogue, problem.geometry.n
     inputs, sums = placed_sample(problem)
     case = EpilogueCase(epilogue, sums, problem.dtype, problem.result_strides, problem.aligned)
+    bound = TF32_BOUND if problem.tf32 and epilogue.has_parameters else None  # Hopper's tanh is approximate
     by_pass = epilogue.needs_finish(samples) or (samples > 1 and bool(epilogue.per_sample))
 
     def check(solver, config):
         outputs = run(solver, problem, config, (*inputs, *case.inputs), case.scalars)
-        case.check(outputs, by_pass and solver.name not in ("naive", "igemm_triton"))
+        case.check(outputs, by_pass and solver.name not in ("naive", "igemm_triton"), bound)
 
     return check
 

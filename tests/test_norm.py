@@ -221,8 +221,8 @@ def test_rich_epilogue_with_a_training_norm(device):
 
 def check_parameter_gradients(device, shape, last, dtype, mode, training):
     wide, order, along = accumulator_dtype(dtype), "last" if last else "first", (-1, *[1] * (len(shape) - 2))
-    x, residual, dy = (laid_out(torch.randn(shape, device=device), dtype, order) for _ in range(3))
-    scale, shift, alpha, beta = torch.rand(4, shape[1], device=device, dtype=wide) + 0.25
+    x, residual, dy = (laid_out(torch.randn(shape).to(device), dtype, order) for _ in range(3))
+    scale, shift, alpha, beta = torch.rand(4, shape[1], dtype=wide).to(device) + 0.25
     alpha, beta = (alpha - 0.5).to(dtype), beta + 0.5
     adds = shape[0] % 2  # with a residual, the second pass reads t; without, it applies the activation itself
     epilogue = Epilogue(
