@@ -71,18 +71,20 @@ struct Shortcut {
     if (is_identity && last_lanes == kLanes)
       return each([&](Floats sum, int64_t row, int column) MICONV_LAMBDA { store(to + row + column, sum); });
     const Shortcut way = *this;
-    each(
-        [&](Floats sum, int64_t row, int column, auto... lanes) MICONV_LAMBDA {
-          const int64_t c = channel + column;
-          apply_epilogue(
-              Recipe<Floats>{kActivation, true, way.residual != nullptr, false,
-                             broadcast(way.residual_scale)},
-              sum, Affine<Floats>{load(way.scale + c), load(way.shift + c)},
-              [&](bool) MICONV_LAMBDA { return load(way.residual + row + c, lanes...); },
-              [&](Floats v, bool) MICONV_LAMBDA { return clamp_lanes(v, way.low, way.high); },
-              [&](int, Floats v) MICONV_LAMBDA { store(to + row + column, v, lanes...); });
-        },
-        last_lanes);
+    each([&](Floats sum, int64_t row, int column, auto... lanes)
+             MICONV_LAMBDA { way.put_vector(sum, row, channel + column, to + row + column, lanes...); },
+         last_lanes);
+  }
+
+  // Apart from `put`, so that it is compiled once and not for each shape of tile.
+  template <class... Count>
+  MICONV_INLINE void put_vector(Floats sum, int64_t row, int64_t c, Element* to, Count... lanes) const {
+    apply_epilogue(
+        Recipe<Floats>{kActivation, true, residual != nullptr, false, broadcast(residual_scale)}, sum,
+        Affine<Floats>{load(scale + c), load(shift + c)},
+        [&](bool) MICONV_LAMBDA { return load(residual + row + c, lanes...); },
+        [&](Floats v, bool) MICONV_LAMBDA { return clamp_lanes(v, low, high); },
+        [&](int, Floats v) MICONV_LAMBDA { store(to, v, lanes...); });
   }
 };
 
@@ -231,8 +233,12 @@ class Writer {
             [&](int, Floats v) MICONV_LAMBDA { store(result + row + c, v, lanes...); });
       };
       int64_t c = 0;
-      for (; c + kLanes <= channels; c += kLanes) one(c);
-      if (c < channels) one(c, int(channels - c));
+      if constexpr (kPerChannel && Activator::kMode != Activation::leaky_relu) {  // rare, so compiled once
+        for (; c < channels; c += kLanes) one(c, lanes_of(channels - c));
+      } else {
+        for (; c + kLanes <= channels; c += kLanes) one(c);
+        if (c < channels) one(c, int(channels - c));
+      }
     }
   }
 
