@@ -83,7 +83,7 @@ def _epilogue_inputs(
 ) -> tuple[Epilogue, list[Tensor]]:
     """The epilogue that does the chain, and its checked inputs."""
     inputs: list[Tensor] = []
-    dtypes: list[torch.dtype | None] = []
+    dtypes: list[Any] = []
     channels, device = shape[1], like.device
     for name, vector in zip(CHANNEL_VECTORS, tensors[2:7], strict=False):
         if vector is None:
@@ -95,7 +95,7 @@ def _epilogue_inputs(
     if tensors.residual is not None:
         add = chain.add
         inputs.append(_full_size("residual", tensors.residual, shape, like, channels_last))
-    return Epilogue._make((*dtypes, add, chain.activation, keep_sums, False)), inputs
+    return Epilogue(*dtypes)._replace(add=add, activation=chain.activation, keep_sums=keep_sums), inputs
 
 
 def check_batch(shape: Sizes, eps: float) -> None:
@@ -271,7 +271,7 @@ def tail_backward(
         )
         launch = passes.backward_launch(Frame.of(dy, channels_last), epilogue, evidence, gradients)
         outputs = iter(run(launch, (*inputs, *given), chain.scalars))
-        dx, t, dbias, dscale, dshift = [next(outputs) if want else None for want in gradients]
+        dx, t, dbias, dscale, dshift = [next(outputs) if want else None for want in gradients[:5]]
     if want_residual and chain.scalars.residual_scale != 1:
         t = (dense(gradient, channels_last) if t is None else t) * chain.scalars.residual_scale
     return Tensors(dx, None, dbias, dscale, dshift, None, None, t)

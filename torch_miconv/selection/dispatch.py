@@ -50,7 +50,8 @@ def launch_for(
     The caller has checked their shapes, dtypes and devices; kernels trust them.
     """
     first, second = inputs[:2]
-    addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if epilogue.add else 0)
+    dense_residual = epilogue.add and not epilogue.residual_strides  # the finishing pass needs no alignment
+    addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if dense_residual else 0)
     dtype, on_gpu, packed = first.dtype, first.is_cuda, getattr(second, PACKED, None)
     prepared = _prepare(
         direction,

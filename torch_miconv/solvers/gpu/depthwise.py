@@ -1,4 +1,4 @@
-"""Convolutions with one input channel to a group, on any GPU. csrc/gpu/depthwise/patch.h tells how."""
+"""Convolutions with one input channel to a group, on any GPU. See csrc/gpu/portable/depthwise/patch.h."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 
-_SOURCE = "gpu/depthwise.cu"
+_SOURCE = "gpu/portable/depthwise.cu"
 _THREADS = 128
 _MOST_ROWS_APART = 4
 
@@ -137,7 +137,7 @@ def _axes(problem: Problem) -> list[_Axis]:
 
 
 def _all_variants() -> list[_Variant]:
-    return [_Variant(*row) for row in extension.variants("gpu/depthwise.def")]
+    return [_Variant(*row) for row in extension.variants("gpu/portable/depthwise.def")]
 
 
 def _variants(problem: Problem, axes: Sequence[_Axis]) -> list[_Variant]:
@@ -220,7 +220,7 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         plan = _Plan(problem, _axes(problem), variant)
         channel_blocks, workers, _ = plan.grid(config)
         program.step(
-            common.kernel_unit(_SOURCE, problem.device, problem.dtype, plan.backward_weights),
+            common.kernel_unit(_SOURCE, problem),
             f"depthwise_{config.taps}_{config.step}_{config.height}_{config.channels}",
             geometry=g,
             backward_data=problem.direction is Direction.BACKWARD_DATA,

@@ -20,7 +20,7 @@ from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver
 
-_SOURCE, _VARIANTS = "gpu/igemm_tiled.cu", "gpu/igemm_tiled.def"
+_SOURCE, _VARIANTS = "gpu/portable/igemm_tiled.cu", "gpu/portable/igemm_tiled.def"
 _DEPTH = 16  # of a step
 _RUN = 4  # channels that are loaded together
 _BLOCKS_PER_CORE = 2
@@ -38,7 +38,7 @@ class TiledConfig(NamedTuple):
     splits: int
 
 
-class Storing(enum.IntEnum):
+class SquareStoring(enum.IntEnum):
     ELEMENTS = 0
     ROWS = 1
     COLUMNS = 2
@@ -147,16 +147,16 @@ class IgemmTiled(GpuSolver[TiledConfig]):
             second = repack.to_channels_last(program, problem.device, second, problem.aligned)
         if result.strides[1] == 1:
             columns = k if problem.direction is Direction.FORWARD else c
-            storing = Storing.ROWS if columns % _RUN == 0 else Storing.ELEMENTS
+            storing = SquareStoring.ROWS if columns % _RUN == 0 else SquareStoring.ELEMENTS
         else:
             in_fours = not backward_weights and sizes.phases == 1 and math.prod(result.sizes[2:]) % _RUN == 0
-            storing = Storing.COLUMNS if in_fours else Storing.ELEMENTS
+            storing = SquareStoring.COLUMNS if in_fours else SquareStoring.ELEMENTS
         m_tiles, n_tiles = ceil_div(sizes.gemm_m, tile_m), ceil_div(sizes.gemm_n, tile_n)
         second_runs = _whole_runs(
             second, 0 if backward_data else 1, c if problem.direction is Direction.FORWARD else k
         )
         program.step(
-            common.kernel_unit(_SOURCE, problem.device, problem.dtype, backward_weights),
+            common.kernel_unit(_SOURCE, problem),
             f"igemm_tiled_{tile_m}x{tile_n}",
             geometry=g,
             backward_data=backward_data,

@@ -1,10 +1,10 @@
-// Tensor maps, and the copy engine's loads through them. tensor_map.py describes the maps.
+// Tensor maps, and TMA's loads through them. tensor_map.py describes the maps.
 #pragma once
 
 #include <cuda.h>
 
-#include "gpu/divisor.h"
-#include "gpu/runtime.h"
+#include "gpu/common/divisor.h"
+#include "gpu/common/runtime.h"
 #include "gpu/sm90/shared.h"
 
 namespace miconv::sm90 {
@@ -36,7 +36,7 @@ class TensorMapRecipe {
         driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     static const auto encode_im2col =
         driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-    // As TFLOAT32 the copy engine rounds each value; the tensor cores would only truncate it.
+    // As TFLOAT32 TMA rounds each value; the tensor cores would only truncate it.
     const auto type =
         tensor_.dtype == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const auto finish = [&](auto encoder, auto... shape) {
@@ -103,7 +103,7 @@ struct Positions {
 
 // How an activation tensor is read, from a given position on. Whatever lies outside it reads as zero.
 struct PixelReader {
-  // As Reading in tensor_map.py. Lines run along the channels, but for `planes` along the pixels.
+  // As PixelReading in tensor_map.py. Lines run along the channels, but for `planes` along the pixels.
   enum Kind : int { rows, im2col_1d, im2col_2d, im2col_3d, planes } kind;
   int lower[3] = {}, step[3] = {1, 1, 1};
 

@@ -17,7 +17,7 @@ _SECONDS_PER_PRODUCT = 0.2e-6 / (128 * 128)
 _NARROW_PRODUCTS = 1.2  # with 64 columns, shared memory is the limit
 _BANDED_PRODUCTS = 0.5
 _SECONDS_PER_LINE = 1.1e-9
-_SHORT_LINE_EXTRA = 1.0  # the copy engine is slow to fill a line up with zeros
+_SHORT_LINE_EXTRA = 1.0  # TMA is slow to fill a line up with zeros
 _SECONDS_PER_TRANSPOSED_LINE = 1.85e-9
 _LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 
@@ -92,7 +92,7 @@ def estimates(gemm: Gemm, cores: int, statistics: bool, residual: bool) -> dict[
     least_memory += residual * _pass_seconds(gemm.result)
     joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
     found = {}
-    for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/igemm_sm90.def"):
+    for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/sm90/igemm_sm90.def"):
         if weights != gemm.backward_weights or banded != gemm.banded or (taps > 1 and not gemm.halo):
             continue
         m_tiles, n_tiles = gemm.tile_counts(tile_m, tile_n, taps)

@@ -1,8 +1,8 @@
 // A portable implicit GEMM on the ordinary multiply-add units: a loader, a multiply step and the epilogue.
 #include "common/moments.h"
-#include "gpu/activate.h"
-#include "gpu/partials.h"
-#include "gpu/tiled/loaders.h"
+#include "gpu/common/activate.h"
+#include "gpu/common/partials.h"
+#include "gpu/portable/tiled/loaders.h"
 
 namespace miconv::tiled {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kSquare = kRun * kRun;
 // The threads cover one square each of a kSpanM x kSpanN part of the tile, 8 down by 4 across to each 32
 // lanes, and the tile is kSquaresM x kSquaresN such parts.
 template <int kRows, int kColumns, int kDown, int kAcross>
-struct Tile {
+struct SquaresTile {
   static constexpr int kM = kRows, kN = kColumns, kSquaresM = kDown, kSquaresN = kAcross;
   static constexpr int kSpanM = kM / kSquaresM, kSpanN = kN / kSquaresN, kBands = kSpanM / 32;
   static_assert(kSpanM * kSpanN == kThreads * kSquare);
@@ -25,15 +25,15 @@ struct Tile {
   static MICONV_INLINE int column() { return kRun * (threadIdx.x / 32 / kBands * 4 + threadIdx.x / 8 % 4); }
 };
 
-// Which of a square's sides is adjacent and aligned in the result. As Storing in igemm_tiled.py.
-enum class Storing : int { elements, rows, columns };
+// Which of a square's sides is adjacent and aligned in the result. As SquareStoring in igemm_tiled.py.
+enum class SquareStoring : int { elements, rows, columns };
 
 template <class Gemm>
-struct Job {
+struct TiledJob {
   Gemm gemm;
   Divisor n_tiles, groups, m_tiles, phases;  // the digits of a block's number; the split comes last
   int splits;
-  Storing storing;
+  SquareStoring storing;
   int64_t elements, channels;  // of the result
   T* result;
   S *partials, *moments;
@@ -44,7 +44,7 @@ struct Job {
 struct Square {
   int64_t rows[kRun], column_stride;
   Column first;
-  Storing storing;
+  SquareStoring storing;
 
   MICONV_INLINE bool has(int i, int j) const { return rows[i] >= 0 && j < first.count; }
   MICONV_INLINE int64_t offset(int i, int j) const { return rows[i] + first.offset + j * column_stride; }
@@ -54,10 +54,10 @@ struct Square {
     const auto value = [&](int i, int j) { return narrow<E>(values[i * kRun + j]); };
 #pragma unroll
     for (int u = 0; u < kRun; ++u) {
-      if (storing == Storing::rows) {
+      if (storing == SquareStoring::rows) {
         store_if(has(u, 0), tensor + offset(u, 0),
                  Pack<E, kRun>{value(u, 0), value(u, 1), value(u, 2), value(u, 3)});
-      } else if (storing == Storing::columns) {
+      } else if (storing == SquareStoring::columns) {
         store_if(has(0, u), tensor + offset(0, u),
                  Pack<E, kRun>{value(0, u), value(1, u), value(2, u), value(3, u)});
       } else {
@@ -106,26 +106,45 @@ MICONV_INLINE void multiply(const Panel<S, Tile::kM>& a, const Panel<S, Tile::kN
   }
 }
 
-MICONV_INLINE void apply_epilogue(const Epilogue<S>& epilogue, const Square& square, const Affine<S>* lines,
-                                  S (&values)[kSquare]) {
-  const T* residual = static_cast<const T*>(epilogue.residual);
-  const auto add_residual = [&] {
+// A square's sums, as apply_epilogue takes them.
+struct SquareFragment {
+  const Epilogue<S>& epilogue;
+  const Square& square;
+  const Affine<S>* lines;  // of its columns
+  const ActivationParameters<S>* parameters;
+  T* result;
+  S* partials;  // which take the result's place, if there are any
+  int64_t partial_offset;
+  S (&values)[kSquare];
+
+  template <class Visit>
+  MICONV_INLINE void with_affine(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSquare; ++i) visit(values[i], lines[i % kRun]);
+  }
+
+  template <class Visit>
+  MICONV_INLINE void with_residual(Visit visit) {
+    const T* residual = static_cast<const T*>(epilogue.residual);
 #pragma unroll
     for (int i = 0; i < kSquare; ++i)
       if (square.has(i / kRun, i % kRun))
-        values[i] += epilogue.residual_scale * widen(residual[square.offset(i / kRun, i % kRun)]);
-  };
-  if (epilogue.sums) square.store(static_cast<T*>(epilogue.sums), values);
-#pragma unroll
-  for (int i = 0; i < kSquare; ++i) values[i] = values[i] * lines[i % kRun].scale + lines[i % kRun].shift;
-  if (residual && !epilogue.add_after) add_residual();
-  activate_all(epilogue.activation, values);
-  if (residual && epilogue.add_after) add_residual();
-}
+        visit(values[i], widen(residual[square.offset(i / kRun, i % kRun)]));
+  }
+
+  MICONV_INLINE void activate() {
+    activate_all(epilogue.activation, values, [&](unsigned i) { return parameters[i % kRun]; });
+  }
+
+  MICONV_INLINE void store(int stage) {
+    if (stage == kBareSums) return square.store(static_cast<T*>(epilogue.sums), values);
+    partials ? square.store(partials + partial_offset, values) : square.store(result, values);
+  }
+};
 
 template <class Gemm, class Tile>
 __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4 || kMaySpill ? 2 : 1)
-    igemm_tiled(const Job<Gemm> job) {
+    igemm_tiled(const TiledJob<Gemm> job) {
   constexpr int kSquares = Tile::kSquaresM * Tile::kSquaresN;
   alignas(16) __shared__ union {
     struct {
@@ -135,11 +154,12 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
     struct {
       Affine<S> lines[Tile::kN];
       Moments<S> moments[Tile::kM / 32][Tile::kN];
+      ActivationParameters<S> parameters[Tile::kN];
     } epilogue;
   } shared;
 
   int split = blockIdx.x;
-  Place place;
+  TiledPlace place;
   place.column = job.n_tiles.peel(split) * Tile::kN;
   place.group = job.groups.peel(split);
   const int moments_row = split;
@@ -176,7 +196,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
   const bool owns_column = Gemm::kHasEpilogue && threadIdx.x < Tile::kN;
   const Column own = job.gemm.column(place, place.column + threadIdx.x);
   if (has_epilogue) {
-    if (owns_column && own.count > 0) shared.epilogue.lines[threadIdx.x] = job.epilogue.affine(own.channel);
+    if (owns_column && own.count > 0) {
+      shared.epilogue.lines[threadIdx.x] = job.epilogue.affine(own.channel);
+      if constexpr (kRich) shared.epilogue.parameters[threadIdx.x] = job.epilogue.parameters(own.channel);
+    }
     __syncthreads();
   }
   // Rolled, so that the epilogue's code stands once: each round takes the first square and shifts the rest.
@@ -187,9 +210,10 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
     Square square{{}, job.gemm.column_stride, job.gemm.column(place, place.column + column), job.storing};
 #pragma unroll
     for (int i = 0; i < kRun; ++i) square.rows[i] = job.gemm.row_offset(place, place.row + row + i);
-    if (has_epilogue) apply_epilogue(job.epilogue, square, shared.epilogue.lines + column, sums[0]);
-    job.partials ? square.store(job.partials + split * job.elements, sums[0])
-                 : square.store(job.result, sums[0]);
+    apply_epilogue<Sharing::addition>(job.epilogue.recipe(!has_epilogue),
+                                      SquareFragment{job.epilogue, square, shared.epilogue.lines + column,
+                                                     shared.epilogue.parameters + column, job.result,
+                                                     job.partials, split * job.elements, sums[0]});
     if (Gemm::kHasEpilogue && job.moments) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
@@ -211,24 +235,24 @@ __global__ void __launch_bounds__(kThreads, Tile::kSquaresM* Tile::kSquaresN < 4
 }
 
 template <class Gemm>
-Step prepare(const Arguments& arguments, void (*kernel)(Job<Gemm>)) {
+Step prepare(const Arguments& arguments, void (*kernel)(TiledJob<Gemm>)) {
   const View first = arguments.view("first"), second = arguments.view("second"),
              result = arguments.view("result");
   const View partials = arguments.view("partials"), moments = arguments.view("moments");
   const EpilogueArguments epilogue(arguments);
   const auto digit = [&](const char* name) { return Divisor(arguments.integer(name)); };
-  const Job<Gemm> prepared{Gemm(arguments),
-                           digit("n_tiles"),
-                           digit("groups"),
-                           digit("m_tiles"),
-                           digit("phases"),
-                           int(arguments.integer("splits")),
-                           Storing(arguments.integer("storing")),
-                           result.numel(),
-                           result.size[1]};
+  const TiledJob<Gemm> prepared{Gemm(arguments),
+                                digit("n_tiles"),
+                                digit("groups"),
+                                digit("m_tiles"),
+                                digit("phases"),
+                                int(arguments.integer("splits")),
+                                SquareStoring(arguments.integer("storing")),
+                                result.numel(),
+                                result.size[1]};
   const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(kThreads)};
   return [=](const Call& call) {
-    Job<Gemm> job = prepared;
+    TiledJob<Gemm> job = prepared;
     job.gemm.first.data = first.data<T>(call);
     job.gemm.second.data = second.data<T>(call);
     job.result = result.data<T>(call);
@@ -244,7 +268,8 @@ template <class Tile>
 void add_variant(Kernels& kernels, const char* name) {
   constexpr bool kSmall = Tile::kSquaresM * Tile::kSquaresN == 1;
   using Offset = std::conditional_t<kSmall, int64_t, uint32_t>;
-  using Gemm = std::conditional_t<MICONV_BACKWARD_WEIGHTS, WeightGradient<T, Offset>, Gather<T, Offset>>;
+  using Gemm =
+      std::conditional_t<MICONV_BACKWARD_WEIGHTS, TiledWeightGradient<T, Offset>, TiledGather<T, Offset>>;
   if constexpr (sizeof(S) == 4 || kSmall)
     kernels[name] = [](const Arguments& arguments) { return prepare(arguments, igemm_tiled<Gemm, Tile>); };
 }
@@ -255,6 +280,6 @@ void add_variant(Kernels& kernels, const char* name) {
 MICONV_KERNELS(kernels) {
   using namespace miconv::tiled;
 #define VARIANT(m, n, squares_m, squares_n) \
-  add_variant<Tile<m, n, squares_m, squares_n>>(kernels, "igemm_tiled_" #m "x" #n);
-#include "gpu/igemm_tiled.def"
+  add_variant<SquaresTile<m, n, squares_m, squares_n>>(kernels, "igemm_tiled_" #m "x" #n);
+#include "gpu/portable/igemm_tiled.def"
 }

@@ -1,6 +1,6 @@
 // The naive solver on a GPU: a thread for each element of the result, or 32 for each of a weight gradient.
 #include "common/naive.h"
-#include "gpu/runtime.h"
+#include "gpu/common/runtime.h"
 
 namespace miconv {
 namespace {
@@ -28,10 +28,11 @@ template <Direction direction>
 Step naive(const Arguments& arguments) {
   return with_element(arguments.view("result").dtype, [&](auto element) -> Step {
     using T = decltype(element);
-    return [prepared = Naive<T, direction>(arguments),
-            epilogue = EpilogueArguments(arguments)](const Call& call) {
+    return [prepared = Naive<T, direction>(arguments), epilogue = EpilogueArguments(arguments),
+            parts = RichArguments(arguments)](const Call& call) {
       launch(call, naive_kernel<T, direction>,
-             grid_for(prepared.result.numel() * kLanes<direction>, kThreads), prepared.bind(call, epilogue));
+             grid_for(prepared.result.numel() * kLanes<direction>, kThreads),
+             prepared.bind(call, epilogue, parts));
     };
   });
 }
