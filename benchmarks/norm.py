@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from torch_miconv import passes
+from torch_miconv.chain import compute
+from torch_miconv.chain.pool import max_pool2d
+from torch_miconv.chain.staging import Stage
 from torch_miconv.epilogue import Scalars
-from torch_miconv.fused import compute
-from torch_miconv.fused.chain import Chain, Tensors
-from torch_miconv.fused.pool import max_pool2d
 
 SHAPES = ((128, 256, 56, 56), (128, 64, 56, 56), (128, 1024, 14, 14), (128, 2048, 7, 7), (128, 512, 7, 7))
 CPU_BATCH_DIVISOR = 16
@@ -70,20 +70,21 @@ def cases(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> Iterator[tuple[
     yield "moments", 1, functools.partial(passes.statistics_launch(frame), (x,), scalars)
     for suffix, added in (("", None), ("+add", residual)):
         extra = added is not None
-        chain = Chain("inference", "before" if extra else None, mode, scalars)
-        tensors = Tensors(x, None, None, vector, vector, vector, vector, added)
-        yield "apply" + suffix, 2 + extra, functools.partial(compute.forward, None, chain, tensors)
-        chain, tensors = chain._replace(norm="training"), tensors._replace(mean=None, variance=None)
-        wanted = (True, False, False, True, True, False, False, extra)
-        forward = functools.partial(compute.forward, None, chain, tensors, wanted)
-        yield "train" + suffix, 3 + extra, forward
-        tensors, result = compute.kept(chain, tensors, forward(), wanted)
-        moved = 5 + extra + (result.y is not None) + (tensors.residual is not None)
-        yield (
-            "back" + suffix,
-            moved,
-            functools.partial(compute.backward, None, chain, tensors, result, dy, wanted),
+        tail, settings = ["Add"] * extra + ["Activation"], {"mode": mode, "eps": scalars.eps}
+        tensors = {"x": x, "scale": vector, "shift": vector} | ({"residual": residual} if extra else {})
+        stage = Stage.of(["BatchNormInference", *tail], settings, None, frame.channels_last)
+        given = tensors | {"mean": vector, "variance": vector}
+        yield "apply" + suffix, 2 + extra, functools.partial(compute.forward, stage, given)
+        stage, wanted = (
+            Stage.of(["BatchNormTraining", *tail], settings, None, frame.channels_last),
+            list(tensors),
         )
+        forward = functools.partial(compute.forward, stage, tensors, wanted)
+        yield "train" + suffix, 3 + extra, forward
+        given = tensors | forward()
+        saved = {name: given[name] for name in compute.kept(stage, given, wanted)}
+        moved = 5 + extra + ("y" in saved) + ("residual" in saved)
+        yield "back" + suffix, moved, functools.partial(compute.backward, stage, saved, dy, wanted)
 
 
 def check(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> None:
@@ -95,7 +96,7 @@ def check(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> None:
     y = getattr(torch.nn.functional, mode)(normalized + residual)
     (dx,) = torch.autograd.grad(y, wide, dy.float())
     for name, expected in (("train+add", y), ("back+add", dx)):
-        error = (jobs[name]()[0] - expected).norm() / expected.norm()
+        error = (next(iter(jobs[name]().values())) - expected).norm() / expected.norm()
         if not error < 5e-3:
             raise SystemExit(f"{name} on {list(x.shape)} is wrong: relative error {error:.3g}")
 

@@ -8,6 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.profiler import ProfilerActivity, profile
 
+from torch_miconv.chain.autograd import run_chain
+from torch_miconv.chain.ops import module_reader
+
 
 def power(x, a, b, g):
     base = a + b * x
@@ -64,6 +67,15 @@ class Unfused(nn.Module):
         if residual is None:
             return self.function(x)
         return self.function(x) + residual if self.add_after else self.function(x + residual)
+
+
+def norm_block(x, norm, mode, residual=None, add_after=False):
+    """A block with no convolution."""
+    activation = ("Activation", {"mode": mode, **ACTIVATIONS[mode][0]})
+    add = [] if residual is None else [("Add", {"residual": residual})]
+    return run_chain(
+        x, [module_reader(norm)(norm, x)[1], *([activation, *add] if add_after else [*add, activation])]
+    )
 
 
 def step(block, inputs, dy=None):

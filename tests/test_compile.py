@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
+from torch_miconv.chain.encoding import decode
 from torch_miconv.rewrite.matcher import find_chains
 from torch_miconv.rewrite.survey import trace_with_tensors
 
@@ -48,7 +49,7 @@ def test_a_model_compiles_into_one_graph_of_our_operators(device, route):
     assert_trains_and_infers_alike(model, run, stock, torch.randn(2, 4, 5, 5, device=device).double(), 1e-10)
     counts = capture.counts()
     assert len(capture.graphs) == 3  # forward, backward and inference
-    assert counts["miconv.conv_forward" if route == "converted" else "miconv.fused_forward"] == 4
+    assert counts["miconv.conv_forward" if route == "converted" else "miconv.stage_forward"] == 4
     assert not any(name.startswith("aten.conv") for name in counts)
     assert route == "converted" or not has_stock_layers(counts)
 
@@ -72,8 +73,8 @@ def test_tensors_stay_channels_last_between_our_operators(device, route):
     with torch.inference_mode():
         assert run(torch.randn(2, 4, 5, 5, device=device)).is_contiguous()
     for node in capture.graphs[0].nodes:
-        if node.target is torch.ops.miconv.fused_forward.default:
-            assert node.args[-1] is True
+        if node.target is torch.ops.miconv.stage_forward.default:
+            assert decode(*node.args)[-1] is True
     copies = [node for node in capture.graphs[0].nodes if node.target is torch.ops.aten.clone.default]
     assert not any(node.args[0] in copies for node in copies)
 
@@ -103,10 +104,7 @@ def test_a_compiled_fused_model_follows_modes_and_edits():
 @pytest.mark.parametrize("family", ["resnet", "timm_mobilenet_v3", "densenet", "unet"])
 def test_the_matcher_finds_the_same_chains_in_both_kinds_of_graph(family):
     def summary(graph):
-        return [
-            (m.conv is None, m.norm is None, m.add is None, m.activation and m.activation[1])
-            for m in find_chains(graph)
-        ]
+        return [[(name, values.get("mode")) for name, values in match.chain] for match in find_chains(graph)]
 
     found = []
     stock = FAMILIES[family]()
@@ -158,7 +156,7 @@ def test_no_input_channels_give_no_output_channels(function):
 def test_the_backend_takes_a_converted_model():
     _, run, capture = compiled("backend", mc.convert(Block()).eval())
     run(torch.randn(2, 4, 5, 5))
-    assert capture.counts()["miconv.fused_forward"] == 2 and not has_stock_layers(capture.counts())
+    assert capture.counts()["miconv.stage_forward"] == 2 and not has_stock_layers(capture.counts())
 
 
 def test_the_backend_runs_inductor_and_changes_no_setting(device):

@@ -25,7 +25,7 @@ def test_an_exported_program_is_saved_loaded_and_takes_other_sizes(device, rewri
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
     loaded, x = torch.export.load(file), torch.randn(3, 4, 9, 4, device=device)
-    assert operator_counts(loaded.graph)["miconv.fused" if rewrite is mc.fuse else "miconv.convolution"] == 2
+    assert operator_counts(loaded.graph)["miconv.chain" if rewrite is mc.fuse else "miconv.convolution"] == 2
     for each in (loaded, loaded.run_decompositions()):
         assert_close(each.module()(x), reference(stock, x))
         if rewrite is mc.fuse:

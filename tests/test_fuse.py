@@ -305,7 +305,7 @@ def test_a_repeated_launch_is_taken_only_for_tensors_like_the_last(device, freez
     stock, x = lively(Block()).to(device).eval(), torch.randn(2, 4, 6, 6, device=device)
     model, checked = mc.fuse(copy.deepcopy(stock), freeze=freeze), []
     monkeypatch.setattr(
-        lowering, "run_chain", lambda *a, run=lowering.run_chain: checked.append(1) or run(*a)
+        lowering, "run_stage", lambda *a, run=lowering.run_stage: checked.append(1) or run(*a)
     )
     for other in (x[:1], x.mT, x[..., :4], misaligned(x), torch._neg_view(x), x[:0], x[:1].expand_as(x)):
         for _ in range(3):
@@ -368,7 +368,7 @@ def test_sizes_that_take_turns_are_all_replayed(device, freeze, monkeypatch):
         [torch.randn(2, 4, 5, n, device=device) for n in (4, 9, 6)],
     )
     list(map(model, inputs))
-    monkeypatch.setattr(lowering, "run_chain", None)
+    monkeypatch.setattr(lowering, "run_stage", None)
     for x in inputs * 2:
         assert_close(model(x.normal_()), stock(x), 1e-5)
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import torch_miconv as mc
 from torch_miconv import launch_graph
-from torch_miconv.fused.chain import Chain, ConvSettings, Tensors, nonlinearity_of
-from torch_miconv.fused.function import run_forking_chain
+from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.ops import module_reader
 from torch_miconv.fusion import Activation
 
 NORMS = ("none", "inference", "training")
@@ -125,10 +125,18 @@ def test_a_forked_input_gets_both_gradients_from_one_kernel(device, transposed):
     x, weight = (
         randn(shape, device, torch.float64).requires_grad_() for shape in ((2, 3, 4, 4), (3, 3, 3, 3))
     )
-    conv = ConvSettings(padding=1, output_padding=0 if transposed else None)
+    conv = {
+        "stride": 1,
+        "padding": 1,
+        "dilation": 1,
+        "groups": 1,
+        "output_padding": 0 if transposed else None,
+    }
 
     def block(x, weight):
-        y, branch = run_forking_chain(conv, Chain(activation="tanh"), Tensors(x, weight))
+        y, _, branch = run_stage(
+            x, (("Conv", {"weight": weight, **conv}), ("Activation", {"mode": "tanh"})), fork=True
+        )
         return y * branch
 
     assert torch.autograd.gradcheck(block, (x, weight), fast_mode=True)
@@ -371,7 +379,7 @@ def test_strided_running_statistics_are_updated(device):
 def test_activation_modules_match_at_their_kinks(device, module):
     conv = nn.Conv1d(1, 1, 1, bias=False, device=device).requires_grad_(False)
     conv.weight.fill_(1)
-    assert nonlinearity_of(module)
+    assert isinstance(module, nn.Identity) or module_reader(module)(module, None)
     x = torch.arange(-7.0, 8, device=device).view(1, 1, -1)
     assert_same_step(mc.FusedConv(conv, None, module), Unfused(conv, None, module), x)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from chains import ACTIVATIONS, Unfused, assert_same_step, batch_norm, randn, step
+from chains import ACTIVATIONS, Unfused, assert_same_step, batch_norm, norm_block, randn, step
 from forcing import guarded, run_guarded, strides_of
 from reference import BOUNDS, DTYPES, assert_close, in_float64
 from solver_checks import FORMULAS, EpilogueCase, check_sample_moments, rich_epilogues
@@ -11,8 +11,6 @@ from torch import nn
 from torch_miconv import passes
 from torch_miconv.device import supported_cpu_isas
 from torch_miconv.epilogue import Epilogue, Scalars, accumulator_dtype
-from torch_miconv.fused.block import run_block
-from torch_miconv.fused.chain import Nonlinearity
 from torch_miconv.passes import Batch, Evidence, Frame, Gradients
 from torch_miconv.selection import dispatch
 
@@ -41,10 +39,10 @@ class Tail(nn.Module):
     def __init__(self, norm, mode, add_after=False):
         super().__init__()
         self.norm, self.add_after = norm, add_after
-        self.activation = Nonlinearity(mode, **ACTIVATIONS[mode][0])
+        self.mode = mode
 
     def forward(self, x, residual=None):
-        return run_block(x, None, self.norm, self.activation, residual, self.add_after)
+        return norm_block(x, self.norm, self.mode, residual, self.add_after)
 
 
 def check(device, shape, channels_last, dtype, mode, add=None, training=True):

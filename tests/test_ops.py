@@ -9,7 +9,7 @@ from reference import assert_close, reference
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_miconv as mc
@@ -75,8 +75,8 @@ def test_operators_compute_what_eager_mode_does(device, name):
 @pytest.mark.parametrize("name", ["conv", "training", "inference"])
 def test_opcheck(device, name):
     for operator, args in calls_of(name, device, torch.channels_last):
-        if name != "inference" or "fused" in operator.name():
-            torch.library.opcheck(operator, leaves(args, operator is not miconv.fused_backward.default))
+        if name != "inference" or "stage" in operator.name():
+            torch.library.opcheck(operator, leaves(args, operator is not miconv.stage_backward.default))
 
 
 def test_opcheck_on_the_operators_that_decompose(device):
@@ -151,11 +151,11 @@ def test_the_flop_counter_agrees_with_stock(rewrite):
 @pytest.mark.parametrize("name", ["conv", "training"])
 def test_a_misshapen_tensor_never_reaches_a_kernel(device, name):
     for operator, args in calls_of(name, device, torch.channels_last):
-        args = leaves(args, False)
-        for index, tensor in enumerate(args):
+        flat, structure = tree_flatten(leaves(args, False))
+        for index, tensor in enumerate(flat):
             if isinstance(tensor, torch.Tensor) and tensor.shape[-1] > 1:
                 with pytest.raises(RuntimeError, match=r"miconv::|expected"):
-                    operator(*args[:index], tensor[..., :1], *args[index + 1 :])
+                    operator(*structure.unflatten([*flat[:index], tensor[..., :1], *flat[index + 1 :]]))
 
 
 @pytest.mark.parametrize(

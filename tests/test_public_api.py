@@ -18,6 +18,8 @@ from torch_miconv.selection import database
 from torch_miconv.selection.options import Options
 
 FUNCTIONS = [f"functional.conv{way}{axes}d" for way in ("", "_transpose") for axes in (1, 2, 3)]
+# Those that stand in exported programs, whole or decomposed.
+OPERATORS = [name for name in dir(torch.ops.miconv) if not name.startswith("_") and name != "name"]
 METHODS = ["Problem.from_tensors", "FusedConv.forward", "fusion.FusionPlan.compile"]
 NO_SIGNATURE_OF_OURS = ("functional", "fusion", "NotApplicableError", "Problem", *mc.__all__[:6])
 
@@ -45,7 +47,7 @@ def commands(parser):
 def public_lines():
     for name in (*mc.__all__, *FUNCTIONS, *(f"fusion.{name}" for name in mc.fusion.__all__), *METHODS):
         yield name if name in NO_SIGNATURE_OF_OURS else name + signature(name)
-    for name in ("convolution", "fused"):  # which stand in exported programs
+    for name in OPERATORS:
         yield str(getattr(torch.ops.miconv, name).default._schema)
     yield from (f"solver {name}" for name in sorted(mc.solver_names()))
     yield from commands(cli._parser())
@@ -68,7 +70,7 @@ def test_a_database_of_format_1_still_answers(empty_database):
 # From the bottom up, as in docs/architecture.md. A module that is not named belongs to the first layer.
 LAYERS = [
     "", "extension toolchain", "program launch_graph", "passes channel_walk", "solvers", "selection",
-    "ops checks autograd", "modules functional", "fusion fused", "rewrite", "cli __main__ torch_miconv",
+    "ops checks autograd", "modules functional", "chain", "fusion", "rewrite", "cli __main__ torch_miconv",
 ]  # fmt: skip
 
 

@@ -12,7 +12,7 @@ import random
 
 import pytest
 import torch
-from chains import randn
+from chains import norm_block, randn
 from forcing import Trials, all_configs, make_problem, operands
 from geometries import FAMILIES, random_geometry
 from hypothesis import assume, given
@@ -32,12 +32,10 @@ from solver_checks import (
 )
 from torch import nn
 
+from torch_miconv.chain.pool import max_pool2d
 from torch_miconv.device import Device
 from torch_miconv.edge_shapes import conv, depthwise
 from torch_miconv.epilogue import ACTIVATIONS, Epilogue
-from torch_miconv.fused.block import run_block
-from torch_miconv.fused.chain import Nonlinearity
-from torch_miconv.fused.pool import max_pool2d
 from torch_miconv.passes import channel_sum
 from torch_miconv.problem import Direction
 from torch_miconv.solvers.registry import solvers_for
@@ -159,7 +157,7 @@ def norm_passes(precision, device):
         for training, mode, added in ((True, "relu", [residual]), (True, "silu", []), (False, "relu", [])):
             norm = nn.BatchNorm2d(shape[1], device=device).train(training)
             leaves = [leaf.requires_grad_() for leaf in (x, *added, *norm.parameters())]
-            block = functools.partial(run_block, x, None, norm, Nonlinearity(mode), *added)
+            block = functools.partial(norm_block, x, norm, mode, *added)
             yield f"{mode} of {shape} {training=}", functools.partial(with_gradients, block, leaves, dy)
 
 

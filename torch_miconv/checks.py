@@ -18,7 +18,7 @@ from torch_miconv.torch_state import is_lazy
 PerAxis = int | Sequence[int]
 
 CACHED_CALLS = 4096
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _KEY_TYPES = frozenset((int, tuple, str, type(None)))
 
 
@@ -26,9 +26,9 @@ def runs_eagerly(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> b
     """Whether these are ordinary tensors that the kernels can take, with nothing tracing or transforming."""
     return (
         not torch.compiler.is_compiling()
-        and type(input) in _PLAIN_TYPES
-        and type(weight) in _PLAIN_TYPES
-        and (bias is None or (type(bias) in _PLAIN_TYPES and not is_lazy(bias)))
+        and type(input) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
+        and (bias is None or (type(bias) in PLAIN_TYPES and not is_lazy(bias)))
         and not (is_lazy(input) or is_lazy(weight))
         and has_kernels(input)
         and not torch_state.under_transform()

@@ -24,7 +24,7 @@ def conv1d(
     groups: int = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv1d`."""
-    return _convolution(1, input, weight, bias, stride, padding, dilation, groups, None)
+    return convolution(1, input, weight, bias, stride, padding, dilation, groups, None)
 
 
 def conv2d(
@@ -37,7 +37,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv2d`."""
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups, None)
+    return convolution(2, input, weight, bias, stride, padding, dilation, groups, None)
 
 
 def conv3d(
@@ -50,7 +50,7 @@ def conv3d(
     groups: int = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv3d`."""
-    return _convolution(3, input, weight, bias, stride, padding, dilation, groups, None)
+    return convolution(3, input, weight, bias, stride, padding, dilation, groups, None)
 
 
 def conv_transpose1d(
@@ -64,7 +64,7 @@ def conv_transpose1d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose1d`."""
-    return _convolution(1, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
+    return convolution(1, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
 def conv_transpose2d(
@@ -78,7 +78,7 @@ def conv_transpose2d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose2d`."""
-    return _convolution(2, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
+    return convolution(2, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
 def conv_transpose3d(
@@ -92,10 +92,10 @@ def conv_transpose3d(
     dilation: PerAxis = 1,
 ) -> Tensor:
     """See `torch.nn.functional.conv_transpose3d`."""
-    return _convolution(3, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
+    return convolution(3, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
-def _convolution(
+def convolution(
     axes: int,
     input: Tensor,
     weight: Tensor,

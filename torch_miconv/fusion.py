@@ -1,17 +1,19 @@
 """Fused chains: explicit plans in the style of MIOpen, and FusedConv, a block for models."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from torch_miconv.checks import PerAxis
-from torch_miconv.fused import block
-from torch_miconv.fused.chain import ConvSettings, Nonlinearity, nonlinearity_named, nonlinearity_of
-from torch_miconv.fused.plan import CompiledPlan
-from torch_miconv.fused.steps import REQUIRED, Step, check_bounds, is_per_activation
-from torch_miconv.geometry import integers
+from torch_miconv.chain import fixed_operators  # noqa: F401
+from torch_miconv.chain.autograd import run_chain
+from torch_miconv.chain.op import Link, Op
+from torch_miconv.chain.ops import has_hooks, module_reader
+from torch_miconv.chain.ops.activation import Activation, ActivationBackward, named_activation
+from torch_miconv.chain.ops.add import Add
+from torch_miconv.chain.ops.batch_norm import BatchNormBackward, BatchNormInference, BatchNormTraining
+from torch_miconv.chain.ops.bias import Bias
+from torch_miconv.chain.ops.conv import Conv
+from torch_miconv.chain.plan import CompiledPlan
 
 __all__ = [
     "Activation",
@@ -26,148 +28,11 @@ __all__ = [
     "FusionPlan",
 ]
 
-_EPS = 1e-5
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Op:
-    name: str | None = None  # prefixes the op's arguments and results: "skip" gives skip_residual
-
-    def _step(self) -> Step:
-        raise NotImplementedError
-
-    def _taking(self, **arguments: object) -> Step:
-        return Step(type(self).__name__, self.name, arguments)
-
-
-@dataclass(frozen=True)
-class Conv(_Op):
-    """conv_scale · convolution(x, weight). Takes `weight` and `conv_scale`."""
-
-    weight_shape: Sequence[int]
-    _: KW_ONLY
-    stride: PerAxis = 1
-    padding: PerAxis | str = 0
-    dilation: PerAxis = 1
-    groups: int = 1
-    transposed: bool = False
-    output_padding: PerAxis = 0
-
-    def _step(self) -> Step:
-        extra = integers("output_padding", self.output_padding)
-        if any(extra) and not self.transposed:
-            raise ValueError("output_padding needs transposed=True")
-        settings = ConvSettings(
-            integers("stride", self.stride),
-            self.padding if isinstance(self.padding, str) else integers("padding", self.padding),
-            integers("dilation", self.dilation),
-            self.groups,
-            extra if self.transposed else None,
-        )
-        step = self._taking(weight=REQUIRED, conv_scale=1.0)
-        return step._replace(conv=settings, weight_shape=integers("weight_shape", self.weight_shape))
-
-
-@dataclass(frozen=True)
-class Bias(_Op):
-    """Adds one value to each channel. Takes `bias`."""
-
-    def _step(self) -> Step:
-        return self._taking(bias=REQUIRED)
-
-
-@dataclass(frozen=True)
-class Add(_Op):
-    """x + residual_scale · residual. Takes `residual` and `residual_scale`."""
-
-    def _step(self) -> Step:
-        return self._taking(residual=REQUIRED, residual_scale=1.0)
-
-
-@dataclass(frozen=True)
-class _ActivationOp(_Op):
-    mode: str
-    _: KW_ONLY
-    alpha: float | None = None
-    beta: float | None = None
-    gamma: float | None = None
-
-    def _nonlinearity(self) -> Nonlinearity:
-        mode, *defaults = nonlinearity_named(self.mode)
-        pairs = zip((self.alpha, self.beta, self.gamma), defaults, strict=True)
-        function = Nonlinearity(
-            mode, *(float(default if given is None else given) for given, default in pairs)
-        )
-        check_bounds(type(self).__name__, function)
-        return function
-
-    def _step(self) -> Step:
-        mode, alpha, beta, gamma = self._nonlinearity()
-        return self._taking(alpha=alpha, beta=beta, gamma=gamma)._replace(activation=mode)
-
-
-@dataclass(frozen=True)
-class Activation(_ActivationOp):
-    """Takes `alpha`, `beta` and `gamma`, which default to those given here."""
-
-
-@dataclass(frozen=True)
-class ActivationBackward(_ActivationOp):
-    """Multiplies by the derivative. Takes the forward's `input` or `output`, `alpha`, `beta` and `gamma`."""
-
-    def _step(self) -> Step:
-        step = super()._step()
-        return step._replace(arguments={"input": None, "output": None, **step.arguments})
-
-
-@dataclass(frozen=True)
-class _NormOp(_Op):
-    mode: str = "spatial"  # or "per_activation"
-
-    def _taking(self, **arguments: object) -> Step:
-        step = super()._taking(scale=REQUIRED, shift=REQUIRED, **arguments, eps=_EPS)
-        return step._replace(per_activation=is_per_activation(self.mode))
-
-
-@dataclass(frozen=True)
-class BatchNormInference(_NormOp):
-    """Normalises by given statistics. Takes `scale`, `shift`, `mean`, `variance` and `eps`."""
-
-    def _step(self) -> Step:
-        return self._taking(mean=REQUIRED, variance=REQUIRED)
-
-
-@dataclass(frozen=True)
-class BatchNormTraining(_NormOp):
-    """Normalises by the batch's statistics, and also returns them as `saved_mean` and `saved_invstd`.
-
-    Takes `scale`, `shift` and `eps`; with `running`, also `running_mean`, `running_variance` and `momentum`.
-    """
-
-    _: KW_ONLY
-    running: bool = True
-
-    def _step(self) -> Step:
-        if not self.running:
-            return self._taking()
-        return self._taking(running_mean=REQUIRED, running_variance=REQUIRED, momentum=0.1)
-
-
-@dataclass(frozen=True)
-class BatchNormBackward(_NormOp):
-    """The gradient of a training norm's input. Also returns `scale_gradient` and `shift_gradient`.
-
-    Takes `x`, `scale`, `shift`, `eps`, and `saved_mean` and `saved_invstd`, which it recomputes if absent.
-    """
-
-    def _step(self) -> Step:
-        return self._taking(x=REQUIRED, saved_mean=None, saved_invstd=None)
-
 
 class FusionPlan:
     """A chain of ops, compiled once for a kind of input and then run many times."""
 
-    def __init__(self, *ops: _Op) -> None:
+    def __init__(self, *ops: Op) -> None:
         self.ops = ops
 
     def __repr__(self) -> str:
@@ -178,16 +43,7 @@ class FusionPlan:
 
         The result is called as `run(x, **arguments)`. Printing it lists its kernels.
         """
-        steps = []
-        for op in self.ops:
-            if not isinstance(op, _Op):
-                raise TypeError(f"a FusionPlan is made of ops such as Bias() and Add(), not of {op!r}")
-            try:
-                steps.append(op._step())
-            except (TypeError, ValueError) as error:
-                kind = f"{type(op).__name__}: "
-                raise type(error)(kind + str(error).removeprefix(kind)) from None
-        return CompiledPlan(steps, x)
+        return CompiledPlan(self.ops, x)
 
 
 class FusedConv(nn.Module):
@@ -220,32 +76,47 @@ class FusedConv(nn.Module):
         self.activation: Any = activation
         self.add_after_activation = add_after_activation
         if not isinstance(activation, nn.Module):
-            self._nonlinearity()
+            self._activation()
 
-    def _nonlinearity(self) -> Nonlinearity | None:
-        """None for a module that has to be called."""
+    def _activation(self) -> Link | None:
+        """For an activation that is no module."""
         activation = self.activation
-        if isinstance(activation, nn.Module):
-            return None if block.has_hooks(activation) else nonlinearity_of(activation)
-        if isinstance(activation, Activation):
-            return activation._nonlinearity()
-        if not isinstance(activation, str | None):
+        if activation is None:
+            return None
+        if isinstance(activation, str):
+            return "Activation", named_activation(activation)
+        if not isinstance(activation, Activation):
             raise TypeError(
                 f"FusedConv: activation must be a name, a module or an Activation, not {activation!r}"
             )
-        return Nonlinearity() if activation is None else nonlinearity_named(activation)
+        return "Activation", {**activation.settings(), **activation.arguments()}
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        conv, norm, activation, after = self.conv, self.norm, self._nonlinearity(), self.add_after_activation
-        if not block.reads_conv(conv):
-            x, conv = conv(x), None
-        if norm is not None and not block.reads_norm(norm):
-            x, conv, norm = norm(block.run_block(x, conv, None, None)), None, None
-        if activation is not None:
-            return block.run_block(x, conv, norm, activation, residual, after)
-        x = self.activation(block.run_block(x, conv, norm, None, None if after else residual))
-        return x + residual if after and residual is not None else x
+        activation = self.activation
+        if not isinstance(activation, nn.Module):
+            activation = self._activation()
+        add = None if residual is None else ("Add", {"residual": residual})
+        chain: list[Link] = []
+        for part in (
+            self.conv,
+            self.norm,
+            *((activation, add) if self.add_after_activation else (add, activation)),
+        ):
+            if isinstance(part, tuple):
+                chain.append(part)
+            elif part is None or (type(part) is nn.Identity and not has_hooks(part)):
+                continue
+            elif (reader := module_reader(part)) is not None and (read := reader(part, x)) is not None:
+                x = read[0]
+                chain.append(read[1])
+            else:
+                x, chain = part(run_chain(x, chain)), []
+        return run_chain(x, chain)
 
     def extra_repr(self) -> str:
         shown = [] if isinstance(self.activation, nn.Module | None) else [f"activation={self.activation!r}"]
         return ", ".join(shown + ["add_after_activation=True"] * self.add_after_activation)
+
+
+for _name in __all__:  # pickles name them by this path, wherever they are written
+    globals()[_name].__module__ = __name__

@@ -119,7 +119,7 @@ class LaunchGraph:
         """What `function` gives. The key holds all that it depends on, but the given tensors' layouts."""
         if _recording.get():
             return function()
-        key = (key, given[0].shape)
+        key = (key, getattr(given[0], "shape", None))
         for alike, replay in self._kept.get(key, ()):
             if alike(*given):
                 if replay is None:

@@ -82,19 +82,11 @@ def _list(value: Any) -> list[int]:
     return list(value) if isinstance(value, tuple | list) else [value]
 
 
-def define_composite(name: str, schema: str, function: Callable[..., Any], cast: int) -> None:
-    """An operator that decomposes into others. Autocast lowers its first `cast` arguments, given a weight."""
+def define_composite(name: str, schema: str, function: Callable[..., Any]) -> None:
+    """An operator that decomposes into others. Under autocast, `function` makes its own casts."""
     library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
-    library.impl(name, function, "CompositeImplicitAutograd")
-    operator = getattr(torch.ops.miconv, name).default
-
-    def under_autocast(kind: str, *args: Any) -> Any:
-        lowered = [t if t is None or args[1] is None else autocast(t) for t in args[:cast]]
-        with torch.autocast(kind, enabled=False):
-            return operator(*lowered, *args[cast:])
-
-    for kind in ("cpu", "cuda"):
-        library.impl(name, functools.partial(under_autocast, kind), f"Autocast{kind.upper()}")
+    for key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"):
+        library.impl(name, function, key)
 
 
 def define_kernel(
@@ -159,6 +151,7 @@ def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = No
 
 
 def _convolution(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     call = resolve_call(input, weight, bias, *settings)
     if torch_state.under_transform():  # of an exported program; our operators would drop the tangents
         stride, padding, dilation, groups, extra = settings
@@ -306,5 +299,5 @@ _OPERATORS = {
     )
 }
 define_composite(
-    "convolution", f"(Tensor input, Tensor weight, Tensor? bias, {SETTINGS}) -> Tensor", _convolution, 3
+    "convolution", f"(Tensor input, Tensor weight, Tensor? bias, {SETTINGS}) -> Tensor", _convolution
 )

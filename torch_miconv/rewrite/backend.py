@@ -8,12 +8,12 @@ from torch import fx
 from torch._inductor import config, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 
-from torch_miconv.fused import pool_ops
+from torch_miconv.chain import pool_ops
+from torch_miconv.chain.ops.activation import Activation
 from torch_miconv.rewrite.batching import batch_updates
 from torch_miconv.rewrite.inductor_pass import LastPass
 from torch_miconv.rewrite.lowering import lower, poolings, run_fused
-from torch_miconv.rewrite.matcher import find_chains
-from torch_miconv.rewrite.steps import takes_constants
+from torch_miconv.rewrite.matcher import DROPOUTS, find_chains
 
 
 def compile_graph(
@@ -34,7 +34,9 @@ def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
     """Fuse the chains of a graph from Dynamo, where a training batch norm is still one node."""
     for part in module.modules():  # a checkpointed region or a branch is a graph of its own
         if isinstance(part, fx.GraphModule):
-            for node in filter(takes_constants, part.graph.nodes):
+            for node in [
+                n for n in part.graph.nodes if n.target in DROPOUTS or n.target in Activation.readers
+            ]:
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _specialized)
             for match in find_chains(part.graph):
                 lower(match)

@@ -14,20 +14,28 @@ from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_miconv import ops, torch_state
+from torch_miconv.chain import operators
+from torch_miconv.chain.encoding import decode
+from torch_miconv.chain.ops.batch_norm import RUNNING
+from torch_miconv.chain.staging import TRAINING
 from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.rewrite.lowering import run_fused, run_measuring, second_result
+from torch_miconv.rewrite.lowering import links_of, run_measuring, second_result
+from torch_miconv.rewrite.matcher import inputs_of
 
 
 def batch_updates(graph: fx.Graph) -> None:
     """In Dynamo's graph, once lowered: update at the end the buffers that nothing else in it can see."""
     private = _private_inputs(graph)
-    moves: dict[Any, list[tuple[fx.Node, ...]]] = defaultdict(list)
+    moves: dict[Any, list[tuple[Any, ...]]] = defaultdict(list)
     node: Any
     for node in list(graph.nodes):
-        if node.target is run_fused and _can_wait(node, private):
-            block, tensors, running = node.args
-            node.args = (block, tensors, None)
-            moves[running.momentum].append((*running[:2], second_result(node, run_measuring)))
+        norm = links_of(node).get(TRAINING)
+        if norm and _can_wait(node, norm, private):
+            chain = tuple(
+                (op, {k: v for k, v in values.items() if k not in RUNNING}) for op, values in node.args[1]
+            )
+            node.args = (node.args[0], chain)
+            moves[norm["momentum"]].append((*map(norm.get, RUNNING[:2]), second_result(node, run_measuring)))
     counts = [node for node in graph.find_nodes(op="call_method", target="add_") if _counts(node, private)]
     with graph.inserting_before(graph.output_node()):
         for momentum, norms in moves.items():
@@ -58,19 +66,16 @@ def _private_inputs(graph: fx.Graph) -> set[fx.Node]:
     }
 
 
-def _can_wait(node: Any, private: set[fx.Node]) -> bool:
-    _, tensors, running = node.args
-    y = _example(node)
-    if running is None or running.count is not None or type(running.momentum) is not float:
-        return False
-    if running.mean is running.variance or 0 in y.shape:
+def _can_wait(node: Any, norm: dict[str, Any], private: set[fx.Node]) -> bool:
+    y, (mean, variance, count) = _example(node), map(norm.get, RUNNING)
+    if mean is None or count is not None or type(norm["momentum"]) is not float or 0 in y.shape:
         return False
     like_statistics = (y.shape[1:2], accumulator_dtype(y.dtype), y.device)
     return all(
         buffer in private
-        and buffer not in tensors
+        and inputs_of(node).count(buffer) == 1
         and ((value := _example(buffer)).shape, value.dtype, value.device) == like_statistics
-        for buffer in running[:2]
+        for buffer in (mean, variance)
     )
 
 
@@ -117,7 +122,9 @@ def batch_casts(graph: fx.Graph) -> None:
             graph.erase_node(cast)
 
 
-def _is_weight_of(user: fx.Node, weight: fx.Node) -> bool:
+def _is_weight_of(user: Any, weight: fx.Node) -> bool:
+    if user.target is operators.FORWARD:
+        return decode(*user.args)[0].get("weight") is weight
     return user.target in _READ_WEIGHTS and user.args[1] is weight
 
 
@@ -136,7 +143,4 @@ ops.library.define("_cast(Tensor[] sources, ScalarType dtype) -> Tensor[]")
 ops.library.impl("_cast", _real_cast, "CompositeExplicitAutograd")
 torch.library.register_fake("miconv::_cast", _fake_cast, lib=ops.library)
 _CAST, _WEIGHT_GRADIENT = torch.ops.miconv._cast.default, torch.ops.miconv.conv_backward_weights.default
-_READ_WEIGHTS = [
-    getattr(torch.ops.miconv, name).default
-    for name in ("fused_forward", "conv_forward", "conv_backward_data")
-]
+_READ_WEIGHTS = (torch.ops.miconv.conv_forward.default, torch.ops.miconv.conv_backward_data.default)

@@ -9,9 +9,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from torch_miconv import modules
-from torch_miconv.fused.chain import Chain
-from torch_miconv.fused.composite import add_and_activate
-from torch_miconv.fusion import FusedConv
+from torch_miconv.fusion import Activation, FusedConv
 from torch_miconv.rewrite.classes import (
     class_of,
     derived_class,
@@ -109,8 +107,8 @@ def stock_block_class(cls: type) -> type:
             y = y + residual
         if isinstance(self.activation, nn.Module):
             y = self.activation(y)
-        elif nonlinearity := self._nonlinearity():
-            y = add_and_activate(Chain.of(None, None, nonlinearity), y, None)
+        elif link := self._activation():
+            y = Activation.formula(y, link[1])
         return y + residual if residual is not None and self.add_after_activation else y
 
     return derived_class(cls, (cls,), stock_block_class, forward=forward)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from torch_miconv.epilogue import Scalars
+from torch_miconv.chain import operators
 from torch_miconv.rewrite import batching, direct
 from torch_miconv.rewrite.direct import layout
 
@@ -21,7 +21,7 @@ class LastPass(CustomGraphPass):
         direct.make_direct(graph)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, batching.__file__, direct.__file__))
+        return get_hash_for_files((__file__, operators.__file__, batching.__file__, direct.__file__))
 
 
 def _join_gradients(add: Any) -> None:
@@ -31,12 +31,15 @@ def _join_gradients(add: Any) -> None:
         if fits and conv.target is torch.ops.miconv.conv_backward_data.default and conv is not other:
             if len(conv.users) > 1:
                 continue
-            gradient, weight, *resolved, bias = conv.args
-            tensors = (gradient, weight, bias, None, None, None, None, other)
-            chain = (None, "before", "identity", *Scalars())
-            arguments = (*tensors, *chain, [False] * len(tensors), True, *resolved)
+            gradient, weight, *resolved, channels_last, bias = conv.args
+            tensors = {"x": gradient, "weight": weight, "residual": other} | (
+                {} if bias is None else {"bias": bias}
+            )
+            arguments = operators.stage_arguments(
+                ("Conv", "Add"), {}, tensors, (), (True, *resolved), channels_last
+            )
             with add.graph.inserting_before(add):
-                call = add.graph.call_function(torch.ops.miconv.fused_forward.default, arguments)
+                call = add.graph.call_function(operators.FORWARD, arguments)
             call.meta["val"] = [add.meta["val"]]
             add.target, add.args = operator.getitem, (call, 0)
             add.graph.erase_node(conv)

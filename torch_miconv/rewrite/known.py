@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv import torch_state
+from torch_miconv.chain.ops.batch_norm import batch_norm_layer, layer_arguments
 
 # Functions of plain values: recorded when an argument is symbolic, and otherwise run.
 ARITHMETIC = frozenset(
@@ -36,7 +37,11 @@ _OPERATION_MODULES = (
     "torch.nn.functional", "torch.functional", "torch._C._nn", "torch._C._fft", "torch._C._linalg",
     "torch._C._special", "torch_miconv.functional",
 )  # fmt: skip
-_OTHER_OPERATIONS = ("torch._assert", "timm.layers.padding.pad_same", f"{__name__}.batch_norm_layer")
+_OTHER_OPERATIONS = (
+    "torch._assert",
+    "timm.layers.padding.pad_same",
+    f"{batch_norm_layer.__module__}.batch_norm_layer",
+)
 
 # What has no schema or annotation to say that it gives a tensor, a number or a size.
 _WHOLE_RESULTS = frozenset(
@@ -111,33 +116,8 @@ def is_operation(function: Any) -> bool:
     return function is native or function.__module__ in _OPERATION_MODULES
 
 
-def batch_norm_layer(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    count: Tensor | None,
-    ranks: tuple[int, ...] | None,
-) -> Tensor:
-    """In a graph, all that a batch-norm module does: F.batch_norm, the counter and the check of the rank."""
-    raise NotImplementedError("every such node is lowered to a fused block")
-
-
 def _batch_norm(self: Any, input: Tensor) -> Tensor:
-    ranks = self._check_input_dim(input)
-    tracking = self.training and self.track_running_stats
-    mean, variance = (self.running_mean, self.running_var) if tracking or not self.training else (None, None)
-    training = self.training or (self.running_mean is None and self.running_var is None)
-    count, momentum = (self.num_batches_tracked, self.momentum) if tracking else (None, 0.0)
-    if count is None and momentum is None:
-        momentum = 0.0
-    return batch_norm_layer(
-        input, mean, variance, self.weight, self.bias, training, momentum, self.eps, count, ranks
-    )
+    return batch_norm_layer(input, *layer_arguments(self), self._check_input_dim(input))
 
 
 def _frozen_batch_norm(self: Any, x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Finding the chains [conv] [norm] [add] [activation] [add] in a graph.
+"""Finding chains in a graph, whether `fuse` traced it or Dynamo did. Each chain that is found is one stage.
 
-A chain runs where its last step stood. So each of its values may have no other user, and nothing between its
-steps may change what it reads or see what it changes.
+A chain runs where its last op stood. So each of its values may have no other user, and nothing between its
+ops may change what it reads or see what it changes.
 """
 
 import collections
@@ -13,11 +13,17 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
 
+from torch_miconv.chain.op import Found, Link
+from torch_miconv.chain.ops import OPS, READERS
+from torch_miconv.chain.ops.batch_norm import RUNNING
+from torch_miconv.chain.staging import stages
 from torch_miconv.rewrite.known import is_operation
-from torch_miconv.rewrite.steps import Activation, Add, Conv, Norm, Skip, Step, describe
+from torch_miconv.rewrite.resuming import returned
 from torch_miconv.torch_state import has_storage
 
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _PURE_BUILTINS = (
     getattr, operator.getitem, operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv,
     operator.neg,
@@ -26,30 +32,26 @@ _PURE_BUILTINS = (
 
 @dataclasses.dataclass
 class Match:
-    nodes: list[fx.Node] = dataclasses.field(default_factory=list)
-    conv: Conv | None = None
-    norm: Norm | None = None
-    add: Add | None = None
-    activation: Activation | None = None
-    add_after: bool = False  # the activation
-    residual: Any = None
-    residual_first: bool = False  # among the add's operands
-    ranks: tuple[int, ...] | None = None  # of the inputs that the norm accepts
-    obstacle: str | None = None  # what kept the next step out
+    input: fx.Node
+    nodes: list[fx.Node]
+    chain: list[Link]
+    obstacle: str | None = None  # what kept the next op out
+
+    def values(self, slot: str) -> Any:
+        """Those of its op in that slot, or None."""
+        return next((values for name, values in self.chain if OPS[name].slot == slot), None)
 
 
 def find_chains(graph: fx.Graph) -> list[Match]:
-    """Every convolution and batch norm, each in one chain. The graph is simplified on the way."""
-    matcher = _Matcher(graph)
-    matches = []
-    for node, step in matcher.steps.items():
-        if isinstance(step, Conv | Norm) and node not in matcher.taken:
-            matches.append(match := Match())
-            matcher.take(match, node)
-            matcher.extend(match, Norm, Activation)
+    """Every convolution and norm, each in one chain. The graph is simplified on the way."""
+    matcher, matches = _Matcher(graph), []
+    for node, found in matcher.found.items():
+        if OPS[found.link[0]].opens and node not in matcher.taken:
+            matches.append(Match(found.input, [node], [found.link]))
+            matcher.extend(matches[-1], adds=False)
     # Where two chains meet at an add, the later one takes it, so that neither is delayed.
     for match in sorted(matches, key=lambda match: match.nodes[-1], reverse=True):
-        matcher.extend(match, Add, Activation)
+        matcher.extend(match, adds=True)
     return matches
 
 
@@ -60,86 +62,104 @@ def keyed(matches: list[Match]) -> dict[Hashable, Match]:
     return {(place, next(counts[place])): match for place, match in zip(places, matches, strict=True)}
 
 
+def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
+    return input if training is False or p == 0 else None
+
+
+def _read(node: fx.Node) -> Found | None:
+    reader = READERS.get(node.target) if node.op in ("call_function", "call_method") else None
+    try:
+        found = reader(*node.args, **node.kwargs) if reader else None
+    except TypeError:  # another overload, such as one with `out=` or `alpha=`
+        return None
+    return found if found and isinstance(found.input, fx.Node) else None
+
+
 class _Matcher:
     def __init__(self, graph: fx.Graph) -> None:
-        self.steps: dict[fx.Node, Step] = {}
+        self.found: dict[fx.Node, Found] = {}
         self.taken: set[fx.Node] = set()
         for node in list(graph.nodes):
-            step = describe(node)
-            if isinstance(step, Skip):
-                node.replace_all_uses_with(step.input)
+            itself = (
+                _idle_input(*node.args, **node.kwargs)
+                if node.target in DROPOUTS
+                else node.target is returned and node.args[0]
+            )
+            if isinstance(itself, fx.Node):
+                node.replace_all_uses_with(itself)
                 graph.erase_node(node)
-            elif step:
-                self.steps[node] = step
+            elif found := _read(node):
+                self.found[node] = found
                 # Later users of its input see its result, but `+=` leaves a number as it was.
-                if getattr(step, "in_place", False) and node.target is not operator.iadd:
-                    for user in [user for user in step.input.users if user > node]:
-                        user.replace_input_with(step.input, node)
+                if found.in_place and node.target is not operator.iadd:
+                    for user in [user for user in found.input.users if user > node]:
+                        user.replace_input_with(found.input, node)
 
-    def take(self, match: Match, node: fx.Node) -> None:
-        step = self.steps[node]
-        if isinstance(step, Add):
-            match.residual_first = step.other is match.nodes[-1]
-            match.residual = step.input if match.residual_first else step.other
-            match.add_after = match.activation is not None
-        if isinstance(step, Norm):
-            match.ranks = step.ranks
-        setattr(match, type(step).__name__.lower(), step)
-        match.nodes.append(node)
-        self.taken.add(node)
+    def extend(self, match: Match, adds: bool) -> None:
+        """Take the ops that follow, as far as they share a stage."""
+        while user := next((each for each in match.nodes[-1].users if self._joins(match, each, adds)), None):
+            if obstacle := self._obstacle(match, user):
+                match.obstacle = obstacle
+                return
+            input, (name, values), _ = self.found[user]
+            if values.get("residual") is match.nodes[-1]:
+                values = values | {"residual": input, "residual_first": True}
+            match.chain.append((name, values))
+            match.nodes.append(user)
+            match.obstacle = None
+            self.taken.add(user)
 
-    def extend(self, match: Match, *kinds: type) -> None:
-        """Take a step of each kind in turn, where one follows and the chain has none yet."""
-        for kind in kinds:
-            if getattr(match, kind.__name__.lower()):
-                continue
-            for user in match.nodes[-1].users:
-                if isinstance(self.steps.get(user), kind) and user not in self.taken:
-                    match.obstacle = self._obstacle(match, user)
-                    if not match.obstacle:
-                        self.take(match, user)
-                    break
+    def _joins(self, match: Match, node: fx.Node, adds: bool) -> bool:
+        if node not in self.found or node in self.taken:
+            return False
+        op = OPS[self.found[node].link[0]]
+        wanted = not op.opens if adds else op.slot != "add"
+        return wanted and len(stages([*(OPS[name] for name, _ in match.chain), op])) == 1
 
     def _obstacle(self, match: Match, node: fx.Node) -> str | None:
-        value, step = match.nodes[-1], self.steps[node]
-        operands = (step.input, step.other) if isinstance(step, Add) else (step.input,)
-        if len(value.users) > 1 or value not in operands or _flat(node).count(value) > 1:
+        value, (input, (_, values), in_place) = match.nodes[-1], self.found[node]
+        if (
+            len(value.users) > 1
+            or value not in (input, values.get("residual"))
+            or inputs_of(node).count(value) > 1
+        ):
             return "its result has a second user"
-        if isinstance(step, Add) and step.in_place and step.other is value and not self._private(step.input):
+        if in_place and input is not value and not self._private(input):
             return "it is added in place to a tensor that is in use elsewhere"
-        between = value.next
+        between, norm = value.next, match.values("norm")
         while between is not node:
-            if self._may_mutate(between) or (match.norm and self._sees_statistics(between, match.norm)):
+            if self._may_mutate(between) or (norm and self._sees_statistics(between, norm)):
                 return "an operation before its next step may change or read its tensors"
             between = between.next
         return None
 
+    def _op(self, node: fx.Node) -> Any:
+        return OPS[self.found[node].link[0]] if node in self.found else None
+
     def _private(self, node: fx.Node) -> bool:
         """Whether this is a new tensor that only one node has ever seen."""
         while len(node.users) <= 1:
-            step = self.steps.get(node)
-            if not (isinstance(step, Activation | Add) and step.in_place):
-                return step is not None or node.target is operator.mul
-            node = step.input
+            found = self.found.get(node)
+            if not (found and found.in_place):
+                return found is not None or node.target is operator.mul
+            node = found.input
         return False
 
     def _may_mutate(self, node: fx.Node) -> bool:
-        if step := self.steps.get(node):
-            return isinstance(step, Activation | Add) and step.in_place and not self._private(step.input)
-        return may_mutate(node)
+        found = self.found.get(node)
+        return found.in_place and not self._private(found.input) if found else may_mutate(node)
 
-    def _sees_statistics(self, node: fx.Node, norm: Norm) -> bool:
-        """Whether it reads the norm's buffers, perhaps through a view or under another name."""
-        buffers = [each for each in (norm.running_mean, norm.running_var, norm.batches) if each is not None]
-        memories = set(map(_memory, self._origins(buffers)))
+    def _sees_statistics(self, node: fx.Node, norm: dict[str, Any]) -> bool:
+        """Whether it is a norm, or reads the buffers that this one updates, perhaps through a view."""
+        memories = set(map(_memory, self._origins(list(filter(None, map(norm.get, RUNNING))))))
         seen = map(_memory, self._origins(node.all_input_nodes))
-        return isinstance(self.steps.get(node), Norm) or (norm.training and not memories.isdisjoint(seen))
+        return getattr(self._op(node), "slot", None) == "norm" or not memories.isdisjoint(seen)
 
     def _origins(self, nodes: list[fx.Node]) -> set[fx.Node]:
         """The nodes whose memory these may share."""
         found, pending = set(nodes), list(nodes)
         while pending:
-            if not isinstance(self.steps.get(node := pending.pop()), Conv | Norm):
+            if not getattr(self._op(node := pending.pop()), "opens", False):
                 pending += (new := set(node.all_input_nodes) - found)
                 found |= new
         return found
@@ -167,7 +187,8 @@ def may_mutate(node: fx.Node) -> bool:
     return any(flag is True for flag in flags)
 
 
-def _flat(node: fx.Node) -> list[fx.Node]:
+def inputs_of(node: fx.Node) -> list[fx.Node]:
+    """With repeats."""
     inputs: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), inputs.append)
     return inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from torch_miconv.fused.pool import max_pool2d
+from torch_miconv.chain.pool import max_pool2d
 from torch_miconv.rewrite.guards import Guards, is_constant
 from torch_miconv.rewrite.lowering import fork, lower, poolings
 from torch_miconv.rewrite.matcher import find_chains, keyed
@@ -35,7 +35,9 @@ def make_plan(
     if graph is not None:
         matches = find_chains(graph)
         for key, match in keyed(matches).items():
-            lower(match, None if apart is None else functools.partial(apart.add, key))
+            if apart is not None and (add := match.values("add")):
+                add["notice"] = functools.partial(apart.add, key)
+            lower(match)
         if merge:
             merge(graph)
         else:
@@ -95,7 +97,7 @@ def _statements(graph: fx.Graph, stages: dict[Guards, list[str]]) -> Iterator[st
         if isinstance(value, fx.Node):
             return str(value.target) if value.op == "placeholder" else value.name
         if is_fixed(value):
-            return "None" if value is None else guards.name(value)
+            return repr(value) if value is None or type(value) is str else guards.name(value)
         if isinstance(value, slice):
             return f"slice(*{source((value.start, value.stop, value.step))})"
         if isinstance(value, dict):
@@ -103,7 +105,7 @@ def _statements(graph: fx.Graph, stages: dict[Guards, list[str]]) -> Iterator[st
         items = "".join(f"{source(item)}, " for item in value)
         if isinstance(value, list):
             return f"[{items}]"
-        return f"{guards.name(type(value)) if hasattr(value, '_fields') else ''}({items})"
+        return f"({items})"
 
     for node in graph.nodes:
         if node.op == "output":

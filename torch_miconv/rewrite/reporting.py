@@ -1,8 +1,10 @@
 """What in a model runs on this package's kernels, what does not, and why."""
 
+import itertools
+
 from torch import fx, nn
 
-from torch_miconv.fused.block import reads_conv, reads_norm
+from torch_miconv.chain.ops import OPS, module_reader
 from torch_miconv.fusion import FusedConv
 from torch_miconv.rewrite.classes import own_forward
 from torch_miconv.rewrite.conversion import (
@@ -29,9 +31,8 @@ def report(model: nn.Module) -> str:
     rows = [(match.nodes[0].meta["module"], _describe(match)) for match in matches]
     in_chains = {node.meta["module"] for match in matches for node in match.nodes}
     for block in (module for module in names if type(module).forward is FusedConv.forward):
-        parts = [block.conv] * reads_conv(block.conv) + [block.norm] * (
-            block.norm is not None and reads_norm(block.norm)
-        )
+        parts = [block.conv] * (is_converted(block.conv) or not obstacle(block.conv)) + [block.norm]
+        parts = [part for part in parts if part is not None and module_reader(part)]
         rows += [(part, "fused: FusedConv") for part in parts]
         in_chains.update(parts)
     for module, why in unfused.items():
@@ -45,8 +46,8 @@ def report(model: nn.Module) -> str:
     summary = (
         f"{sum(is_converted(conv) or conv in in_chains for conv in convs)} of {len(convs)} convolutions "
         f"converted; fused: {len(in_chains.intersection(norms))} of {len(norms)} batch norms, "
-        f"{sum(m.add is not None for m in matches)} adds, "
-        f"{sum(m.activation is not None for m in matches)} activations"
+        f"{sum(bool(m.values('add')) for m in matches)} adds, "
+        f"{sum(bool(m.values('activation')) for m in matches)} activations"
     )
     if any(vars(module)[PLANS].freeze.active for module in names if PLANS in vars(module)):
         summary += "; frozen"
@@ -88,8 +89,8 @@ def _survey(
 
 
 def _cut_before_add(match: Match) -> None:
-    if match.add:
-        match.add, match.activation = None, match.activation if match.add_after else None
+    if match.values("add"):
+        match.chain = list(itertools.takewhile(lambda link: link[0] != "Add", match.chain))
         match.obstacle = "its add broadcast, or changed the dtype or the strides"
 
 
@@ -105,10 +106,8 @@ def _direct_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def _describe(match: Match) -> str:
-    activation = match.activation.nonlinearity.mode if match.activation else None
-    tail = (activation, match.add and "add") if match.add_after else (match.add and "add", activation)
-    steps = list(filter(None, (match.conv and "conv", match.norm and "batch norm", *tail)))
-    text = "converted" if steps == ["conv"] else "fused: " + " + ".join(map(str, steps))
+    words = [OPS[name].describe(values) for name, values in match.chain]
+    text = "converted" if words == ["conv"] else "fused: " + " + ".join(words)
     return f"{text}; no further, as {match.obstacle}" if match.obstacle else text
 
 

@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from torch_miconv.chain.ops import OPS
+from torch_miconv.chain.staging import TRAINING
 from torch_miconv.checks import autocast_state
 from torch_miconv.launch_graph import LaunchGraph, Outcome
 from torch_miconv.rewrite.freezing import snapshot_of, stamp_of
-from torch_miconv.rewrite.lowering import is_static_inference, run_fused, weight_of
+from torch_miconv.rewrite.lowering import links_of, run_fused
 from torch_miconv.selection import dispatch
 
 
@@ -34,7 +36,7 @@ class Stretch:
             index
             for index, node in enumerate(self.given)
             if getattr(node.meta.get("stored"), "is_cpu", False)
-            and all(weight_of(user) is node for user in node.users.keys() & inside)
+            and all(links_of(user)["Conv"]["weight"] is node for user in node.users.keys() & inside)
         ]
         self._is_frozen = is_frozen
         self.release()
@@ -66,10 +68,21 @@ class Stretch:
         return [values[node] for node in self.results], None
 
 
+def _is_static_inference(node: fx.Node) -> bool:
+    """Whether it is a convolution's chain that changes nothing, and whose settings are constants."""
+    links = links_of(node)
+    settings = [
+        value for op, values in links.items() for name, value in values.items() if name not in OPS[op].tensors
+    ]
+    nodes: list[fx.Node] = []
+    fx.map_arg(settings, nodes.append)
+    return "Conv" in links and TRAINING not in links and not nodes
+
+
 def add_stretches(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Stretch]:
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
     nodes, stretches = [node for node in graph.nodes if node.op != "placeholder"], []
-    for chains in [list(run) for is_chain, run in itertools.groupby(nodes, is_static_inference) if is_chain]:
+    for chains in [list(run) for is_chain, run in itertools.groupby(nodes, _is_static_inference) if is_chain]:
         stretches.append(stretch := Stretch(chains, is_frozen))
         with graph.inserting_before(chains[-1].next):
             call = graph.call_function(stretch.run, tuple(stretch.given))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_miconv import ops
-from torch_miconv.fused import pool
+from torch_miconv.chain import pool
 from torch_miconv.launch_graph import run
 from torch_miconv.layout import Sizes, dense_strides
 from torch_miconv.passes import Frame, dense, is_channels_last

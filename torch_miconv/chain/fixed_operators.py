@@ -1,0 +1,83 @@
+"""`fused`, `fused_forward` and `fused_backward`, which stored programs hold. Each takes one fixed record."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torch_miconv import ops
+from torch_miconv.chain import operators
+from torch_miconv.chain.op import Chain, Link
+from torch_miconv.chain.ops.conv import read_operator
+from torch_miconv.chain.staging import split
+
+_NAMES = ("x", "weight", "bias", "scale", "shift", "mean", "variance", "residual")
+_NORMS = {"inference": "BatchNormInference", "training": "BatchNormTraining"}
+_VECTORS = "Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance"
+_RECORD = (
+    f"{_VECTORS}, Tensor? residual, str? norm, str? add, str activation, float conv_scale, "
+    "float residual_scale, float eps, float alpha, float beta, float gamma"
+)
+
+
+def _chain(conv: Link | None, record: Sequence[Any]) -> Chain:
+    bias, scale, shift, mean, variance, residual, norm, add, mode, conv_scale, residual_scale, eps, *rest = (
+        record
+    )
+    if norm not in (None, *_NORMS) or add not in (None, "before", "after"):
+        raise ValueError(
+            f"unknown norm {norm!r} or add {add!r}: valid are inference, training; before, after"
+        )
+    vectors = {"scale": scale, "shift": shift, "mean": mean, "variance": variance, "eps": eps}
+    adding = ("Add", {"residual": residual, "residual_scale": residual_scale})
+    links: tuple[Any, ...] = (
+        conv and ("Conv", conv[1] | {"conv_scale": conv_scale}),
+        (bias is not None or not conv)
+        and ("Bias", {"bias": bias, **({} if conv else {"conv_scale": conv_scale})}),
+        norm and (_NORMS[norm], vectors),
+        add == "before" and adding,
+        ("Activation", dict(zip(("mode", "alpha", "beta", "gamma"), (mode, *rest), strict=True))),
+        add == "after" and adding,
+    )
+    return tuple(filter(None, links))
+
+
+def _fused(x: Tensor, weight: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
+    conv = None if weight is None else read_operator(x, weight, None, *arguments[15:]).link
+    y, *measured = operators.decompose(x, _chain(conv, arguments[:15]))
+    return y, measured[0] if measured else y.new_empty(0)
+
+
+def _stage(x: Any, chain: Chain, wanted: list[bool], call: Any, channels_last: bool, **more: Any) -> Any:
+    tensors, settings = split(x, chain)
+    present = {name: tensor for name, tensor in (tensors | more).items() if tensor is not None}
+    names = [name for name, want in zip(_NAMES, wanted, strict=True) if want]
+    return operators.stage_arguments([op for op, _ in chain], settings, present, names, call, channels_last)
+
+
+def _forward(x: Tensor, weight: Tensor | None, *arguments: Any) -> list[Tensor]:
+    wanted, *call, channels_last = arguments[15:]
+    chain = _chain(None if weight is None else ("Conv", {"weight": weight}), arguments[:15])
+    return operators.FORWARD(*_stage(x, chain, wanted, None if weight is None else call, channels_last))
+
+
+def _backward(gradient: Tensor, x: Tensor | None, *arguments: Any) -> list[Tensor]:
+    wanted, y, mask, statistics, channels_last = arguments[15:]
+    kept = {"gradient": gradient, "y": y, "mask": mask, "statistics": statistics}
+    return operators.BACKWARD(*_stage(x, _chain(None, arguments[:15]), wanted, None, channels_last, **kept))
+
+
+ops.define_composite(
+    "fused", f"(Tensor input, Tensor? weight, {_RECORD}, {ops.SETTINGS}) -> (Tensor, Tensor)", _fused
+)
+ops.define_composite(
+    "fused_forward",
+    f"(Tensor input, Tensor? weight, {_RECORD}, bool[] wanted, bool transposed, {ops.RESOLVED}) -> Tensor[]",
+    _forward,
+)
+ops.define_composite(
+    "fused_backward",
+    f"(Tensor grad_output, Tensor? input, {_RECORD}, bool[] wanted, Tensor? output, Tensor? mask, "
+    "Tensor? statistics, bool channels_last) -> Tensor[]",
+    _backward,
+)

@@ -1,0 +1,73 @@
+"""A chain by its ops' formulas: where the kernels cannot take it, and for gradients that have gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_miconv import torch_state
+from torch_miconv.autograd import Call, Convolution
+from torch_miconv.chain.compute import Wanted
+from torch_miconv.chain.op import Chain, spread
+from torch_miconv.chain.ops import OPS
+from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
+from torch_miconv.chain.staging import TRAINING, Stage, Tensors
+from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.layout import dense_strides
+
+
+def run_formulas(x: Tensor, chain: Chain, statistics: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """The result, and a training norm's statistics."""
+    for name, values in chain:
+        x, before = OPS[name].formula(x, values), x
+        if name == TRAINING:
+            statistics = statistics_of(before, values)
+            update_running(values, statistics)
+    return x, statistics
+
+
+class _Convolved(torch.autograd.Function):
+    """Puts a convolution's kept output back into the graph, so that it need not run again."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, x: Tensor, weight: Tensor, sums: Tensor) -> Tensor:
+        ctx.call = call
+        ctx.save_for_backward(x, weight)
+        return sums.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *Convolution.backward(ctx, gradient)[:3], None
+
+
+def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted) -> Tensors:
+    """The same as compute.backward, for `create_graph=True` and for a gradient that is batched or dual."""
+    with torch_state.without_transforms(), torch.enable_grad():
+        # No gradient depends on the value of a tensor that was not kept, so zeros stand in for it. The others
+        # get aliases, or one that was computed from another would add its gradient to that one's.
+        zeros = torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
+        leaves = {name: zeros.detach().requires_grad_() for name in ("x", "residual")}
+        leaves |= {name: tensor.view_as(tensor) for name, tensor in saved.items()}
+        y, values = leaves["x"], stage.settings | leaves | {"in_place": False}
+        if stage.call:
+            y = _Convolved.apply(stage.call, y, leaves["weight"], saved.get("sums", zeros))
+        y = y.to(accumulator_dtype(y.dtype)) * stage.scalars.conv_scale
+        y = y + spread(leaves["bias"], y) if "bias" in leaves else y
+        for op in map(OPS.__getitem__, stage.ops):
+            if op.slot == "activation" and (closed := _closed(saved, gradient)) is not None:
+                y = y.masked_fill(closed, 0)
+            elif op.slot not in ("conv", "bias"):
+                y = op.formula(y, values)
+    sources, again = [leaves[name] for name in wanted], torch.is_grad_enabled()
+    return dict(
+        zip(wanted, torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=again), strict=True)
+    )
+
+
+def _closed(saved: Tensors, like: Tensor) -> Tensor | None:
+    """Where a ReLU gave zero, if that is all that was kept of it."""
+    if "mask" not in saved:
+        return saved["y"] <= 0 if "y" in saved else None
+    lanes = torch.arange(like.numel() // saved["mask"].numel(), dtype=torch.uint8, device=like.device)
+    closed = (saved["mask"][:, None] >> lanes) & 1 == 0
+    return closed.as_strided(like.shape, dense_strides(like.shape, channels_last=True))

@@ -1,0 +1,219 @@
+"""Chains as operators under torch.ops.miconv. All three take their arguments as encoding.py writes them.
+
+`chain` holds [x, links], any chain as the user wrote it. It gives the result, and the statistics of each
+training norm. It decomposes into `stage_forward`, whose gradient is `stage_backward` and then the
+convolution's two. None of them changes a tensor: running statistics are updated outside.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_miconv import ops, torch_state
+from torch_miconv.chain import compute
+from torch_miconv.chain.encoding import SCHEMA, decode, encode
+from torch_miconv.chain.formulas import differentiable_backward, run_formulas
+from torch_miconv.chain.op import Chain, Values
+from torch_miconv.chain.ops import OPS, conv
+from torch_miconv.chain.ops.batch_norm import update_running
+from torch_miconv.chain.staging import TRAINING, Stage, Tensors, fit, split, stages
+from torch_miconv.checks import autocast, has_kernels
+from torch_miconv.launch_graph import LaunchGraph
+from torch_miconv.layout import dense_strides
+from torch_miconv.problem import Direction
+from torch_miconv.selection import dispatch
+
+
+def run_chain(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
+    """The result, and the last training norm's statistics."""
+    links = [(op, {name: values[name] for name in values if name not in _OUTSIDE}) for op, values in chain]
+    y, *measured = torch.ops.miconv.chain(*encode((x, links)))
+    statistics = None
+    for values, each in zip([values for op, values in chain if op == TRAINING], measured, strict=True):
+        statistics = each if each.numel() else None
+        update_running(values, statistics)
+    return y, statistics
+
+
+def _classes(names: Sequence[str]) -> list[Any]:
+    if unknown := [name for name in names if name not in OPS]:
+        raise ValueError(f"unknown op {unknown[0]!r}, perhaps of a later release: valid are {', '.join(OPS)}")
+    return [OPS[name] for name in names]
+
+
+def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
+    measured = []
+    for stage in stages(_classes([name for name, _ in chain])):
+        x, statistics = _decompose_stage(x, chain[stage])
+        if any(name == TRAINING for name, _ in chain[stage]):
+            measured.append(x.new_empty(0) if statistics is None else statistics)
+    return [x, *measured]
+
+
+def _decompose_stage(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
+    if chain[0][0] == "Conv":
+        x, chain = (
+            autocast(x),
+            (("Conv", chain[0][1] | {"weight": autocast(chain[0][1]["weight"])}), *chain[1:]),
+        )
+    count, flow = fit(x, chain)
+    if not count or torch_state.under_transform():
+        return run_formulas(x, chain)
+    tensors, settings = split(x, chain[:count])
+    wanted = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    if moved := ops.prefers_channels_last(x):
+        tensors |= {
+            name: ops.as_channels_last(tensors[name]) for name in ("x", "residual") if name in tensors
+        }
+    call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *ops.resolved(flow.call)[:-1])
+    settings = {name: value for name, value in settings.items() if name not in conv.SETTINGS}
+    names = [name for name, _ in chain[:count]]
+    y, *rest = FORWARD(*stage_arguments(names, settings, tensors, wanted, call, moved or flow.channels_last))
+    y = ops.as_channels_first(y) if moved and not flow.channels_last else y
+    return run_formulas(y, chain[count:], rest[-1] if TRAINING in names else None)
+
+
+def stage_arguments(
+    names: Sequence[str],
+    settings: Values,
+    tensors: Tensors,
+    wanted: Sequence[str],
+    call: Any,
+    channels_last: bool,
+) -> tuple[Any, ...]:
+    """`call` is None, or whether it is transposed and then all but the last of `ops.RESOLVED`."""
+    return encode((tensors, names, settings, wanted, call, channels_last))
+
+
+def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
+    tensors, names, settings, wanted, resolved, channels_last = decode(*arguments)
+    call = None
+    if resolved:
+        direction = Direction.BACKWARD_DATA if resolved[0] else Direction.FORWARD
+        call = ops.call_of(direction, tensors["x"], tensors["weight"], *resolved[1:], channels_last)
+    if len(stages(_classes(names))) != 1:
+        raise RuntimeError(f"miconv::stage_forward: {', '.join(names)} are not one stage")
+    return Stage.of(names, settings, call, channels_last), tensors, wanted
+
+
+def _check(stage: Stage, like: Tensor, shape: Sequence[int]) -> None:
+    """Anyone can call an operator, and kernels trust their arguments."""
+    if not has_kernels(like) or 0 in shape or not 2 + stage.channels_last <= len(shape) <= 5:
+        raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
+
+
+def _real_forward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Tensors:
+    _check(stage, tensors["x"], compute.layouts(stage, tensors["x"], wanted)["y"][0])
+    taken = {"x", *(name for op in stage.ops for name in OPS[op].tensors)} - _OUTSIDE
+    needed = {"mean", "variance", "residual", "weight"} & taken
+    if not needed <= tensors.keys() <= taken or ("weight" in tensors) != bool(stage.call):
+        raise RuntimeError(f"miconv::stage_forward: {', '.join(stage.ops)} do not take {', '.join(tensors)}")
+    if stage.call:
+        ops.check_operands(stage.call, tensors["x"], tensors["weight"])
+    return compute.forward(stage, tensors, wanted)
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    stage, tensors, wanted = _read(*arguments)
+    made = compute.layouts(stage, x := tensors["x"], wanted)
+    return [x.new_empty_strided(sizes, strides, dtype=dtype) for sizes, strides, dtype in made.values()]
+
+
+def _flops(*arguments: Any, out_val: Any = None) -> int:
+    call = _read(*arguments)[0].call
+    return call.geometry.flops if call else 0
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.stage, tensors, ctx.wanted = _read(*inputs)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.names = list(tensors)
+    tensors |= zip(compute.layouts(ctx.stage, tensors["x"], ctx.wanted), output, strict=True)
+    ctx.kept = compute.kept(ctx.stage, tensors, ctx.wanted)
+    saved = {name: tensors[name] for name in ctx.kept}
+    ctx.save_for_backward(*(saved | compute.shelter(saved)).values())
+
+
+def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    stage, saved, found = ctx.stage, dict(zip(ctx.kept, ctx.saved_tensors, strict=True)), {}
+    wanted = [name for name, needed in zip(ctx.names, ctx.needs_input_grad[1], strict=True) if needed]
+    if not set(wanted) <= set(ctx.wanted):
+        raise RuntimeError("miconv::stage_forward was not told to prepare for this gradient")
+    if gradients[0] is not None and torch.is_grad_enabled():
+        found = differentiable_backward(stage, saved, gradients[0], wanted)
+    elif gradients[0] is not None:
+        gradient, tail = ops.in_format_of(stage.channels_last, gradients[0]), {}
+        if names := compute.computed(stage, ctx.wanted):
+            given = {name: t for name, t in saved.items() if not (stage.call and name in ("x", "weight"))}
+            arguments = stage_arguments(
+                stage.ops,
+                stage.settings,
+                {"gradient": gradient, **given},
+                ctx.wanted,
+                None,
+                stage.channels_last,
+            )
+            tail = dict(zip(names, BACKWARD(*arguments), strict=True))
+        found = compute.through_convolution(stage, saved, gradient, wanted, tail, ops.convolve)
+    # PyTorch takes an empty list for one of tensors.
+    return (
+        None,
+        list(map(found.get, ctx.names)),
+        *([] if each == [] else None for each in ctx.needs_input_grad[2:]),
+    )
+
+
+def _real_backward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Tensors:
+    """It stops at the convolution, and takes "gradient" with what forward kept for the rest."""
+    gradient = tensors.pop("gradient")
+    _check(stage, gradient, gradient.shape)
+    made = compute.layouts(stage, gradient, wanted)  # as if there were no convolution
+    has_conv = "Conv" in stage.ops
+    if has_conv and not stage.training:
+        made.pop("mask", None)
+    needed = {
+        "sums" if has_conv and name == "x" else name
+        for name in compute.kept(stage, ["x", "residual", *made], wanted)
+    }
+    alike = (
+        (tensor.shape, tensor.dtype, tensor.device) == (*made[name][::2], gradient.device)
+        for name, tensor in tensors.items()
+        if name in made
+    )
+    if needed != tensors.keys() & {"x", "residual", "sums", "y", "mask", "statistics"} or not all(alike):
+        raise RuntimeError("miconv::stage_backward was not given what stage_forward keeps for this stage")
+    return compute.tail_backward(stage, tensors, gradient, wanted)
+
+
+def _fake_backward(*arguments: Any) -> list[Tensor]:
+    stage, tensors, wanted = _read(*arguments)
+    gradient = tensors["gradient"]
+    full = (gradient.shape, dense_strides(gradient.shape, stage.channels_last))
+    return [
+        gradient.new_empty_strided(*full)
+        if name in ("x", "residual")
+        else tensors[name].new_empty(tensors[name].shape)
+        for name in compute.computed(stage, wanted)
+    ]
+
+
+def _replayed(kernel: Callable[..., Tensors]) -> Callable[..., Sequence[Tensor]]:
+    graph = LaunchGraph(4096)
+
+    def real(text: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> Sequence[Tensor]:
+        key = (text, *integers, *reals, dispatch.ambient())
+        return graph(
+            key, tensors, lambda: (list(kernel(*_read(text, tensors, integers, reals)).values()), None)
+        )[0]
+
+    return real
+
+
+_OUTSIDE = frozenset(name for op in OPS.values() for name in op.outside)
+FORWARD = ops.define_kernel("stage_forward", SCHEMA, _replayed(_real_forward), _fake_forward, _flops)
+BACKWARD = ops.define_kernel("stage_backward", SCHEMA, _replayed(_real_backward), _fake_backward)
+torch.library.register_autograd(FORWARD, _backward, setup_context=_remember, lib=ops.library)
+ops.define_composite("chain", SCHEMA, lambda *arguments: decompose(*decode(*arguments)))

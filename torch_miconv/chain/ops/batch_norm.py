@@ -1,0 +1,213 @@
+"""Batch norm: by given statistics, by the batch's own, and the gradient of the latter.
+
+A training norm's statistics are [3, C]: the mean, the inverse deviation and the unbiased variance.
+"""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, spread
+from torch_miconv.epilogue import accumulator_dtype
+from torch_miconv.layout import Sizes
+
+RUNNING = ("running_mean", "running_variance", "batches")  # the buffers that a training norm updates
+
+
+def batch_norm_layer(input: Tensor, *arguments: Any) -> Tensor:
+    """In a graph, all that a batch-norm module does: F.batch_norm, the counter and the check of the rank."""
+    raise NotImplementedError("every such node is lowered to a chain")
+
+
+def layer_arguments(norm: Any) -> tuple[Any, ...]:
+    """What a module passes to F.batch_norm after the input, and its counter. No momentum means an average."""
+    tracking = norm.training and norm.track_running_stats
+    mean, variance = (norm.running_mean, norm.running_var) if tracking or not norm.training else (None, None)
+    training = norm.training or (mean is None and variance is None)
+    count, momentum = (norm.num_batches_tracked, norm.momentum) if tracking else (None, 0.0)
+    return (
+        mean,
+        variance,
+        norm.weight,
+        norm.bias,
+        training,
+        0.0 if count is None and momentum is None else momentum,
+        norm.eps,
+        count,
+    )
+
+
+def _read(
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+    batches: Any = None,
+    ranks: Any = None,
+) -> Found | None:
+    values = {"scale": weight, "shift": bias, "eps": eps, "ranks": ranks}
+    if isinstance(training, fx.Node):
+        return None
+    if not training:
+        return Found(input, ("BatchNormInference", {**values, "mean": running_mean, "variance": running_var}))
+    running = {
+        "running_mean": running_mean,
+        "running_variance": running_var,
+        "batches": batches,
+        "momentum": momentum,
+    }
+    return Found(input, ("BatchNormTraining", values if running_mean is None else {**values, **running}))
+
+
+def _read_module(norm: Any, x: Tensor) -> tuple[Tensor, Link]:
+    norm._check_input_dim(x)
+    return _read(x, *layer_arguments(norm))[:2]  # type: ignore[index]
+
+
+def _check(values: Values, shape: Sizes, training: bool) -> None:
+    """PyTorch's conditions."""
+    if (ranks := values.get("ranks")) and len(shape) not in ranks:
+        raise ValueError(
+            f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {len(shape)}D input)"
+        )
+    if not training and (values.get("mean") is None or values.get("variance") is None):
+        raise RuntimeError("BatchNorm: running_mean and running_var must be defined in evaluation mode")
+    if training and shape[0] == 1 and math.prod(shape[2:]) == 1:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {list(shape)}"
+        )
+    if training and values["eps"] <= 0:
+        raise ValueError(f"batch_norm eps must be positive during training, but got {values['eps']}")
+
+
+def _widened(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise RuntimeError(f"BatchNorm: expected a floating-point input, but got {x.dtype}")
+    return x.to(accumulator_dtype(x.dtype))
+
+
+def _moments(wide: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(wide, (0, *range(2, wide.dim())), correction=0)
+
+
+def statistics_of(x: Tensor, values: Values) -> Tensor | None:
+    """An empty batch has none."""
+    if not x.numel():
+        return None
+    (variance, mean), count = _moments(_widened(x.detach())), x.numel() // x.shape[1]
+    return torch.stack((mean, (variance + values["eps"]).rsqrt(), variance * count / (count - 1)))
+
+
+def update_running(values: Values, statistics: Tensor | None) -> None:
+    """Fold a batch's statistics into the running ones, if there are any. An empty batch is only counted."""
+    mean, variance, count = (values.get(name) for name in RUNNING)
+    if count is not None:
+        count.add_(1)
+    if mean is not None and statistics is not None:
+        share = count.to(statistics).reciprocal() if values["momentum"] is None else values["momentum"]  # type: ignore[union-attr]
+        for buffer, batch in zip((mean, variance), statistics.detach()[::2], strict=True):
+            buffer.copy_((1 - share) * buffer.to(batch.dtype) + share * batch.reshape(buffer.shape))  # type: ignore[union-attr]
+
+
+@dataclass(frozen=True)
+class _BatchNorm(Op):
+    mode: str = "spatial"  # or "per_activation"
+
+    slot, opens = "norm", True
+    after: ClassVar[tuple[str, ...]] = ("conv", "bias")
+
+    @classmethod
+    def fit(cls, values: Values, flow: Flow) -> Flow | None:
+        _check(values, flow.shape, cls is BatchNormTraining)
+        vectors = {
+            name: values[name] for name in cls.tensors if name != "batches" and values.get(name) is not None
+        }
+        constant = not torch.is_grad_enabled() or not any(
+            vectors[n].requires_grad for n in vectors if n in ("mean", "variance")
+        )
+        if constant and all(vector.dim() == 1 for vector in vectors.values()):  # PyTorch only counts elements
+            return flow._replace(channels_last=flow.channels_last and len(flow.shape) > 3)
+        return None
+
+    @classmethod
+    def formula(cls, x: Tensor, values: Values) -> Tensor:
+        _check(values, x.shape, training := cls is BatchNormTraining)
+        y = _widened(x)
+        if y.numel() or not training:
+            variance, mean = _moments(y) if training else (values["variance"], values["mean"])
+            y = (y - spread(mean, y)) * (spread(variance, y) + values["eps"]).rsqrt()
+        if values.get("scale") is not None:
+            y = y * spread(values["scale"], y)
+        return (y if values.get("shift") is None else y + spread(values["shift"], y)).to(x.dtype)
+
+    @staticmethod
+    def describe(values: Values) -> str:
+        return "batch norm"
+
+    @property
+    def per_activation(self) -> bool:
+        name = str(self.mode).strip().lower().replace("-", "_")
+        if name not in ("spatial", "per_activation"):
+            raise ValueError(f"unknown mode {self.mode!r}; valid are spatial, per_activation")
+        return name == "per_activation"
+
+    def _taking(self, **arguments: object) -> Values:
+        return {"scale": REQUIRED, "shift": REQUIRED, **arguments, "eps": 1e-5}
+
+    def expects(self, argument: str, shape: Sizes) -> tuple[Sizes, bool]:
+        return (shape, True) if argument == "x" else (shape[1:] if self.per_activation else shape[1:2], False)
+
+    def check(self, values: Values) -> None:
+        if not (values["eps"] > 0 or (values["eps"] == 0 and "mean" in values)):
+            raise ValueError(f"{self.label}: {self.keyword('eps')} must be positive, not {values['eps']}")
+        if (values.get("saved_mean") is None) != (values.get("saved_invstd") is None):
+            raise TypeError(f"{self.label}: give both saved_mean and saved_invstd, or neither")
+
+
+@dataclass(frozen=True)
+class BatchNormInference(_BatchNorm):
+    """Normalises by given statistics. Takes `scale`, `shift`, `mean`, `variance` and `eps`."""
+
+    tensors = ("scale", "shift", "mean", "variance")
+    readers = dict.fromkeys((nn.functional.batch_norm, batch_norm_layer), _read)
+    modules = {nn.BatchNorm2d.forward: _read_module}
+
+    def arguments(self) -> Values:
+        return self._taking(mean=REQUIRED, variance=REQUIRED)
+
+
+@dataclass(frozen=True)
+class BatchNormTraining(_BatchNorm):
+    """Normalises by the batch's statistics, and also returns them as `saved_mean` and `saved_invstd`.
+
+    Takes `scale`, `shift` and `eps`; with `running`, also `running_mean`, `running_variance` and `momentum`.
+    """
+
+    _: KW_ONLY
+    running: bool = True
+
+    tensors, outside = ("scale", "shift", *RUNNING), (*RUNNING, "momentum")
+
+    def arguments(self) -> Values:
+        running = {"running_mean": REQUIRED, "running_variance": REQUIRED, "momentum": 0.1}
+        return self._taking(**running) if self.running else self._taking()
+
+
+@dataclass(frozen=True)
+class BatchNormBackward(_BatchNorm):
+    """The gradient of a training norm's input. Also returns `scale_gradient` and `shift_gradient`.
+
+    Takes `x`, `scale`, `shift`, `eps`, and `saved_mean` and `saved_invstd`, which it recomputes if absent.
+    """
+
+    slot, after = "norm backward", ("activation backward",)
+
+    def arguments(self) -> Values:
+        return self._taking(x=REQUIRED, saved_mean=None, saved_invstd=None)

@@ -1,0 +1,136 @@
+"""A convolution, transposed or not, with the bias that a model may have given it."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_miconv import functional, modules, ops
+from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values
+from torch_miconv.checks import PerAxis, check_call, runs_eagerly
+from torch_miconv.geometry import integers
+from torch_miconv.layout import Sizes
+
+SETTINGS = ("stride", "padding", "dilation", "groups", "output_padding")  # the last marks a transposed one
+
+_KINDS = [
+    getattr(space, f"Conv{way}{n}d")
+    for space in (nn, modules)
+    for way in ("", "Transpose")
+    for n in (1, 2, 3)
+]
+_CONV_FORWARDS = frozenset(kind._conv_forward for kind in _KINDS)
+
+
+def _read(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    *,
+    output_padding: Any = None,
+) -> Found:
+    values = {"weight": weight, "bias": bias, "stride": stride, "padding": padding, "dilation": dilation}
+    return Found(input, ("Conv", {**values, "groups": groups, "output_padding": output_padding}))
+
+
+def _read_transposed(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+) -> Found:
+    return _read(input, weight, bias, stride, padding, dilation, groups, output_padding=output_padding)
+
+
+def read_operator(input: Any, weight: Any, bias: Any, stride: Any, padding: Any, *rest: Any) -> Found:
+    return _read(
+        input, weight, bias, stride, "same" if padding is None else padding, *rest[:2], output_padding=rest[2]
+    )
+
+
+def _read_module(conv: Any, x: Tensor) -> tuple[Tensor, Link] | None:
+    if type(conv)._conv_forward not in _CONV_FORWARDS:
+        return None
+    padding, extra = conv.padding, conv.output_padding if conv.transposed else None
+    if conv.padding_mode != "zeros":
+        if conv.transposed:
+            raise ValueError(f"Only `zeros` padding mode is supported for {type(conv).__name__}")
+        x, padding = nn.functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
+    return _read(
+        x, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups, output_padding=extra
+    )[:2]
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """conv_scale · convolution(x, weight). Takes `weight` and `conv_scale`."""
+
+    weight_shape: Sequence[int]
+    _: KW_ONLY
+    stride: PerAxis = 1
+    padding: PerAxis | str = 0
+    dilation: PerAxis = 1
+    groups: int = 1
+    transposed: bool = False
+    output_padding: PerAxis = 0
+
+    slot, opens, tensors = "conv", True, ("weight", "bias")
+    modules = dict.fromkeys((kind.forward for kind in _KINDS), _read_module)
+    readers = {torch.ops.miconv.convolution: read_operator} | {
+        getattr(space, f"conv{way}{axes}d"): reader
+        for space in (torch, functional)
+        for way, reader in (("", _read), ("_transpose", _read_transposed))
+        for axes in (1, 2, 3)
+    }
+
+    @staticmethod
+    def fit(values: Values, flow: Flow) -> Flow | None:
+        x, weight, settings = flow.x, values["weight"], [values[name] for name in SETTINGS]
+        if x.dim() != weight.dim() or x.shape[1] == 0:  # then the result's channels are not the weight's
+            return None
+        if runs_eagerly(x, weight):
+            call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
+        else:
+            call = ops.resolve_call(x, weight, None, *ops.listed(*settings))
+        return Flow(x, ops.result_shape(call), call.channels_last, call)
+
+    @staticmethod
+    def formula(x: Tensor, values: Values) -> Tensor:
+        weight, settings = values["weight"], (values[name] for name in SETTINGS)
+        if values.get("conv_scale", 1) != 1:
+            weight = weight * values["conv_scale"]
+        return functional.convolution(weight.dim() - 2, x, weight, values.get("bias"), *settings)
+
+    @staticmethod
+    def describe(values: Values) -> str:
+        return "conv"
+
+    def arguments(self) -> Values:
+        return {"weight": REQUIRED, "conv_scale": 1.0}
+
+    def settings(self) -> Values:
+        extra = integers("output_padding", self.output_padding)
+        if any(extra) and not self.transposed:
+            raise ValueError("output_padding needs transposed=True")
+        padding = self.padding if isinstance(self.padding, str) else integers("padding", self.padding)
+        stride, dilation = integers("stride", self.stride), integers("dilation", self.dilation)
+        return dict(
+            zip(
+                SETTINGS,
+                (stride, padding, dilation, self.groups, extra if self.transposed else None),
+                strict=True,
+            )
+        )
+
+    def expects(self, argument: str, shape: Sizes) -> tuple[Sizes, bool]:
+        return integers("weight_shape", self.weight_shape), True
