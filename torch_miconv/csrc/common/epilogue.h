@@ -21,20 +21,31 @@ struct ChannelVector {
   DType dtype;
   int sample_stride;
 
+  // A value that may still be on its way. Converting it would wait for the load.
+  struct Pending {
+    int64_t index;
+    float single;
+    uint16_t half;
+  };
+
+  MICONV_INLINE Pending request(int64_t channel, int64_t sample) const {
+    Pending value{sample * sample_stride + channel, 0, 0};
+    if (data && dtype == DType::float32) value.single = static_cast<const float*>(data)[value.index];
+    if (data && dtype >= DType::float16) value.half = static_cast<const uint16_t*>(data)[value.index];
+    return value;
+  }
+
+  template <class S>
+  MICONV_INLINE S receive(Pending value, S absent) const {
+    if (!data) return absent;
+    if (dtype == DType::float64) return S(static_cast<const double*>(data)[value.index]);
+    if (dtype == DType::float32) return value.single;
+    return dtype == DType::float16 ? widen(Half{value.half}) : widen(BFloat16{value.half});
+  }
+
   template <class S>
   MICONV_INLINE S at(int64_t channel, S absent, int64_t sample = 0) const {
-    if (!data) return absent;
-    const int64_t index = sample * sample_stride + channel;
-    switch (dtype) {
-      case DType::float64:
-        return S(static_cast<const double*>(data)[index]);
-      case DType::float16:
-        return widen(static_cast<const Half*>(data)[index]);
-      case DType::bfloat16:
-        return widen(static_cast<const BFloat16*>(data)[index]);
-      default:
-        return static_cast<const float*>(data)[index];
-    }
+    return receive(request(channel, sample), absent);
   }
 };
 
@@ -190,10 +201,13 @@ struct Epilogue {
   }
 
   MICONV_INLINE CenteredAffine<S> centered_affine(int64_t channel, int64_t sample = 0) const {
-    S gain = scale.at(channel, S(1), sample);
-    if (variance.data) gain /= std::sqrt(variance.at(channel, S(1), sample) + eps);
-    return {conv_scale, bias.at(channel, S(0), sample) - mean.at(channel, S(0), sample), gain,
-            shift.at(channel, S(0), sample)};
+    // All loads start together. A small layer's kernel waits for this before its first product.
+    const auto b = bias.request(channel, sample), m = mean.request(channel, sample),
+               t = shift.request(channel, sample), s = scale.request(channel, sample),
+               v = variance.request(channel, sample);
+    S gain = scale.receive(s, S(1));
+    if (variance.data) gain /= std::sqrt(variance.receive(v, S(1)) + eps);
+    return {conv_scale, bias.receive(b, S(0)) - mean.receive(m, S(0)), gain, shift.receive(t, S(0))};
   }
 
   MICONV_INLINE Affine<S> affine(int64_t channel) const { return centered_affine(channel).folded(); }
