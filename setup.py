@@ -25,7 +25,7 @@ class BuildWithKernels(build_py):
         if missing := [name for name in ("ninja", "tqdm") if not importlib.util.find_spec(name)]:
             sys.exit(f"Building torch_miconv ahead of time needs `pip install {' '.join(missing)}` first.")
         sys.path.insert(0, str(Path(__file__).parent))
-        from torch_miconv import extension, toolchain
+        from torch_miconv.native import extension, toolchain
         from torch_miconv.solvers.registry import units_for
 
         units = {unit for device in toolchain.build_targets() for unit in units_for(device)}

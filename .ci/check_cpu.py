@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torch_miconv import extension, toolchain
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
+from torch_miconv.native import extension, toolchain
+from torch_miconv.native.extension import Unit
+from torch_miconv.problem.device import Device
 from torch_miconv.solvers.cpu.tiled import TiledSolver
 from torch_miconv.solvers.registry import SOLVERS, units_for
 

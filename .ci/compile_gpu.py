@@ -17,9 +17,9 @@ from pathlib import Path
 from torch.utils import cpp_extension
 from torch.utils.hipify import hipify_python
 
-from torch_miconv import extension, toolchain
-from torch_miconv.architectures import gpu_named
-from torch_miconv.extension import Unit
+from torch_miconv.native import extension, toolchain
+from torch_miconv.native.extension import Unit
+from torch_miconv.problem.architectures import gpu_named
 from torch_miconv.solvers.registry import units_for
 
 # Debian's hipcc knows no later AMD architecture.

@@ -10,10 +10,10 @@ import torch
 from layers import Timing, measure, units_of
 from stopwatch import Ceilings
 
-from torch_miconv import extension
-from torch_miconv.device import Device
-from torch_miconv.geometry import resolve
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import resolve
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import current_options
 

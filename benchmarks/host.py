@@ -18,14 +18,15 @@ import torch
 from layer_list import describe, read_layers
 
 import torch_miconv as mc
-from torch_miconv import extension, text
 from torch_miconv.cli import zoo
-from torch_miconv.device import Device
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
 from torch_miconv.selection import dispatch
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import current_options
 from torch_miconv.selection.search import EFFORTS, units_to_time
+from torch_miconv.support import text
 
 _IMPORT = "import time, torch; t = time.perf_counter(); import torch_miconv; print(time.perf_counter() - t)"
 _WORKSPACE_ALLOWANCE_BYTES = 64 * 2**20

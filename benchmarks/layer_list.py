@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_miconv.geometry import Geometry, resolve
+from torch_miconv.problem.geometry import Geometry, resolve
 
 CLASSES = ("stem", "pointwise", "dense", "grouped", "depthwise", "large_depthwise")
 _REQUIRED = ("n", "c", "k", "input", "filter")

@@ -18,18 +18,19 @@ from layer_list import CLASSES, Layer, class_of, describe, read_layers
 from stopwatch import Ceilings, Operands, ceilings, machine, median_seconds, output_file
 
 import torch_miconv as mc
-from torch_miconv import extension, text
-from torch_miconv.accuracy import error_bound, relative_error
-from torch_miconv.autograd import Call, compute
-from torch_miconv.device import Device
-from torch_miconv.geometry import Geometry
+from torch_miconv.conv.autograd import Call, compute
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import Geometry
 from torch_miconv.selection import database
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import current_options, default_solvers
 from torch_miconv.selection.search import search
 from torch_miconv.selection.timing import random_inputs
 from torch_miconv.solvers.stock import stock_sums
+from torch_miconv.support import text
+from torch_miconv.support.accuracy import error_bound, relative_error
 
 DEFAULT_LAYERS = Path(__file__).with_name("layers.csv")
 DTYPES = ("float32", "tf32", "bfloat16", "float16", "float64")

@@ -24,13 +24,13 @@ from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
 import torch_miconv as mc
-from torch_miconv import text
-from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.cli import zoo
 from torch_miconv.cli.common import UsageError, add_device, open_device, positive
 from torch_miconv.selection import database
 from torch_miconv.selection.options import default_solvers
-from torch_miconv.torch_state import tensors_in
+from torch_miconv.support import text
+from torch_miconv.support.accuracy import error_bound, relative_error
+from torch_miconv.support.torch_state import tensors_in
 
 STOCK = ("eager", "compiled", "onnxruntime")
 OURS = ("converted", "fused", "frozen", "tuned", "fused-compiled", "backend")

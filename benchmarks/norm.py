@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torch_miconv import passes
 from torch_miconv.chain import compute
-from torch_miconv.chain.pool import max_pool2d
+from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.chain.staging import Stage
-from torch_miconv.epilogue import Scalars
+from torch_miconv.passes.frame import Frame, is_channels_last
+from torch_miconv.passes.norm import channel_sum, statistics_launch
+from torch_miconv.problem.epilogue import Scalars
 
 SHAPES = ((128, 256, 56, 56), (128, 64, 56, 56), (128, 1024, 14, 14), (128, 2048, 7, 7), (128, 512, 7, 7))
 CPU_BATCH_DIVISOR = 16
@@ -65,9 +66,9 @@ def cases(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> Iterator[tuple[
     """Each case's name, how many full-size tensors it reads and writes, and its job."""
     vector = torch.ones(x.shape[1], device=x.device)
     scalars = Scalars(eps=1e-5)
-    frame = passes.Frame.of(x, passes.is_channels_last(x))
-    yield "sum", 1, functools.partial(passes.channel_sum, x)
-    yield "moments", 1, functools.partial(passes.statistics_launch(frame), (x,), scalars)
+    frame = Frame.of(x, is_channels_last(x))
+    yield "sum", 1, functools.partial(channel_sum, x)
+    yield "moments", 1, functools.partial(statistics_launch(frame), (x,), scalars)
     for suffix, added in (("", None), ("+add", residual)):
         extra = added is not None
         tail, settings = ["Add"] * extra + ["Activation"], {"mode": mode, "eps": scalars.eps}

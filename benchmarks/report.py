@@ -19,7 +19,7 @@ from layers import FIGURES
 from models import OURS, STOCK
 from suite import SECTIONS, Run
 
-from torch_miconv import text
+from torch_miconv.support import text
 
 FOLDER = Path(__file__).resolve().parent
 PAGE = FOLDER.parent / "docs" / "benchmarks.md"

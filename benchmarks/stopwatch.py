@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.device import Device
+from torch_miconv.problem.device import Device
 
 Operands = tuple[Tensor, ...]
 Side = Callable[[Operands], object]

@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from no_hopper import switch_hopper_off
 
-from torch_miconv import extension, toolchain
+from torch_miconv.native import extension, toolchain
 from torch_miconv.selection import database, dispatch
 from torch_miconv.solvers.registry import units_for
 

@@ -7,8 +7,8 @@ import itertools
 import torch
 from torch.overrides import TorchFunctionMode
 
-from torch_miconv.layout import dense_strides, extent
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.layout import dense_strides, extent
 
 GUARD_BYTES = 1024
 POISON = 0xFF  # a NaN in every floating-point type

@@ -1,6 +1,6 @@
 """Large shapes, and random ones between the edge shapes."""
 
-from torch_miconv.edge_shapes import conv, depthwise
+from torch_miconv.problem.edge_shapes import conv, depthwise
 
 # A GPU needs these before each multiprocessor takes several tiles in turn.
 LARGE = [

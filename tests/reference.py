@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from torch_miconv import accuracy
+from torch_miconv.support import accuracy
 
 BOUNDS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
 TF32_BOUND = 1e-3

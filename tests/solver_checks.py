@@ -19,7 +19,7 @@ from forcing import (
 )
 from reference import BOUNDS, TF32_BOUND, assert_close
 
-from torch_miconv.epilogue import ACTIVATIONS, Epilogue, Scalars
+from torch_miconv.problem.epilogue import ACTIVATIONS, Epilogue, Scalars
 from torch_miconv.solvers.registry import SOLVERS
 
 LAST, FIRST = ("last",) * 3, ("first",) * 3

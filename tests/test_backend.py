@@ -13,9 +13,9 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import torch_miconv as mc
-from torch_miconv.launch_graph import Replay
-from torch_miconv.rewrite import direct
-from torch_miconv.rewrite.inductor_pass import LastPass
+from torch_miconv.native.launch_graph import Replay
+from torch_miconv.rewrite.inductor import direct
+from torch_miconv.rewrite.inductor.last_pass import LastPass
 from torch_miconv.selection import dispatch
 
 miconv = torch.ops.miconv

@@ -14,9 +14,9 @@ import pytest
 import torch
 from processes import ROOT, python
 
-from torch_miconv import extension, library_file, toolchain
-from torch_miconv.architectures import gpu_named
-from torch_miconv.device import Device
+from torch_miconv.native import extension, library_file, toolchain
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
 
 FORK = multiprocessing.get_context("fork")
 UNIT = extension.Unit("tiny", "tiny.cpp", (), Device("cpu"))
@@ -57,7 +57,8 @@ def runs(folder):
 @pytest.fixture
 def quickly(folder, monkeypatch):
     """Calls the compiler without cpp_extension, whose import takes seconds."""
-    (folder / "_compile.py").write_text("""import os, sys
+    (folder / "native").mkdir()
+    (folder / "native" / "_compile.py").write_text("""import os, sys
 name, source, include, folder = sys.argv[1:5]
 os.execv(os.environ["CXX"], ["c++", "-shared", "-fPIC", source, "-o", f"{folder}/{name}.so", *sys.argv[5:]])
 """)

@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
 from torch_miconv.chain.encoding import decode
-from torch_miconv.rewrite.matcher import find_chains
-from torch_miconv.rewrite.survey import trace_with_tensors
+from torch_miconv.rewrite.capture.survey import trace_with_tensors
+from torch_miconv.rewrite.graph.matcher import find_chains
 
 ROUTES = {"converted": mc.convert, "fused": mc.fuse, "backend": lambda model: model}
 

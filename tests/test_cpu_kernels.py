@@ -10,10 +10,10 @@ import torch
 from forcing import Trials, assert_equal, exact, sample
 from reference import assert_close
 
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import EDGES, conv, depthwise
-from torch_miconv.epilogue import Epilogue
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES, conv, depthwise
+from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options

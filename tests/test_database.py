@@ -15,10 +15,10 @@ from processes import python
 from reference import assert_close, reference
 
 import torch_miconv as mc
-from torch_miconv import notices
 from torch_miconv.cli import main
 from torch_miconv.selection import database, dispatch
 from torch_miconv.selection.options import Options
+from torch_miconv.support import notices
 
 pytestmark = pytest.mark.usefixtures("empty_database")
 
@@ -50,7 +50,8 @@ def record_path():
 def test_second_process_reuses_a_result_without_timing(record_path):
     script = f"""
 import torch, torch_miconv as mc
-from torch_miconv.selection import choose, dispatch
+from torch_miconv.selection import choose
+from torch_miconv.selection import dispatch
 torch.set_num_threads({torch.get_num_threads()})
 choose.search = None
 with mc.options(find="search"), dispatch.watch() as selections:

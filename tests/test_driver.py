@@ -7,12 +7,12 @@ import shlex
 import pytest
 import torch
 
-from torch_miconv.architectures import gpu_named
 from torch_miconv.cli import driver, main, pasted_log
 from torch_miconv.cli.driver_flags import parse
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import EDGES
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES
 from torch_miconv.selection import database
 from torch_miconv.selection.command_log import command_line
 

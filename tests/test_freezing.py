@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import torch_miconv as mc
-from torch_miconv.rewrite import stretch
+from torch_miconv.rewrite.graph import stretch
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from reference import TF32_BOUND, assert_close, in_float64, reference, relative_
 from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_miconv as mc
-from torch_miconv import notices
+from torch_miconv.support import notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 conv2d = mc.functional.conv2d

@@ -16,8 +16,9 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import torch_miconv as mc
-from torch_miconv.launch_graph import Replay
-from torch_miconv.rewrite import fusing, lowering
+from torch_miconv.native.launch_graph import Replay
+from torch_miconv.rewrite import fusing
+from torch_miconv.rewrite.graph import lowering
 from torch_miconv.selection import dispatch
 
 

@@ -10,10 +10,10 @@ from reference import DTYPES, assert_close, in_float64
 from torch import nn
 
 import torch_miconv as mc
-from torch_miconv import launch_graph
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.ops import module_reader
 from torch_miconv.fusion import Activation
+from torch_miconv.native import launch_graph
 
 NORMS = ("none", "inference", "training")
 

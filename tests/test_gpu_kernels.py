@@ -8,10 +8,10 @@ import torch
 from forcing import Trials, all_configs, assert_equal, exact, make_problem, sample
 from solver_checks import FIRST, LAST, check_epilogue, check_integers
 
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import EDGES, conv, depthwise
-from torch_miconv.epilogue import Epilogue
 from torch_miconv.problem import Direction
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES, conv, depthwise
+from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.solvers.registry import solvers_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

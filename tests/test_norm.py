@@ -8,10 +8,18 @@ from reference import BOUNDS, DTYPES, assert_close, in_float64
 from solver_checks import FORMULAS, EpilogueCase, check_sample_moments, rich_epilogues
 from torch import nn
 
-from torch_miconv import passes
-from torch_miconv.device import supported_cpu_isas
-from torch_miconv.epilogue import Epilogue, Scalars, accumulator_dtype
-from torch_miconv.passes import Batch, Evidence, Frame, Gradients
+from torch_miconv.passes.frame import Frame
+from torch_miconv.passes.norm import (
+    Batch,
+    Evidence,
+    Gradients,
+    backward_launch,
+    channel_sum,
+    forward_launch,
+    sample_moments_launch,
+)
+from torch_miconv.problem.device import supported_cpu_isas
+from torch_miconv.problem.epilogue import Epilogue, Scalars, accumulator_dtype
 from torch_miconv.selection import dispatch
 
 # Shape, and whether it is channels-last.
@@ -63,7 +71,7 @@ def test_each_walk(device, walk, dtype):
     check(device, *WALKS[walk], dtype, "relu", training=False)
     x = torch.randint(-2, 3, WALKS[walk][0], device=device)
     stored = torch.empty_like(randn(x.shape, device, dtype, WALKS[walk][1])).copy_(x)
-    assert torch.equal(passes.channel_sum(stored), x.sum((0, *range(2, x.dim()))).to(dtype))
+    assert torch.equal(channel_sum(stored), x.sum((0, *range(2, x.dim()))).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -78,8 +86,8 @@ def test_each_activation(device, mode, dtype):
 @pytest.mark.parametrize("isa", supported_cpu_isas()[1:])
 def test_narrower_instruction_sets(isa, monkeypatch, request):
     def forget():
-        passes.forward_launch.cache_clear()
-        passes.backward_launch.cache_clear()
+        forward_launch.cache_clear()
+        backward_launch.cache_clear()
         dispatch.forget_launches()
 
     monkeypatch.setenv("MICONV_CPU_ISA", isa)
@@ -101,9 +109,9 @@ def test_large_mean_and_small_deviation(device, channels_last):
 
 def test_long_sums_keep_their_digits(device):
     x = torch.full((1 << 21, 2), 0.1, device=device)
-    assert_close(passes.channel_sum(x), x.double().sum(0))
+    assert_close(channel_sum(x), x.double().sum(0))
     halves = torch.tensor([60000.0, -60000.0], device=device).repeat_interleave(64)[:, None].half()
-    assert passes.channel_sum(halves).item() == 0
+    assert channel_sum(halves).item() == 0
 
 
 VIEWS = {
@@ -123,7 +131,7 @@ def test_any_strides(device, view):
     exact, _ = step(exact_block, map(in_float64, (x, residual)), dy)
     for name, result in step(Tail(norm, "relu"), (x, residual), dy)[0].items():
         assert_close(result.float(), exact[name], what=name)
-    assert_close(passes.channel_sum(dy), dy.double().sum((0, 2, 3)))
+    assert_close(channel_sum(dy), dy.double().sum((0, 2, 3)))
 
 
 @pytest.mark.parametrize("mode", ACTIVATIONS)
@@ -149,7 +157,7 @@ def test_more_than_2_to_the_31_elements(device, shape):
         pytest.skip("needs a GPU with 30 GiB free")
     x = torch.zeros(shape, device=device, dtype=torch.bfloat16)
     x.view(-1)[-1] = 4096
-    assert passes.channel_sum(x)[-1] == 4096
+    assert channel_sum(x)[-1] == 4096
     norm = nn.BatchNorm1d(shape[1], momentum=1.0, device=device)
     y = Tail(norm, "relu")(x.requires_grad_())
     count = x.numel() // shape[1]
@@ -177,9 +185,9 @@ def test_rich_epilogue_forward(device, walk, dtype):
         case = EpilogueCase(epilogue, x.double(), dtype, x.stride())
         part = laid_out(x, dtype, f"{order}:{('channels', 'odd_channels', 'time')[turn % 3]}")
         for given, strides in ((x, None), (part, part.stride())):
-            launch = passes.forward_launch(frame, epilogue, None, False, strides)
+            launch = forward_launch(frame, epilogue, None, False, strides)
             case.check(run_guarded(launch, (given, *case.inputs), case.scalars), with_moments=True)
-    check_sample_moments(run_guarded(passes.sample_moments_launch(frame), (x,), Scalars(3.0))[0], x)
+    check_sample_moments(run_guarded(sample_moments_launch(frame), (x,), Scalars(3.0))[0], x)
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -187,15 +195,13 @@ def test_rich_epilogue_keeps_a_small_deviation_from_a_large_mean(device, last):
     x = 1000 + 0.1 * randn((3, 16, 90, 91), device, channels_last=last)
     x += torch.arange(3, device=device).view(3, 1, 1, 1)
     count, means, squares = (
-        passes.sample_moments_launch(Frame.of(x, last))((x,))[0].double().view(3, -1, 3, 16).unbind(2)
+        sample_moments_launch(Frame.of(x, last))((x,))[0].double().view(3, -1, 3, 16).unbind(2)
     )
     mean = (count * means).sum(1) / count.sum(1)
     variance = (squares + count * (means - mean[:, None]) ** 2).sum(1) / count.sum(1)
     assert_close(variance.float(), x.double().var((2, 3), correction=0), 1e-4)
     epilogue = Epilogue(mean=x.dtype, variance=x.dtype, per_sample=("mean", "variance"))
-    y = passes.forward_launch(Frame.of(x, last), epilogue, None, False)((x, mean.float(), variance.float()))[
-        0
-    ]
+    y = forward_launch(Frame.of(x, last), epilogue, None, False)((x, mean.float(), variance.float()))[0]
     assert_close(y, nn.functional.instance_norm(x.double(), eps=0), 4e-4)  # as the mean is rounded
 
 
@@ -207,7 +213,7 @@ def test_rich_epilogue_with_a_training_norm(device):
     epilogue = Epilogue(
         shift=x.dtype, activation="relu", per_sample=("shift",), destination_strides=y.stride()
     )
-    launch = passes.forward_launch(Frame.of(x, True), epilogue, Batch(), masked, x.stride())
+    launch = forward_launch(Frame.of(x, True), epilogue, Batch(), masked, x.stride())
     *mask, statistics = run_guarded(launch, (x, shift, y), Scalars(eps=1e-5))
     normalized = nn.functional.batch_norm(x.double(), None, None, training=True)
     assert_close(y, (normalized + shift[..., None, None]).relu())
@@ -231,11 +237,11 @@ def check_parameter_gradients(device, shape, last, dtype, mode, training):
         Frame.of(x, last),
         Scalars(eps=0.1, gamma=2.0),
     )
-    y, *statistics = passes.forward_launch(frame, epilogue, Batch() if training else None, False)(
+    y, *statistics = forward_launch(frame, epilogue, Batch() if training else None, False)(
         (x, *given), scalars
     )
     wanted = Gradients(x=True, scale=True, shift=True, alpha=True)
-    launch = passes.backward_launch(frame, epilogue, Evidence(x=True, statistics=training), wanted)
+    launch = backward_launch(frame, epilogue, Evidence(x=True, statistics=training), wanted)
     gradients = run_guarded(launch, (dy, x, *statistics, *given), scalars)
 
     leaves = [tensor.double().requires_grad_() for tensor in (x, scale, shift, alpha)]
@@ -264,9 +270,7 @@ def test_rich_epilogue_has_prelu_gradients_at_zero_and_nan(device):
     dy = torch.tensor([[1.0, 1.0, torch.inf, 2.0, 1.0, torch.inf, torch.nan, 3.0]], device=device)
     alpha = torch.linspace(-1, 1, 8, device=device)
     epilogue = Epilogue(activation="leaky_relu", alpha=x.dtype)
-    launch = passes.backward_launch(
-        Frame.of(x, False), epilogue, Evidence(x=True), Gradients(x=True, alpha=True)
-    )
+    launch = backward_launch(Frame.of(x, False), epilogue, Evidence(x=True), Gradients(x=True, alpha=True))
     gradients = launch((dy, x, alpha))
     expected = torch.autograd.grad(torch.prelu(x.requires_grad_(), alpha.requires_grad_()), (x, alpha), dy)
     torch.testing.assert_close(gradients, list(expected), equal_nan=True)
@@ -278,10 +282,10 @@ def test_rich_epilogue_refuses_what_it_cannot_do():
         Epilogue(activation="leaky_relu", alpha=torch.float32),
     )
     with pytest.raises(ValueError, match="destination needs evenly spaced pixels"):
-        passes.forward_launch(frame, Epilogue(destination_strides=(96, 32, 8, 1)), None, False)
+        forward_launch(frame, Epilogue(destination_strides=(96, 32, 8, 1)), None, False)
     with pytest.raises(ValueError, match="only its scale and shift per sample"):
-        passes.forward_launch(frame, Epilogue(torch.float32, per_sample=("bias",)), Batch(), False)
+        forward_launch(frame, Epilogue(torch.float32, per_sample=("bias",)), Batch(), False)
     with pytest.raises(ValueError, match="the activation's input"):
-        passes.backward_launch(frame, prelu, Evidence(y=True), Gradients(alpha=True))
+        backward_launch(frame, prelu, Evidence(y=True), Gradients(alpha=True))
     with pytest.raises(ValueError, match="one dense residual"):
-        passes.backward_launch(frame, Epilogue(second_add="before"), Evidence(x=True), Gradients(x=True))
+        backward_launch(frame, Epilogue(second_add="before"), Evidence(x=True), Gradients(x=True))

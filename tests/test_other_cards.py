@@ -10,15 +10,16 @@ from no_hopper import switch_hopper_off
 from processes import ROOT
 
 import torch_miconv as mc
-from torch_miconv import extension, notices, toolchain, torch_state
-from torch_miconv.architectures import ARCHITECTURES, architecture_of, gpu_named
-from torch_miconv.edge_shapes import conv, depthwise
+from torch_miconv.native import extension, toolchain
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
+from torch_miconv.problem.architectures import ARCHITECTURES, architecture_of, gpu_named
+from torch_miconv.problem.edge_shapes import conv, depthwise
 from torch_miconv.selection.candidates import cheapest, offers
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.gpu import igemm_triton
 from torch_miconv.solvers.registry import solvers_for, units_for
+from torch_miconv.support import notices, torch_state
 
 DENSE = conv(8, 64, 64, (14, 14), 3, padding=1)
 

@@ -9,7 +9,7 @@ from chains import profiled, randn
 from reference import DTYPES
 from torch.nn import functional as F
 
-from torch_miconv.chain.pool import max_pool2d
+from torch_miconv.chain.pooling import max_pool2d
 
 
 def small_integers(shape, device, dtype=torch.float32):

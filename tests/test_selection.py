@@ -14,15 +14,16 @@ from reference import assert_close, reference
 from torch import nn
 
 import torch_miconv as mc
-from torch_miconv import checks, notices
-from torch_miconv.device import Device
-from torch_miconv.geometry import resolve
+from torch_miconv.conv import checks
 from torch_miconv.problem import Direction
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import resolve
 from torch_miconv.selection import choose, database, dispatch, search
 from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers import registry
 from torch_miconv.solvers.base import NoConfig, Solver
 from torch_miconv.solvers.naive import Naive
+from torch_miconv.support import notices
 
 pytestmark = pytest.mark.usefixtures("empty_database")
 
@@ -166,7 +167,7 @@ def test_explain_covers_every_solver_and_leads_with_the_choice(pair, no_timing):
 
 
 def test_unmeasured_card_warns_once(monkeypatch):
-    monkeypatch.setattr("torch_miconv.toolchain.gpu_compiler", lambda vendor: "present")
+    monkeypatch.setattr("torch_miconv.native.toolchain.gpu_compiler", lambda vendor: "present")
     notices.warn_once.cache_clear()
     g = resolve((8, 64, 14, 14), (64, 64, 3, 3), 1, 1, 1, 1)
     with warnings.catch_warnings(record=True) as caught:

@@ -32,12 +32,12 @@ from solver_checks import (
 )
 from torch import nn
 
-from torch_miconv.chain.pool import max_pool2d
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import conv, depthwise
-from torch_miconv.epilogue import ACTIVATIONS, Epilogue
-from torch_miconv.passes import channel_sum
+from torch_miconv.chain.pooling import max_pool2d
+from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import Direction
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import conv, depthwise
+from torch_miconv.problem.epilogue import ACTIVATIONS, Epilogue
 from torch_miconv.solvers.registry import solvers_for
 
 PROBLEMS, CHUNK = 10_000, 100

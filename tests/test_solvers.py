@@ -27,11 +27,11 @@ from solver_checks import (
     takes,
 )
 
-from torch_miconv.architectures import gpu_named
-from torch_miconv.device import Device, supported_cpu_isas
-from torch_miconv.edge_shapes import EDGES, conv
-from torch_miconv.epilogue import Epilogue, Scalars
 from torch_miconv.problem import Direction
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device, supported_cpu_isas
+from torch_miconv.problem.edge_shapes import EDGES, conv
+from torch_miconv.problem.epilogue import Epilogue, Scalars
 from torch_miconv.selection.candidates import cheapest
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options

@@ -7,10 +7,10 @@ import torch
 from processes import ROOT, python
 from solver_checks import rich_epilogues
 
-from torch_miconv.architectures import ARCHITECTURES, gpu_named
-from torch_miconv.edge_shapes import conv
-from torch_miconv.epilogue import Epilogue, Scalars
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.architectures import ARCHITECTURES, gpu_named
+from torch_miconv.problem.edge_shapes import conv
+from torch_miconv.problem.epilogue import Epilogue, Scalars
 from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton, kernel_calls
 
 triton = pytest.importorskip("triton")

@@ -6,10 +6,10 @@ import pytest
 import torch
 from forcing import all_configs
 
-from torch_miconv import extension
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import EDGES
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES
 from torch_miconv.solvers.registry import solvers_for, units_for
 
 CPUS = [Device("cpu", "", "x86_64", 2, isa) for isa in ("avx512", "avx2")]

@@ -8,10 +8,10 @@ import torch
 from forcing import Trials, make_problem
 from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config, rich_epilogues
 
-from torch_miconv.architectures import gpu_named
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import conv
 from torch_miconv.problem import Direction
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import conv
 from torch_miconv.solvers.gpu import igemm_triton
 
 SHAPES = [

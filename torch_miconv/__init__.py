@@ -12,6 +12,9 @@ from torch_miconv.selection.options import options
 from torch_miconv.selection.queries import explain, find
 from torch_miconv.selection.tuning import tune
 from torch_miconv.solvers.registry import solver_names
+from torch_miconv.support import old_paths
+
+old_paths.keep_resolving()
 
 __version__ = "0.1.0"
 

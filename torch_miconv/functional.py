@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from torch_miconv import ops, torch_state
-from torch_miconv.autograd import convolve
-from torch_miconv.checks import PerAxis, check_call, runs_eagerly
-from torch_miconv.notices import warn_of_quantization, warn_once
+from torch_miconv.conv import operators
+from torch_miconv.conv.autograd import convolve
+from torch_miconv.conv.checks import PerAxis, check_call, runs_eagerly
+from torch_miconv.support import torch_state
+from torch_miconv.support.notices import warn_of_quantization, warn_once
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -136,8 +137,8 @@ def _indirect(
 ) -> Tensor:
     """A call that is being traced or transformed, or whose tensors the kernels cannot read as they are."""
     tensors: tuple[Any, ...] = (input, weight, bias)
-    if input is not None and weight is not None and ops.takes(*tensors):
-        return ops.convolution(axes, *tensors, stride, padding, dilation, groups, output_padding)
+    if input is not None and weight is not None and operators.takes(*tensors):
+        return operators.convolution(axes, *tensors, stride, padding, dilation, groups, output_padding)
     settings: tuple[Any, ...]
     if output_padding is None:
         name, settings = f"conv{axes}d", (stride, padding, dilation, groups)

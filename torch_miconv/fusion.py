@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch_miconv.chain import fixed_operators  # noqa: F401
 from torch_miconv.chain.autograd import run_chain
 from torch_miconv.chain.op import Link, Op
-from torch_miconv.chain.ops import has_hooks, module_reader
+from torch_miconv.chain.ops import module_reader
 from torch_miconv.chain.ops.activation import Activation, ActivationBackward, named_activation
 from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import BatchNormBackward, BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
 from torch_miconv.chain.ops.conv import Conv
 from torch_miconv.chain.plan import CompiledPlan
+from torch_miconv.support.torch_modules import ConvBase, has_hooks
 
 __all__ = [
     "Activation",
@@ -67,7 +68,7 @@ class FusedConv(nn.Module):
         add_after_activation: bool = False,
     ) -> None:
         super().__init__()
-        if not isinstance(conv, nn.modules.conv._ConvNd):
+        if not isinstance(conv, ConvBase):
             raise TypeError(f"FusedConv: conv must be a convolution module, not {conv!r}")
         if not isinstance(norm, nn.Module | None):
             raise TypeError(f"FusedConv: norm must be a module or None, not {norm!r}")

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv import ops, torch_state
-from torch_miconv.autograd import check_saved, readable
 from torch_miconv.chain import compute, operators
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.staging import Stage, Tensors, fit, split, stages
-from torch_miconv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
-from torch_miconv.launch_graph import LaunchGraph, Outcome, run
-from torch_miconv.passes import cast_launch
+from torch_miconv.conv.autograd import check_saved, readable
+from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
+from torch_miconv.conv.operators import takes
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
+from torch_miconv.passes.cast import cast_launch
 from torch_miconv.selection import dispatch
+from torch_miconv.support import torch_state
 
 _KEY_TYPES = frozenset((int, float, bool, str, tuple, type(None), functools.partial))
 _forwards = LaunchGraph(4096)
@@ -99,7 +100,7 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
 
 def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     tensors = [value for _, values in chain for value in values.values() if isinstance(value, Tensor)]
-    return operators.run_chain(x, chain) if ops.takes(x, *tensors) else run_formulas(x, chain)
+    return operators.run_chain(x, chain) if takes(x, *tensors) else run_formulas(x, chain)
 
 
 def _forward(x: Tensor, chain: Chain) -> Outcome:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_miconv import passes
 from torch_miconv.chain.op import Values
-from torch_miconv.epilogue import Epilogue, Scalars, accumulator_dtype
-from torch_miconv.launch_graph import run
-from torch_miconv.passes import Evidence, Frame, Gradients, dense
+from torch_miconv.native.launch_graph import run
+from torch_miconv.passes.frame import Frame, dense
+from torch_miconv.passes.norm import Evidence, Gradients, backward_launch, statistics_launch
+from torch_miconv.problem.epilogue import Epilogue, Scalars, accumulator_dtype
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def run_backward_stage(gradient: Tensor, values: Values, channels_last: bool) ->
     )
     statistics = None
     if x is not None and values["saved_mean"] is None:
-        (statistics,) = run(passes.statistics_launch(frame), (x,), scalars)
+        (statistics,) = run(statistics_launch(frame), (x,), scalars)
     elif x is not None:
         statistics = torch.stack([values["saved_mean"], values["saved_invstd"]]).to(
             accumulator_dtype(x.dtype)
@@ -43,6 +43,6 @@ def run_backward_stage(gradient: Tensor, values: Values, channels_last: bool) ->
         True, evidence.x and (evidence.y or evidence.input), False, scale is not None, shift is not None
     )
     inputs = tuple(t for t in (dy, x, output, statistics, input, scale, shift) if t is not None)
-    outputs = iter(run(passes.backward_launch(frame, epilogue, evidence, wanted), inputs, scalars))
+    outputs = iter(run(backward_launch(frame, epilogue, evidence, wanted), inputs, scalars))
     dx, t, _, dscale, dshift = [next(outputs) if want else None for want in wanted[:5]]
     return [dx, dscale, dshift, t]

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import passes
-from torch_miconv.autograd import Call, operand_gradients
 from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
 from torch_miconv.chain.staging import Stage, Tensors
-from torch_miconv.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.epilogue import INPUTS, Epilogue, accumulator_dtype
-from torch_miconv.launch_graph import run, spoil
-from torch_miconv.layout import Sizes, dense_strides
-from torch_miconv.ops import result_shape
-from torch_miconv.passes import Batch, Evidence, Frame, Gradients, dense
+from torch_miconv.conv.autograd import Call, operand_gradients
+from torch_miconv.conv.operators import result_shape
+from torch_miconv.native.launch_graph import run, spoil
+from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
+from torch_miconv.passes.frame import Frame, dense
+from torch_miconv.passes.norm import Batch, Evidence, Gradients, backward_launch, forward_launch, mask_bytes
 from torch_miconv.problem import FLOAT_DTYPES, Direction
+from torch_miconv.problem.epilogue import INPUTS, Epilogue, accumulator_dtype
+from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.selection.dispatch import launch_for
-from torch_miconv.torch_state import is_lazy
+from torch_miconv.support.torch_state import is_lazy
 
 Wanted = Collection[str]
 
@@ -54,7 +54,7 @@ def layouts(stage: Stage, x: Tensor, wanted: Wanted) -> dict[str, tuple[Sizes, S
     if evidence.x and stage.call:
         made["sums"] = made["y"]
     if evidence.mask:
-        made["mask"] = ((passes.mask_bytes(shape, x.dtype),), (1,), torch.uint8)
+        made["mask"] = ((mask_bytes(shape, x.dtype),), (1,), torch.uint8)
     if stage.training:
         made["statistics"] = ((3, shape[1]), (shape[1], 1), accumulator_dtype(x.dtype))
     return made
@@ -118,9 +118,7 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
         batch = Batch(
             batch.moment_rows, (buffers[0].dtype, buffers[1].dtype), len(buffers) > 2, momentum is None
         )
-    launch = passes.forward_launch(
-        Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made
-    )
+    launch = forward_launch(Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made)
     if batch.cumulative:
         spoil()
         buffers[2].add_(1)
@@ -184,7 +182,7 @@ def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted
         ]
         rest = [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
         evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
-        launch = passes.backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
+        launch = backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
         outputs = run(launch, (dy, *full, *rest, *given), stage.scalars)
         found = dict(
             zip(

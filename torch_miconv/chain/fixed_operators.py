@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_miconv import ops
 from torch_miconv.chain import operators
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops.conv import read_operator
 from torch_miconv.chain.staging import split
+from torch_miconv.conv.operators import RESOLVED, SETTINGS, define_composite
 
 _NAMES = ("x", "weight", "bias", "scale", "shift", "mean", "variance", "residual")
 _NORMS = {"inference": "BatchNormInference", "training": "BatchNormTraining"}
@@ -67,15 +67,15 @@ def _backward(gradient: Tensor, x: Tensor | None, *arguments: Any) -> list[Tenso
     return operators.BACKWARD(*_stage(x, _chain(None, arguments[:15]), wanted, None, channels_last, **kept))
 
 
-ops.define_composite(
-    "fused", f"(Tensor input, Tensor? weight, {_RECORD}, {ops.SETTINGS}) -> (Tensor, Tensor)", _fused
+define_composite(
+    "fused", f"(Tensor input, Tensor? weight, {_RECORD}, {SETTINGS}) -> (Tensor, Tensor)", _fused
 )
-ops.define_composite(
+define_composite(
     "fused_forward",
-    f"(Tensor input, Tensor? weight, {_RECORD}, bool[] wanted, bool transposed, {ops.RESOLVED}) -> Tensor[]",
+    f"(Tensor input, Tensor? weight, {_RECORD}, bool[] wanted, bool transposed, {RESOLVED}) -> Tensor[]",
     _forward,
 )
-ops.define_composite(
+define_composite(
     "fused_backward",
     f"(Tensor grad_output, Tensor? input, {_RECORD}, bool[] wanted, Tensor? output, Tensor? mask, "
     "Tensor? statistics, bool channels_last) -> Tensor[]",

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import torch_state
-from torch_miconv.autograd import Call, Convolution
 from torch_miconv.chain.compute import Wanted
 from torch_miconv.chain.op import Chain, spread
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
 from torch_miconv.chain.staging import TRAINING, Stage, Tensors
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.layout import dense_strides
+from torch_miconv.conv.autograd import Call, Convolution
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import dense_strides
+from torch_miconv.support import torch_state
 
 
 def run_formulas(x: Tensor, chain: Chain, statistics: Tensor | None = None) -> tuple[Tensor, Tensor | None]:

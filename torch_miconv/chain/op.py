@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torch_miconv.autograd import Call
-from torch_miconv.layout import Sizes
+from torch_miconv.conv.autograd import Call
+from torch_miconv.problem.layout import Sizes
 
 # An op's tensors and scalars by name. The kernels know them by the names of `Epilogue` and `Scalars`.
 Values = dict[str, Any]

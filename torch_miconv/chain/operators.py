@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import ops, torch_state
 from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
@@ -19,11 +18,13 @@ from torch_miconv.chain.op import Chain, Values
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
 from torch_miconv.chain.staging import TRAINING, Stage, Tensors, fit, split, stages
-from torch_miconv.checks import autocast, has_kernels
-from torch_miconv.launch_graph import LaunchGraph
-from torch_miconv.layout import dense_strides
+from torch_miconv.conv import operators
+from torch_miconv.conv.checks import autocast, has_kernels
+from torch_miconv.native.launch_graph import LaunchGraph
 from torch_miconv.problem import Direction
+from torch_miconv.problem.layout import dense_strides
 from torch_miconv.selection import dispatch
+from torch_miconv.support import torch_state
 
 
 def run_chain(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
@@ -63,15 +64,15 @@ def _decompose_stage(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
         return run_formulas(x, chain)
     tensors, settings = split(x, chain[:count])
     wanted = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    if moved := ops.prefers_channels_last(x):
+    if moved := operators.prefers_channels_last(x):
         tensors |= {
-            name: ops.as_channels_last(tensors[name]) for name in ("x", "residual") if name in tensors
+            name: operators.as_channels_last(tensors[name]) for name in ("x", "residual") if name in tensors
         }
-    call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *ops.resolved(flow.call)[:-1])
+    call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *operators.resolved(flow.call)[:-1])
     settings = {name: value for name, value in settings.items() if name not in conv.SETTINGS}
     names = [name for name, _ in chain[:count]]
     y, *rest = FORWARD(*stage_arguments(names, settings, tensors, wanted, call, moved or flow.channels_last))
-    y = ops.as_channels_first(y) if moved and not flow.channels_last else y
+    y = operators.as_channels_first(y) if moved and not flow.channels_last else y
     return run_formulas(y, chain[count:], rest[-1] if TRAINING in names else None)
 
 
@@ -83,7 +84,7 @@ def stage_arguments(
     call: Any,
     channels_last: bool,
 ) -> tuple[Any, ...]:
-    """`call` is None, or whether it is transposed and then all but the last of `ops.RESOLVED`."""
+    """`call` is None, or whether it is transposed and then all but the last of `operators.RESOLVED`."""
     return encode((tensors, names, settings, wanted, call, channels_last))
 
 
@@ -92,7 +93,7 @@ def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
     call = None
     if resolved:
         direction = Direction.BACKWARD_DATA if resolved[0] else Direction.FORWARD
-        call = ops.call_of(direction, tensors["x"], tensors["weight"], *resolved[1:], channels_last)
+        call = operators.call_of(direction, tensors["x"], tensors["weight"], *resolved[1:], channels_last)
     if len(stages(_classes(names))) != 1:
         raise RuntimeError(f"miconv::stage_forward: {', '.join(names)} are not one stage")
     return Stage.of(names, settings, call, channels_last), tensors, wanted
@@ -111,7 +112,7 @@ def _real_forward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Ten
     if not needed <= tensors.keys() <= taken or ("weight" in tensors) != bool(stage.call):
         raise RuntimeError(f"miconv::stage_forward: {', '.join(stage.ops)} do not take {', '.join(tensors)}")
     if stage.call:
-        ops.check_operands(stage.call, tensors["x"], tensors["weight"])
+        operators.check_operands(stage.call, tensors["x"], tensors["weight"])
     return compute.forward(stage, tensors, wanted)
 
 
@@ -145,7 +146,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     if gradients[0] is not None and torch.is_grad_enabled():
         found = differentiable_backward(stage, saved, gradients[0], wanted)
     elif gradients[0] is not None:
-        gradient, tail = ops.in_format_of(stage.channels_last, gradients[0]), {}
+        gradient, tail = operators.in_format_of(stage.channels_last, gradients[0]), {}
         if names := compute.computed(stage, ctx.wanted):
             given = {name: t for name, t in saved.items() if not (stage.call and name in ("x", "weight"))}
             arguments = stage_arguments(
@@ -157,7 +158,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
                 stage.channels_last,
             )
             tail = dict(zip(names, BACKWARD(*arguments), strict=True))
-        found = compute.through_convolution(stage, saved, gradient, wanted, tail, ops.convolve)
+        found = compute.through_convolution(stage, saved, gradient, wanted, tail, operators.convolve)
     # PyTorch takes an empty list for one of tensors.
     return (
         None,
@@ -213,7 +214,7 @@ def _replayed(kernel: Callable[..., Tensors]) -> Callable[..., Sequence[Tensor]]
 
 
 _OUTSIDE = frozenset(name for op in OPS.values() for name in op.outside)
-FORWARD = ops.define_kernel("stage_forward", SCHEMA, _replayed(_real_forward), _fake_forward, _flops)
-BACKWARD = ops.define_kernel("stage_backward", SCHEMA, _replayed(_real_backward), _fake_backward)
-torch.library.register_autograd(FORWARD, _backward, setup_context=_remember, lib=ops.library)
-ops.define_composite("chain", SCHEMA, lambda *arguments: decompose(*decode(*arguments)))
+FORWARD = operators.define_kernel("stage_forward", SCHEMA, _replayed(_real_forward), _fake_forward, _flops)
+BACKWARD = operators.define_kernel("stage_backward", SCHEMA, _replayed(_real_backward), _fake_backward)
+torch.library.register_autograd(FORWARD, _backward, setup_context=_remember, lib=operators.library)
+operators.define_composite("chain", SCHEMA, lambda *arguments: decompose(*decode(*arguments)))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv import launch_graph
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.backward_stage import run_backward_stage
 from torch_miconv.chain.op import REQUIRED, Op, Values
@@ -19,12 +18,13 @@ from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import RUNNING, BatchNormInference, update_running
 from torch_miconv.chain.ops.conv import SETTINGS, Conv
 from torch_miconv.chain.staging import stages
-from torch_miconv.checks import check_call, has_kernels
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.layout import Sizes, dense_strides
-from torch_miconv.ops import result_shape
-from torch_miconv.passes import is_channels_last
+from torch_miconv.conv.checks import check_call, has_kernels
+from torch_miconv.conv.operators import result_shape
+from torch_miconv.native import launch_graph
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.problem import FLOAT_DTYPES
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.selection.options import current_options, options
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torch_miconv.autograd import Call
 from torch_miconv.chain.op import Chain, Flow, Values
 from torch_miconv.chain.ops import OPS
-from torch_miconv.epilogue import ACTIVATIONS, Scalars
-from torch_miconv.passes import is_channels_last
+from torch_miconv.conv.autograd import Call
+from torch_miconv.passes.frame import is_channels_last
+from torch_miconv.problem.epilogue import ACTIVATIONS, Scalars
 
 TRAINING = "BatchNormTraining"
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from torch_miconv.cli import check, compare, db, driver, installation
 from torch_miconv.cli.common import UsageError
 from torch_miconv.cli.driver_flags import DTYPES, OPERATION
+from torch_miconv.native.toolchain import BuildError
 from torch_miconv.selection.candidates import NotApplicableError
 from torch_miconv.selection.options import check_environment
-from torch_miconv.toolchain import BuildError
 
 
 def _parser() -> argparse.ArgumentParser:

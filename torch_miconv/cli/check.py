@@ -9,20 +9,21 @@ from typing import Any
 
 import torch
 
-from torch_miconv import extension, text
-from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.cli import installation
 from torch_miconv.cli.common import UsageError, add_device, open_device
-from torch_miconv.device import Device
-from torch_miconv.edge_shapes import EDGES
-from torch_miconv.epilogue import Epilogue
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES
+from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.options import default_solvers
 from torch_miconv.selection.timing import random_inputs
 from torch_miconv.solvers.base import NoConfig
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.support import text
+from torch_miconv.support.accuracy import error_bound, relative_error
 
 _PRECISIONS = ("float32", "tf32", "float16", "bfloat16", "float64")
 _MOST_FAILURES_SHOWN = 10

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from torch_miconv import text
 from torch_miconv.selection.options import current_options, find_mode, options
+from torch_miconv.support import text
 
 
 class UsageError(Exception):

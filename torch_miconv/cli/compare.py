@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_miconv import extension, text
-from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.cli import zoo
 from torch_miconv.cli.common import (
     UsageError,
@@ -24,14 +22,17 @@ from torch_miconv.cli.common import (
     require_memory,
     stock_at_its_best,
 )
-from torch_miconv.device import Device
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
 from torch_miconv.rewrite.conversion import convert
 from torch_miconv.rewrite.fusing import fuse
 from torch_miconv.selection import dispatch
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import current_options
-from torch_miconv.torch_state import tensors_in, tf32_allowed
+from torch_miconv.support import text
+from torch_miconv.support.accuracy import error_bound, relative_error
+from torch_miconv.support.torch_state import tensors_in, tf32_allowed
 
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _BATCH = {"cpu": 8, "cuda": 64}

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_miconv import text
 from torch_miconv.cli.common import UsageError
 from torch_miconv.selection import database
+from torch_miconv.support import text
 
 
 def add_commands(commands: Any) -> None:

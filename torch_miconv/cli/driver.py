@@ -12,8 +12,6 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from torch_miconv import text
-from torch_miconv.accuracy import error_bound, relative_error
 from torch_miconv.cli import pasted_log
 from torch_miconv.cli.common import UsageError, add_device, open_device, require_memory, stock_at_its_best
 from torch_miconv.cli.driver_flags import FLAGS, FUSED, Command, parse
@@ -25,6 +23,8 @@ from torch_miconv.selection.queries import Verdict, Verdicts, explain
 from torch_miconv.selection.timing import random_inputs, seconds_per_call
 from torch_miconv.solvers.base import NoConfig
 from torch_miconv.solvers.stock import Stock, stock_sums
+from torch_miconv.support import text
+from torch_miconv.support.accuracy import error_bound, relative_error
 
 Result = dict[str, Any]  # of one direction, as --json prints it
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_miconv.cli.common import UsageError
-from torch_miconv.device import Device
-from torch_miconv.epilogue import Epilogue
-from torch_miconv.geometry import Geometry, resolve
-from torch_miconv.layout import dense_strides
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.geometry import Geometry, resolve
+from torch_miconv.problem.layout import dense_strides
 from torch_miconv.selection.command_log import OPERATIONS
 from torch_miconv.selection.options import one_of
 from torch_miconv.solvers.registry import solver_names
-from torch_miconv.torch_state import tf32_allowed, tf32_overridden
+from torch_miconv.support.torch_state import tf32_allowed, tf32_overridden
 
 DTYPES = {word: str(dtype).removeprefix("torch.") for dtype, word in OPERATIONS.items()}
 FUSED = "CBAInfer"  # MIOpen's convolution, bias and activation, whose flags have meanings of their own

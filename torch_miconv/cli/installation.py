@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from torch_miconv import __version__, extension, text, toolchain
+from torch_miconv import __version__
 from torch_miconv.cli.common import UsageError
-from torch_miconv.device import Device
+from torch_miconv.native import extension, toolchain
+from torch_miconv.problem.device import Device
 from torch_miconv.selection import database
 from torch_miconv.solvers.registry import solver_names, units_for
+from torch_miconv.support import text
 
 
 def add_commands(commands: Any) -> None:

@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config, list_mode_options
-from torch._inductor.compile_fx import compile_fx
 
-from torch_miconv.chain import pool_ops
 from torch_miconv.chain.ops.activation import Activation
-from torch_miconv.rewrite.batching import batch_updates
-from torch_miconv.rewrite.inductor_pass import LastPass
-from torch_miconv.rewrite.lowering import lower, poolings, run_fused
-from torch_miconv.rewrite.matcher import DROPOUTS, find_chains
+from torch_miconv.rewrite.graph.lowering import lower, poolings, run_fused
+from torch_miconv.rewrite.graph.matcher import DROPOUTS, find_chains
+from torch_miconv.rewrite.inductor import pooling
+from torch_miconv.rewrite.inductor.batching import batch_updates
+from torch_miconv.rewrite.inductor.last_pass import LastPass
+from torch_miconv.support.torch_inductor import compile_fx, config, list_mode_options
 
 
 def compile_graph(
@@ -42,7 +41,7 @@ def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
                 lower(match)
             for node in poolings(part.graph):  # after anything else, Inductor can fuse the two
                 if any(source.target is run_fused for source in node.all_input_nodes):
-                    node.target = pool_ops.max_pool2d
+                    node.target = pooling.max_pool2d
             if part is module:
                 batch_updates(part.graph)
             part.recompile()

@@ -18,6 +18,7 @@ from torch_miconv.rewrite.classes import (
     set_class,
     unplanned,
 )
+from torch_miconv.support.torch_modules import CONV_FORWARD
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -83,7 +84,7 @@ def is_converted(module: nn.Module) -> bool:
 def obstacle(conv: nn.Module) -> str | None:
     """Why a stock convolution cannot be converted."""
     cls = original_class(class_of(conv))
-    for name in ("forward", "_conv_forward"):
+    for name in ("forward", CONV_FORWARD):
         if name in vars(conv):
             return f"its {name} was replaced"
         if getattr(cls, name) is not getattr(_stock_base(cls), name):

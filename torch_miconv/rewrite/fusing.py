@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import functools
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
@@ -12,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from torch_miconv import torch_state
 from torch_miconv.fusion import FusedConv
+from torch_miconv.rewrite.capture.survey import holds_layers, trace_with_tensors
+from torch_miconv.rewrite.capture.tracer import trace
+from torch_miconv.rewrite.capture.values import NotYet
 from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
-from torch_miconv.rewrite.plan import Plan, make_plan
-from torch_miconv.rewrite.stretch import Stretch, add_stretches
-from torch_miconv.rewrite.survey import holds_layers, trace_with_tensors
-from torch_miconv.rewrite.tracer import trace
-from torch_miconv.rewrite.values import NotYet
+from torch_miconv.rewrite.graph.plan import Plan, make_plan
+from torch_miconv.rewrite.graph.stretch import Stretch, add_stretches
+from torch_miconv.support import torch_state
+from torch_miconv.support.torch_modules import MOVING_AND_LOADING, BatchNormBase
 
 KEPT_PLANS = 8
 # With that many kept, something changes at every call, and tracing each time would cost more than it gains.
@@ -68,7 +68,7 @@ def _plan_own_forward(module: nn.Module) -> None:
 
 
 def _is_bare_norm(module: nn.Module) -> bool:
-    return type(module).forward is nn.modules.batchnorm._BatchNorm.forward
+    return type(module).forward is BatchNormBase.forward
 
 
 class Freeze:
@@ -152,7 +152,7 @@ def _may_be_checkpointed() -> bool:
 
 
 def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+    return torch.compiler.disable(function) if torch_state.dynamo_is_loaded() else function
 
 
 @torch_state.constant_under_dynamo
@@ -210,8 +210,7 @@ def fused_class(original: Any) -> type:
         "__setattr__": __setattr__,
         "__setstate__": __setstate__,
         "train": thawing("train", lambda mode=True, *args, **kwargs: mode),
-        "_apply": thawing("_apply"),
-        "_load_from_state_dict": thawing("_load_from_state_dict"),
+        **{name: thawing(name) for name in MOVING_AND_LOADING},
         PLANS: None,
     }
     return derived_class(original, (original,), fused_class, **members)

@@ -6,6 +6,8 @@ from torch import fx, nn
 
 from torch_miconv.chain.ops import OPS, module_reader
 from torch_miconv.fusion import FusedConv
+from torch_miconv.rewrite.capture.survey import is_norm, trace_with_tensors
+from torch_miconv.rewrite.capture.values import NotYet
 from torch_miconv.rewrite.classes import own_forward
 from torch_miconv.rewrite.conversion import (
     EXCLUDED,
@@ -15,9 +17,7 @@ from torch_miconv.rewrite.conversion import (
     obstacle,
     require_module,
 )
-from torch_miconv.rewrite.matcher import Match, find_chains, keyed
-from torch_miconv.rewrite.survey import is_norm, trace_with_tensors
-from torch_miconv.rewrite.values import NotYet
+from torch_miconv.rewrite.graph.matcher import Match, find_chains, keyed
 
 
 def report(model: nn.Module) -> str:

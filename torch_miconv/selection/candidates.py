@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from torch_miconv import text, torch_state
-from torch_miconv.extension import BINDING, Unit
+from torch_miconv.native.extension import BINDING, Unit
 from torch_miconv.problem import Problem
 from torch_miconv.selection.options import Options, allowed_solvers
 from torch_miconv.solvers.base import NativeSolver, Solver
 from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.support import text, torch_state
 
 
 class NotApplicableError(RuntimeError):

@@ -2,8 +2,7 @@
 
 import torch
 
-from torch_miconv import extension, toolchain, torch_state
-from torch_miconv.notices import warn_once
+from torch_miconv.native import extension, toolchain
 from torch_miconv.problem import Problem
 from torch_miconv.selection import database
 from torch_miconv.selection.candidates import Choice, cheapest, offers
@@ -11,6 +10,8 @@ from torch_miconv.selection.options import Options, allowed_solvers, find_mode
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.selection.timing import capturing
 from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton
+from torch_miconv.support import torch_state
+from torch_miconv.support.notices import warn_once
 
 _MEASURED_ARCHITECTURES = ("sm_90",)
 

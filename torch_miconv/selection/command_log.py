@@ -4,8 +4,8 @@ import logging
 
 import torch
 
-from torch_miconv.layout import suggests_channels_last
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.layout import suggests_channels_last
 from torch_miconv.selection.options import logs_commands
 
 OPERATIONS = {

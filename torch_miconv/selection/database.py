@@ -15,12 +15,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_miconv.extension import cache_dir
-from torch_miconv.notices import warn_once
+from torch_miconv.native.extension import cache_dir
 from torch_miconv.problem import Problem
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.options import Options, allowed_solvers, default_solvers
 from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.support.notices import warn_once
 
 FORMAT = 1
 _MOST_UNSAVED = 4096

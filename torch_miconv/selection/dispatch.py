@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv import torch_state
-from torch_miconv.device import Device
-from torch_miconv.epilogue import Epilogue
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes
+from torch_miconv.native.program import Launch
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
-from torch_miconv.program import Launch
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import Sizes
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.command_log import log_command
 from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers.base import Packing
+from torch_miconv.support import torch_state
 
 CACHED_LAUNCHES = 4096
 PACKED = (

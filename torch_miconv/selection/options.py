@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch_miconv import torch_state
-from torch_miconv.device import cpu_isa
+from torch_miconv.problem.device import cpu_isa
 from torch_miconv.solvers.registry import solver_names
+from torch_miconv.support import torch_state
 
 FIND_MODES = ("heuristic", "measure", "search")
 

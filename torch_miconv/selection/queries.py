@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv import text
-from torch_miconv.device import Device
 from torch_miconv.problem import Problem
+from torch_miconv.problem.device import Device
 from torch_miconv.selection import database, dispatch
 from torch_miconv.selection.candidates import Choice, NotApplicableError, offer, offers
 from torch_miconv.selection.choose import stored_choice
@@ -14,6 +13,7 @@ from torch_miconv.selection.options import allowed_solvers, current_options, fin
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.selection.timing import capturing
 from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.support import text
 
 
 class Verdict(NamedTuple):

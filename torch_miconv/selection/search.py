@@ -11,14 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv import extension
-from torch_miconv.accuracy import error_bound, relative_error
+from torch_miconv.native import extension
 from torch_miconv.problem import Problem
 from torch_miconv.selection.candidates import Choice, by_cost, offers
 from torch_miconv.selection.options import Options
 from torch_miconv.selection.timing import random_inputs, seconds_per_call, sustained_seconds
 from torch_miconv.solvers.base import NoConfig
 from torch_miconv.solvers.naive import Naive
+from torch_miconv.support.accuracy import error_bound, relative_error
 
 
 class Effort(NamedTuple):

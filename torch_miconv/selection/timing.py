@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_miconv import torch_state
-from torch_miconv.layout import Sizes, extent
 from torch_miconv.problem import Problem
+from torch_miconv.problem.layout import Sizes, extent
+from torch_miconv.support import torch_state
 
 _SAMPLE_SECONDS = 2e-4  # calls are repeated until one sample takes about this long
 _SUSTAINED_SECONDS = 2e-3

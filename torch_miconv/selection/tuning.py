@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_miconv import extension, torch_state
+from torch_miconv.native import extension
 from torch_miconv.selection import database, dispatch
 from torch_miconv.selection.options import options
 from torch_miconv.selection.search import EFFORTS, search, units_to_time
+from torch_miconv.support import torch_state
 
 _DEAREST_SECONDS = 1.0  # stands in for an unknown cost too
 

@@ -8,12 +8,12 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import torch
 
-from torch_miconv import passes
-from torch_miconv.device import Device
-from torch_miconv.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
-from torch_miconv.extension import Unit
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, Program, View
+from torch_miconv.passes.norm import finishing_pass
 from torch_miconv.problem import FLOAT_DTYPES, Problem
-from torch_miconv.program import Launch, NativeLaunch, PackedLaunch, Program, View
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
 
 # A config is a NamedTuple of integers, so that it compares, prints and can be stored as plain data.
 Config = TypeVar("Config", bound=tuple)
@@ -131,7 +131,7 @@ class Operands:
         if (asked := self._asked) is not self.problem:
             moments = self._program.output if asked.epilogue.statistics else None
             rest, last = self._rest | {"scaled": True}, asked.channels_last
-            passes.finishing_pass(self._program, asked.device, self._stored, last, rest, moments)
+            finishing_pass(self._program, asked.device, self._stored, last, rest, moments)
 
     def moments(self, rows: int) -> View:
         """Declare the last output of a solver that takes `Epilogue.statistics` from its epilogue.

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.layout import dense_strides
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Program
 from torch_miconv.problem import Problem
-from torch_miconv.program import Program
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import dense_strides
 from torch_miconv.solvers.base import NativeSolver, NoConfig, Operands
 
 _FLOPS_PER_CORE = {"cpu": 2e9, "cuda": 1e10}

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torch_miconv import passes
-from torch_miconv.device import Device
-from torch_miconv.extension import BINDING, Unit
+from torch_miconv.native.extension import BINDING, Unit
+from torch_miconv.passes.frame import pass_units
+from torch_miconv.problem.device import Device
 from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.cpu.depthwise import CpuDepthwise, CpuGrouped
 from torch_miconv.solvers.cpu.igemm import Igemm
@@ -56,4 +56,4 @@ def solvers_for(device: Device) -> dict[str, Solver[Any]]:
 def units_for(device: Device) -> list[Unit]:
     """Every library that may be loaded on this device."""
     units = (unit for solver in SOLVERS if solver.serves(device) for unit in solver.units(device))
-    return list(dict.fromkeys([BINDING, *units, *passes.units(device)]))
+    return list(dict.fromkeys([BINDING, *units, *pass_units(device)]))

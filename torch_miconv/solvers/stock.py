@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torch_miconv import torch_state
-from torch_miconv.epilogue import Epilogue
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import dense_strides
+from torch_miconv.native.program import Launch
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Launch
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import dense_strides
 from torch_miconv.solvers.base import NoConfig, Solver
+from torch_miconv.support import torch_state
 
 _backward = torch.ops.aten.convolution_backward.default
 

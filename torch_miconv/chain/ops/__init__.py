@@ -11,23 +11,13 @@ from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
 from torch_miconv.chain.ops.conv import Conv
+from torch_miconv.support.torch_modules import has_hooks
 
 OPS: dict[str, type[Op]] = {
     op.__name__: op for op in (Conv, Bias, BatchNormInference, BatchNormTraining, Add, Activation)
 }
 READERS = {target: reader for op in OPS.values() for target, reader in op.readers.items()}
 _MODULES = {forward: reader for op in OPS.values() for forward, reader in op.modules.items()}
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module does more than its class's `forward`."""
-    hooks = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-    return bool(hooks) or "forward" in module.__dict__
 
 
 def module_reader(module: nn.Module) -> Callable[[Any, Tensor], tuple[Tensor, Link] | None] | None:

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from torch_miconv.chain.op import Found, Link, Op, Values, spellings
-from torch_miconv.epilogue import ACTIVATIONS
-from torch_miconv.layout import Sizes
+from torch_miconv.problem.epilogue import ACTIVATIONS
+from torch_miconv.problem.layout import Sizes
 
 _PARAMETERS = ("alpha", "beta", "gamma")
 _ALIASES = {"sigmoid": "logistic", "softplus": "softrelu"}

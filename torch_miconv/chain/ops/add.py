@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from torch_miconv.chain.op import REQUIRED, Flow, Found, Op, Values, spellings
-from torch_miconv.layout import Sizes, is_dense
+from torch_miconv.problem.layout import Sizes, is_dense
 
 
 def _read(in_place: bool, input: Any, other: Any) -> Found | None:

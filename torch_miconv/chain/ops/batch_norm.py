@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, spread
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.layout import Sizes
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import Sizes
+from torch_miconv.support.torch_modules import check_rank
 
 RUNNING = ("running_mean", "running_variance", "batches")  # the buffers that a training norm updates
 
@@ -67,7 +68,7 @@ def _read(
 
 
 def _read_module(norm: Any, x: Tensor) -> tuple[Tensor, Link]:
-    norm._check_input_dim(x)
+    check_rank(norm, x)
     return _read(x, *layer_arguments(norm))[:2]  # type: ignore[index]
 
 
@@ -117,7 +118,7 @@ def update_running(values: Values, statistics: Tensor | None) -> None:
 
 
 @dataclass(frozen=True)
-class _BatchNorm(Op):
+class _Norm(Op):
     mode: str = "spatial"  # or "per_activation"
 
     slot, opens = "norm", True
@@ -172,7 +173,7 @@ class _BatchNorm(Op):
 
 
 @dataclass(frozen=True)
-class BatchNormInference(_BatchNorm):
+class BatchNormInference(_Norm):
     """Normalises by given statistics. Takes `scale`, `shift`, `mean`, `variance` and `eps`."""
 
     tensors = ("scale", "shift", "mean", "variance")
@@ -184,7 +185,7 @@ class BatchNormInference(_BatchNorm):
 
 
 @dataclass(frozen=True)
-class BatchNormTraining(_BatchNorm):
+class BatchNormTraining(_Norm):
     """Normalises by the batch's statistics, and also returns them as `saved_mean` and `saved_invstd`.
 
     Takes `scale`, `shift` and `eps`; with `running`, also `running_mean`, `running_variance` and `momentum`.
@@ -201,7 +202,7 @@ class BatchNormTraining(_BatchNorm):
 
 
 @dataclass(frozen=True)
-class BatchNormBackward(_BatchNorm):
+class BatchNormBackward(_Norm):
     """The gradient of a training norm's input. Also returns `scale_gradient` and `shift_gradient`.
 
     Takes `x`, `scale`, `shift`, `eps`, and `saved_mean` and `saved_invstd`, which it recomputes if absent.

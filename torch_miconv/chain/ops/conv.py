@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_miconv import functional, modules, ops
+from torch_miconv import functional, modules
 from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values
-from torch_miconv.checks import PerAxis, check_call, runs_eagerly
-from torch_miconv.geometry import integers
-from torch_miconv.layout import Sizes
+from torch_miconv.conv import operators
+from torch_miconv.conv.checks import PerAxis, check_call, runs_eagerly
+from torch_miconv.problem.geometry import integers
+from torch_miconv.problem.layout import Sizes
+from torch_miconv.support.torch_modules import CONV_FORWARD, padded
 
 SETTINGS = ("stride", "padding", "dilation", "groups", "output_padding")  # the last marks a transposed one
 
@@ -21,7 +23,7 @@ _KINDS = [
     for way in ("", "Transpose")
     for n in (1, 2, 3)
 ]
-_CONV_FORWARDS = frozenset(kind._conv_forward for kind in _KINDS)
+_CONV_FORWARDS = frozenset(getattr(kind, CONV_FORWARD) for kind in _KINDS)
 
 
 def _read(
@@ -59,13 +61,9 @@ def read_operator(input: Any, weight: Any, bias: Any, stride: Any, padding: Any,
 
 
 def _read_module(conv: Any, x: Tensor) -> tuple[Tensor, Link] | None:
-    if type(conv)._conv_forward not in _CONV_FORWARDS:
+    if getattr(type(conv), CONV_FORWARD) not in _CONV_FORWARDS:
         return None
-    padding, extra = conv.padding, conv.output_padding if conv.transposed else None
-    if conv.padding_mode != "zeros":
-        if conv.transposed:
-            raise ValueError(f"Only `zeros` padding mode is supported for {type(conv).__name__}")
-        x, padding = nn.functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode), 0
+    (x, padding), extra = padded(conv, x), conv.output_padding if conv.transposed else None
     return _read(
         x, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups, output_padding=extra
     )[:2]
@@ -101,8 +99,8 @@ class Conv(Op):
         if runs_eagerly(x, weight):
             call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
         else:
-            call = ops.resolve_call(x, weight, None, *ops.listed(*settings))
-        return Flow(x, ops.result_shape(call), call.channels_last, call)
+            call = operators.resolve_call(x, weight, None, *operators.listed(*settings))
+        return Flow(x, operators.result_shape(call), call.channels_last, call)
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:

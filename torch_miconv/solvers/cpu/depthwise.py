@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from torch_miconv.layout import ceil_div, even_part
+from torch_miconv.native.program import Argument
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Argument
+from torch_miconv.problem.layout import ceil_div, even_part
 from torch_miconv.solvers.cpu.igemm import gradient_plan
 from torch_miconv.solvers.cpu.layer import LANES, Layer
 from torch_miconv.solvers.cpu.tiled import (

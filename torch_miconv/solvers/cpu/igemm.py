@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from torch_miconv import extension
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div, even_part, is_dense
+from torch_miconv.native import extension
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Argument
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part, is_dense
 from torch_miconv.solvers.cpu.layer import Layer, uses_dot_product
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,

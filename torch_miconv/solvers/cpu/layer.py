@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes, ceil_div, even_step
+from torch_miconv.native.program import View
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import View
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import Sizes, ceil_div, even_step
 
 LANES = {"avx512": 16, "avx2": 8, "portable": 4}
 

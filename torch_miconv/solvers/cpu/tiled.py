@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div, even_part
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Program
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Argument, Program
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.base import NativeSolver, Operands, Packing
 from torch_miconv.solvers.cpu.layer import Layer, layer_of
 

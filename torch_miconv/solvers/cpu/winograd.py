@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from torch_miconv.layout import Sizes, ceil_div, even_part
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
 from torch_miconv.solvers.cpu.layer import Layer
 from torch_miconv.solvers.cpu.tiled import (

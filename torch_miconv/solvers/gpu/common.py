@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_miconv.device import Device
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.extension import Unit
-from torch_miconv.layout import ceil_div
-from torch_miconv.passes import enriched
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Program, View
+from torch_miconv.passes.frame import enriched
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
-from torch_miconv.program import Program, View
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.base import Config, NativeSolver, own_share
 
 # Of an H100 SXM. Estimates only rank one problem's candidates, so other cards need no figures of their own.

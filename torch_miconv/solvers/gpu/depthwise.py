@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv import extension
-from torch_miconv.device import Device
-from torch_miconv.epilogue import accumulator_dtype
-from torch_miconv.extension import Unit
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import ceil_div
+from torch_miconv.native import extension
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Program
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Program
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv import extension
-from torch_miconv.device import Device
-from torch_miconv.epilogue import Epilogue
-from torch_miconv.extension import Unit
-from torch_miconv.layout import Sizes, ceil_div, even_part
+from torch_miconv.native import extension
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Program
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Argument, Program
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver

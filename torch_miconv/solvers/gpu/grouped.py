@@ -1,7 +1,7 @@
 """Narrow groups on Hopper's matrix units: neighbouring groups merge into one with a block-diagonal filter."""
 
+from torch_miconv.native.program import Program, View
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
-from torch_miconv.program import Program, View
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.sm90.gemm import BAND, Gemm

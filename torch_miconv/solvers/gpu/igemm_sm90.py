@@ -1,7 +1,7 @@
 """Implicit GEMM on Hopper: TMA gathers the pixels, and wgmma multiplies them."""
 
+from torch_miconv.native.program import Program
 from torch_miconv.problem import ALIGNMENT_BYTES, Problem
-from torch_miconv.program import Program
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, gemm_in_place, window_refusal

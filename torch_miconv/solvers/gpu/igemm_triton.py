@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.architectures import architecture_of
-from torch_miconv.epilogue import CHANNEL_VECTORS, INPUTS, Scalars, pixel_stride
-from torch_miconv.layout import Sizes, ceil_div, dense_strides, is_dense
+from torch_miconv.native.program import Launch
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Launch
+from torch_miconv.problem.architectures import architecture_of
+from torch_miconv.problem.epilogue import CHANNEL_VECTORS, INPUTS, Scalars, pixel_stride
+from torch_miconv.problem.layout import Sizes, ceil_div, dense_strides, is_dense
 from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.gpu import common
 

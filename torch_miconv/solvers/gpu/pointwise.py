@@ -2,9 +2,9 @@
 
 import math
 
-from torch_miconv.device import Device
+from torch_miconv.native.program import Program
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Program
+from torch_miconv.problem.device import Device
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90

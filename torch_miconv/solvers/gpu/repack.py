@@ -5,11 +5,11 @@ import functools
 import math
 from collections.abc import Iterator
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.layout import ceil_div, is_dense
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
-from torch_miconv.program import Argument, Program, View
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import ceil_div, is_dense
 from torch_miconv.solvers.base import Operands
 
 

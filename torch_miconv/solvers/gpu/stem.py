@@ -9,10 +9,10 @@ import itertools
 import math
 from typing import NamedTuple
 
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import Sizes, ceil_div
+from torch_miconv.native.program import Program, View
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
-from torch_miconv.program import Program, View
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import Sizes, ceil_div
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm

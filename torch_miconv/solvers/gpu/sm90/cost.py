@@ -5,9 +5,9 @@ import math
 
 import torch
 
-from torch_miconv import extension
-from torch_miconv.layout import ceil_div
-from torch_miconv.program import View
+from torch_miconv.native import extension
+from torch_miconv.native.program import View
+from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, overlapped
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig, Storing
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import ceil_div
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Argument, Program, View
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.common import MAX_COUNT, kernel_unit, kernel_units

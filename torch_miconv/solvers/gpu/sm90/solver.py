@@ -3,11 +3,11 @@
 import abc
 from collections.abc import Sequence
 
-from torch_miconv.device import Device
-from torch_miconv.extension import Unit
-from torch_miconv.geometry import Geometry
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Program, View
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.program import Program, View
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import Geometry
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import GpuSolver

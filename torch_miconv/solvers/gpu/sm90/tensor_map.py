@@ -4,9 +4,9 @@ import enum
 import math
 from collections.abc import Sequence
 
-from torch_miconv.layout import Sizes, even_step
+from torch_miconv.native.program import Argument, View
 from torch_miconv.problem import ALIGNMENT_BYTES
-from torch_miconv.program import Argument, View
+from torch_miconv.problem.layout import Sizes, even_step
 from torch_miconv.solvers.gpu.sm90.windows import Window
 
 LINE_BYTES = 128

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from torch_miconv.geometry import Geometry
-from torch_miconv.layout import ceil_div
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import ceil_div
 
 
 class Taps(NamedTuple):

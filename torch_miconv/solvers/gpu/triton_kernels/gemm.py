@@ -9,7 +9,7 @@ of them are real; the sizes of the others become constants, so that their divisi
 import triton
 import triton.language as tl
 
-from torch_miconv.epilogue import INPUTS
+from torch_miconv.problem.epilogue import INPUTS
 from torch_miconv.solvers.gpu.triton_kernels.epilogue import apply_epilogue, slice_places
 
 _PER_AXIS = ("input", "filter", "output", "stride", "dilation", "pad")

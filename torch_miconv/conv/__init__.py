@@ -1,0 +1,1 @@
+"""A bare convolution: its checks, its gradients and its operators."""

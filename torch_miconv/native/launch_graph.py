@@ -1,0 +1,224 @@
+"""Records the launches that a function makes, so that a call like it need only repeat them.
+
+Checking tensors and finding launches takes Python several times as long as making them, and a GPU would wait
+for it. A replay has one lookup, one check and one native call instead. Whatever only its launches see shares
+one block of scratch memory.
+"""
+
+import contextlib
+import contextvars
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_miconv.native import extension
+from torch_miconv.native.program import (
+    FIRST_OUTPUT_SLOT,
+    WORKSPACE_SLOT,
+    Launch,
+    NativeLaunch,
+    PackedLaunch,
+    padded_bytes,
+)
+from torch_miconv.problem.epilogue import Scalars
+from torch_miconv.support import torch_state
+
+_LAYOUTS_PER_KEY = 8
+# A graph with packed weights keeps this much scratch. The CPU's allocator would hand it back to the system,
+# to be cleared again for the next call.
+_KEPT_SCRATCH_BYTES = 256 << 20
+
+Outcome = tuple[Sequence[Tensor], Any]  # a function's tensors, and whatever else it worked out
+
+
+class Recorded(NamedTuple):
+    """Tensors are numbered: those that the function is given, and then the others as they appear."""
+
+    launch: Any
+    inputs: list[int]
+    outputs: list[int]
+    scalars: tuple[float, ...]
+    reusable: int | None
+
+
+class Recording:
+    """A tensor that is neither given, packed nor a launch's output spoils it."""
+
+    def __init__(self, given: Sequence[Tensor] = ()) -> None:
+        self.launches: list[Recorded] = []
+        self.constants: dict[int, Tensor] = {}
+        self.spoiled = False
+        self._count = itertools.count(len(given))
+        self._given = {id(tensor): number for number, tensor in enumerate(given)}
+        self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+
+    def number_of(self, tensor: Tensor) -> int:
+        reference, number = self._made.get(id(tensor), (None, -1))
+        if reference is None or reference() is not tensor:
+            number = self._given.get(id(tensor), -1)
+        self.spoiled |= number < 0
+        return number
+
+    def add(self, launch: Launch, inputs: Sequence[Tensor], outputs: list[Tensor], *rest: Any) -> None:
+        numbers, made = list(map(self.number_of, inputs)), [next(self._count) for _ in outputs]
+        if isinstance(launch, PackedLaunch):
+            numbers[1] = next(self._count)
+            launch, self.constants[numbers[1]] = launch
+        scalars, reusable = rest
+        self.launches.append(Recorded(launch, numbers, made, scalars, reusable and numbers[reusable]))
+        self._made.update(
+            (id(tensor), (weakref.ref(tensor), n)) for tensor, n in zip(outputs, made, strict=True)
+        )
+
+
+_recording = contextvars.ContextVar[Recording | None]("miconv_recording", default=None)
+
+
+@contextlib.contextmanager
+def record(given: Sequence[Tensor] = ()) -> Iterator[Recording]:
+    token = _recording.set(recording := Recording(given))
+    try:
+        yield recording
+    finally:
+        _recording.reset(token)
+
+
+def run(
+    launch: Launch,
+    inputs: tuple[Tensor, ...],
+    scalars: tuple[float, ...] = Scalars(),
+    reusable: int | None = None,
+) -> list[Tensor]:
+    """Make a launch. Its first output may take the place of the input at `reusable`, if that ends here."""
+    outputs = launch(inputs, scalars)
+    if recording := _recording.get():
+        recording.add(launch, inputs, outputs, scalars, reusable)
+    return outputs
+
+
+def spoil() -> None:
+    """Tells of an effect that is no launch's, and that a replay would leave out."""
+    if recording := _recording.get():
+        recording.spoiled = True
+
+
+class LaunchGraph:
+    """The replays of one function, for several keys and layouts. Where graphs nest, the outer records."""
+
+    def __init__(self, most_keys: int = 64) -> None:
+        self._most_keys = most_keys
+        self._kept: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | None], ...]] = {}
+        self._idle_scratch: list[Tensor] = []  # one for each thread that has run it at the same time
+
+    def __call__(self, key: Hashable, given: Sequence[Tensor], function: Callable[[], Outcome]) -> Outcome:
+        """What `function` gives. The key holds all that it depends on, but the given tensors' layouts."""
+        if _recording.get():
+            return function()
+        key = (key, getattr(given[0], "shape", None))
+        for alike, replay in self._kept.get(key, ()):
+            if alike(*given):
+                if replay is None:
+                    return function()
+                if (results := replay.run(given, self._idle_scratch)) is not None:
+                    return results, replay.note
+        if len(set(map(id, given))) < len(given) or not all(map(torch_state.is_strided, given)):
+            return function()  # as no check would pass
+        alike = torch_state.layout_check(given)
+        with record(given) as recording:
+            results, note = function()
+        numbers = list(map(recording.number_of, results))
+        usable = recording.launches and not recording.spoiled and len({each.device for each in given}) == 1
+        if len(self._kept) >= self._most_keys:
+            self._kept.clear()
+        entry = (alike, Replay(given, recording, numbers, note) if usable else None)
+        self._kept[key] = (entry, *self._kept.get(key, ()))[:_LAYOUTS_PER_KEY]
+        return results, note
+
+
+def _first_gap(taken: Iterable[range], size: int) -> range:
+    start = 0
+    for piece in sorted(taken, key=lambda piece: piece.start):
+        if piece.start - start >= size:
+            break
+        start = max(start, piece.stop)
+    return range(start, start + size)
+
+
+class Replay:
+    def __init__(self, given: Sequence[Tensor], recording: Recording, results: list[int], note: Any) -> None:
+        self.note = note
+        self._launches, self._constants, self._results = recording.launches, recording.constants, results
+        self._given, self._alignments = len(given), extension.binding().alignments(given)
+        self._last_read = {n: each for each in self._launches for n in each.inputs if n not in results}
+        self._is_native = all(isinstance(each.launch, NativeLaunch) for each in self._launches)
+
+    def run(self, given: Sequence[Tensor], idle_scratch: list[Tensor]) -> Sequence[Tensor] | None:
+        """None if the tensors are not aligned as those were that it recorded."""
+        if not self._is_native or torch_state.profiling():  # the profiler shows each launch
+            return (
+                self._run_in_turn(given)
+                if extension.binding().alignments(given) == self._alignments
+                else None
+            )
+        sequence, layouts, scratch_bytes, results = self._plan
+        allocate, index = torch_state.allocator(given[0]), given[0].get_device()
+        keeps, scratch = self._constants and scratch_bytes <= _KEPT_SCRATCH_BYTES, None
+        if keeps:
+            with contextlib.suppress(IndexError):
+                scratch = idle_scratch.pop()
+        if scratch_bytes and (scratch is None or scratch.nbytes < scratch_bytes):
+            scratch = allocate((scratch_bytes,), (1,), torch.uint8)
+        tensors: list[Any] = [
+            *given,
+            *self._constants.values(),
+            scratch,
+            *itertools.starmap(allocate, layouts),
+        ]
+        ran = sequence.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
+        if keeps and scratch is not None:
+            idle_scratch.append(scratch)
+        return list(map(tensors.__getitem__, results)) if ran else None
+
+    def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
+        tensors = dict(enumerate(given)) | self._constants
+        for each in self._launches:
+            outputs = each.launch(tuple(map(tensors.__getitem__, each.inputs)), each.scalars)
+            tensors.update(zip(each.outputs, outputs, strict=True))
+            for number in each.inputs:
+                if self._last_read.get(number) is each:
+                    tensors.pop(number, None)
+        return list(map(tensors.__getitem__, self._results))
+
+    @functools.cached_property
+    def _plan(self) -> tuple[Any, list[Any], int, list[int]]:
+        """The native call, what it allocates, the size of its scratch, and the results' places."""
+        places = {number: (index, 0) for index, number in enumerate((*range(self._given), *self._constants))}
+        scratch, scratch_bytes = len(places), 0  # a place is an index among a call's tensors, and an offset
+        sequence, layouts = extension.binding().Sequence(self._alignments), []
+        live: dict[int, range] = {}
+        for each in self._launches:
+            launch, inputs, outputs, scalars, reusable = each
+            for number, (sizes, strides, dtype) in zip(outputs, launch.outputs, strict=True):
+                if number in self._results:
+                    layouts.append((sizes, strides, dtype))
+                elif reusable in live and self._last_read[reusable] is each and inputs.count(reusable) == 1:
+                    live[number] = live.pop(reusable)
+                else:
+                    live[number] = _first_gap(live.values(), padded_bytes(math.prod(sizes), dtype))
+                places[number] = (
+                    (scratch, live[number].start) if number in live else (scratch + len(layouts), 0)
+                )
+            slots = (*enumerate(inputs), *enumerate(outputs, FIRST_OUTPUT_SLOT))
+            buffers = [(slot, *places[number]) for slot, number in slots]
+            if workspace := _first_gap(live.values(), launch.workspace_bytes):
+                buffers.append((WORKSPACE_SLOT, scratch, workspace.start))
+            sequence.append(launch.program, buffers, scalars)
+            scratch_bytes = max(scratch_bytes, *(piece.stop for piece in (workspace, *live.values())))
+            live = {n: piece for n, piece in live.items() if self._last_read.get(n, each) is not each}
+        return sequence, layouts, scratch_bytes, [places[number][0] for number in self._results]

@@ -1,0 +1,1 @@
+"""The kernels that are no convolution: norms, sums, casts and pooling."""

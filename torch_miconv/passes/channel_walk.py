@@ -1,0 +1,148 @@
+"""How a pass over a dense tensor is shared among threads. Each channel_walk.h in csrc/ follows these plans.
+
+The tensor is [outer, channels, inner]: channels-last data has inner = 1. There are two ways through it.
+By columns, it is a matrix whose every column belongs to one channel, and each lane of a vector has its own.
+By planes, a whole vector lies within one channel.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part
+
+GPU_ACCESS_BYTES = 16
+_GPU_THREADS = 256
+_GPU_BLOCKS_PER_CORE = 2
+_GPU_TILE_BYTES = 512  # of a row, at most
+_GPU_LEAST_ROWS = 4  # per thread: one round of loads
+_GPU_ROWS_WORTH_A_WAVE = 16  # fewer do not repay a further block's start and partials
+_GPU_SMALL_PLANE = 256
+_GPU_ROWS_FOR_ODD_PLANES = 32  # with fewer, a partial for each column costs more than narrow accesses
+
+_CPU_VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
+_CPU_PIECE_VECTORS = 64  # whose constants and tallies stay in the first-level cache
+_CPU_PLANES_PER_TASK = 16  # streams that the prefetcher can follow
+
+_MOST_ROWS = 512  # that one lane adds up, which bounds the rounding error
+
+
+class Walk(NamedTuple):
+    arguments: dict[str, int]  # for the pass
+    partial_rows: int
+    partial_columns: int
+    adjacent: int  # how many neighbouring columns of partials share a channel
+
+
+def plan_walk(
+    device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int, backwards: bool = False
+) -> Walk:
+    """On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache."""
+    if device.type == "cpu":
+        return _cpu_walk(device, dtype, outer, channels, inner)
+    return _gpu_walk(device, dtype, outer, channels, inner, backwards)
+
+
+def plan_sample_walk(device: Device, dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> dict[str, int]:
+    """The SampleTiling of csrc/common/finish.h, for a walk that keeps the samples apart."""
+    (samples, channels), pixels, on_cpu = sizes[:2], math.prod(sizes[2:]), device.type == "cpu"
+    lanes = _cpu_lanes(device, dtype) if on_cpu else GPU_ACCESS_BYTES // dtype.itemsize
+    planes = pixels > 1 and (channels == 1 or not channels_last)
+    rows, columns = (ceil_div(pixels, lanes), channels) if planes else (pixels, ceil_div(channels, lanes))
+    run = _GPU_TILE_BYTES // GPU_ACCESS_BYTES  # of vectors, that neighbouring threads read
+    if on_cpu:
+        tile_columns = 1 if planes else even_part(columns, _CPU_PIECE_VECTORS)
+    else:
+        tile_columns = even_part(columns, _GPU_THREADS // min(rows, run) if planes else run)
+    tiles = ceil_div(columns, tile_columns)
+    if on_cpu:
+        chunks = min(rows, max(ceil_div(rows, _MOST_ROWS), ceil_div(device.cores, samples * tiles)))
+    else:
+        chunks = _gpu_chunks(device, samples * tiles, ceil_div(rows, _GPU_THREADS // tile_columns))
+    return {"planes": planes, "rows": rows, "tile_columns": tile_columns, "tiles": tiles, "chunks": chunks}
+
+
+def _cpu_lanes(device: Device, dtype: torch.dtype) -> int:
+    return _CPU_VECTOR_BYTES[device.isa] // accumulator_dtype(dtype).itemsize
+
+
+def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int]:
+    """Rows and width. Channels-last rows are joined where that makes a whole number of vectors."""
+    fold = lanes // math.gcd(channels, lanes)
+    if inner > 1 or outer % fold:
+        fold = 1
+    return outer // fold, channels * inner * fold
+
+
+def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int) -> Walk:
+    lanes = _cpu_lanes(device, dtype)
+    rows, width = _matrix(outer, channels, inner, lanes)
+    planes = inner >= lanes
+    if planes:
+        vectors = ceil_div(inner, lanes)
+        pieces = ceil_div(vectors, _MOST_ROWS)
+        chunks = ceil_div(rows, min(_CPU_PLANES_PER_TASK, _MOST_ROWS // ceil_div(vectors, pieces)))
+    else:
+        pieces = ceil_div(width, _CPU_PIECE_VECTORS * lanes)
+        chunks = min(rows, device.cores * ceil_div(rows, _MOST_ROWS * device.cores))
+    arguments = {
+        "planes": planes,
+        "rows": rows,
+        "width": width,
+        "inner": inner,
+        "channels": channels,
+        "chunks": chunks,
+        "pieces": pieces,
+    }
+    if planes:
+        return Walk(arguments, chunks * pieces, channels * lanes, lanes)
+    return Walk(arguments, chunks, width, inner)
+
+
+def _gpu_walk(
+    device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int, backwards: bool
+) -> Walk:
+    lanes = GPU_ACCESS_BYTES // dtype.itemsize
+    runs, width = _matrix(outer, channels, inner, lanes)
+    odd_planes = inner % lanes != 0
+    if inner < _GPU_SMALL_PLANE or (odd_planes and outer >= _GPU_ROWS_FOR_ODD_PLANES and width % lanes == 0):
+        lanes = 1 if width % lanes else lanes
+        columns, run, adjacent = width // lanes, 1, inner
+        widest = _GPU_TILE_BYTES // (lanes * dtype.itemsize)
+        tile_columns = even_part(columns, widest)
+    else:
+        lanes = 1 if odd_planes else lanes
+        columns, run, adjacent = channels, inner // lanes, lanes
+        tile_columns = 1
+    tiles, tile_rows = ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
+    chunks = _gpu_chunks(device, tiles, ceil_div(runs * run, tile_rows))
+    run_stride = width // lanes
+    arguments = {
+        "lanes": lanes,
+        "columns": columns,
+        "rows": runs * run,
+        "run": run,
+        "origin": (runs - 1) * run_stride if backwards else 0,
+        "column_stride": run,
+        "run_stride": -run_stride if backwards else run_stride,
+        "adjacent": adjacent,
+        "channels": channels,
+        "tile_columns": tile_columns,
+        "tile_rows": tile_rows,
+        "tiles": tiles,
+        "chunks": chunks,
+    }
+    return Walk(arguments, chunks, columns * lanes, adjacent)
+
+
+def _gpu_chunks(device: Device, tiles: int, steps: int) -> int:
+    """How many blocks share a tile's `steps`: the fewest that nearly fill their last wave."""
+    wave = device.cores * _GPU_BLOCKS_PER_CORE
+    fewest = max(ceil_div(steps, _MOST_ROWS), min(wave // tiles, ceil_div(steps, _GPU_LEAST_ROWS)))
+    candidates = range(fewest, max(fewest, min(steps // _GPU_ROWS_WORTH_A_WAVE, fewest + wave)) + 1)
+    return max(
+        candidates, key=lambda chunks: min(0.9, tiles * chunks / ceil_div(tiles * chunks, wave) / wave)
+    )

@@ -1,0 +1,57 @@
+"""What the passes share: their libraries, and the dense tensors that they walk over."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_miconv.native.extension import Unit
+from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
+from torch_miconv.problem import FLOAT_DTYPES
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import Sizes, dense_strides, is_dense, suggests_channels_last
+from torch_miconv.support.torch_state import is_lazy
+
+CACHED_PASSES = 2048
+
+
+def pass_units(device: Device) -> list[Unit]:
+    """Every library that the passes may load on this device."""
+    norms = (enriched(unit("norm", device, dtype), rich) for dtype in FLOAT_DTYPES for rich in (False, True))
+    casts = [unit("cast", device)] if device.type == "cuda" else []
+    return [unit("statistics", device), unit("pool", device), *norms, *casts]
+
+
+def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
+    return Unit.of(f"cpu/{stem}.cpp" if device.type == "cpu" else f"gpu/portable/{stem}.cu", device, dtype)
+
+
+def enriched(plain: Unit, rich: bool = True) -> Unit:
+    """The unit whose epilogue takes alpha and beta per channel. For `norm`, it has the finishing pass."""
+    return plain._replace(name=f"{plain.name}_rich", flags=(*plain.flags, "-DMICONV_RICH")) if rich else plain
+
+
+class Frame(NamedTuple):
+    """What the full-size tensors of a pass have in common. They are [N, C, *spatial], and not empty."""
+
+    shape: Sizes
+    channels_last: bool
+    dtype: torch.dtype
+    device: torch.device
+    threads: int
+
+    @staticmethod
+    def of(x: Tensor, channels_last: bool) -> "Frame":
+        return Frame(x.shape, channels_last, x.dtype, x.device, torch.get_num_threads())
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return suggests_channels_last(x.shape, x.stride())
+
+
+def dense(x: Tensor, channels_last: bool) -> Tensor:
+    """The tensor as a pass reads it: with no gaps and, on a GPU, aligned. Otherwise, a copy that is so."""
+    aligned = x.is_cpu or x.data_ptr() % GPU_ACCESS_BYTES == 0
+    if aligned and is_dense(x.shape, x.stride(), channels_last) and not is_lazy(x):
+        return x
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last)).copy_(x)

@@ -1,0 +1,231 @@
+"""The passes over a dense tensor that batch norm, activations and bias gradients need, as cached programs."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, NativeLaunch, Program, View
+from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk, plan_walk
+from torch_miconv.passes.frame import CACHED_PASSES, Frame, dense, enriched, is_channels_last, unit
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype, pixel_stride
+from torch_miconv.problem.layout import Sizes, dense_strides
+
+Arguments = dict[str, Argument]
+
+
+def finishing_pass(
+    program: Program,
+    device: Device,
+    x: View,
+    channels_last: bool,
+    epilogue: Arguments,
+    declare_moments: Callable[[torch.dtype, Sizes], View] | None,
+) -> View | None:
+    """Append the pass that applies any epilogue to x. Returns its moments, which are per sample."""
+    walk = plan_sample_walk(device, x.dtype, x.sizes, channels_last)
+    sizes = (x.sizes[0] * walk["chunks"], 3, x.sizes[1])
+    moments = declare_moments(accumulator_dtype(x.dtype), sizes) if declare_moments else None
+    program.step(enriched(unit("norm", device, x.dtype)), "finish", x=x, moments=moments, **walk, **epilogue)
+    return moments
+
+
+def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:
+    """A ReLU's mask has a byte for each of the GPU's accesses, with a bit for each element."""
+    return math.prod(shape) // (GPU_ACCESS_BYTES // dtype.itemsize)
+
+
+class _PassProgram(Program):
+    """A program whose steps walk over tensors of one frame."""
+
+    def __init__(self, frame: Frame, rich: bool = False) -> None:
+        super().__init__()
+        self.device = Device.of(frame.device)
+        self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
+        self.wide = accumulator_dtype(frame.dtype)
+        self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
+        self.statistics_unit = unit("statistics", self.device)
+        self.norm_unit = enriched(unit("norm", self.device, frame.dtype), rich)
+        batch, self.channels, *spatial = frame.shape
+        self.count = batch * math.prod(spatial)
+        outer, inner = (self.count, 1) if frame.channels_last else (batch, math.prod(spatial))
+        self._plan = functools.partial(plan_walk, self.device, frame.dtype, outer, self.channels, inner)
+
+    def walk(
+        self, library: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
+    ) -> Arguments:
+        """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
+        walk = self._plan(backwards)
+        partials = (
+            self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
+        )
+        self.step(library, kernel, **walk.arguments, **arguments, partials=partials)
+        return {"partials": partials, "adjacent": walk.adjacent}
+
+    def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:
+        self.step(
+            library or self.statistics_unit, kernel, channels=self.channels, count=self.count, **arguments
+        )
+
+    def batch_statistics(self, statistics: View) -> Arguments:
+        """The arguments that make a pass normalise by [3, C] statistics."""
+        second_row = statistics.offset_bytes + self.channels * self.wide.itemsize
+        mean = statistics._replace(strides=(0, *statistics.strides[1:]))  # the same for each sample
+        return {"mean": mean, "invstd": mean._replace(offset_bytes=second_row)}
+
+
+def channel_sum(x: Tensor) -> Tensor:
+    """The sum over every axis but the channels, outside autograd."""
+    if not x.numel():
+        return x.new_zeros(x.shape[1])
+    channels_last = is_channels_last(x)
+    return _channel_sum_launch(Frame.of(x, channels_last))((dense(x, channels_last),))[0]
+
+
+@functools.lru_cache(CACHED_PASSES)
+def _channel_sum_launch(frame: Frame) -> NativeLaunch:
+    program = _PassProgram(frame)
+    x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
+    partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
+    program.reduce("finish_sums", {**partials, "shift_gradient": total})
+    return program.load("channel_sum")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def statistics_launch(frame: Frame) -> NativeLaunch:
+    """From (x,) to [statistics]."""
+    program = _PassProgram(frame)
+    x, statistics = program.input(*program.full), program.output(program.wide, (3, program.channels))
+    partials = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
+    program.reduce("finish_moments", {**partials, "statistics": statistics, "cumulative": False})
+    return program.load("norm.statistics")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def sample_moments_launch(frame: Frame) -> NativeLaunch:
+    """From (x,) to [partial moments per sample], where a solver has returned none."""
+    program = _PassProgram(frame)
+    x = program.input(*program.full)
+    finishing_pass(program, program.device, x, frame.channels_last, {"scaled": True}, program.output)
+    return program.load("norm.moments")
+
+
+class Batch(NamedTuple):
+    """Asks for normalisation by the batch's own statistics."""
+
+    moment_rows: int = 0  # of the partial moments that a convolution took, if it did
+    running: tuple[torch.dtype, torch.dtype] | None = None  # of the running mean and variance to update
+    counted: bool = False  # whether a count of batches follows them
+    cumulative: bool = False  # whether that count, already advanced, replaces the momentum
+
+
+@functools.lru_cache(CACHED_PASSES)
+def forward_launch(
+    frame: Frame, epilogue: Epilogue, batch: Batch | None, masked: bool, x_strides: Sizes | None = None
+) -> NativeLaunch:
+    """From (x, *epilogue inputs, [moments], [running mean, variance, [count]]) to
+    [[y], [second result], [mask], [statistics], [moments of y]].
+
+    With a `batch`, the momentum follows the epilogue's scalars. With `x_strides`, x is a slice.
+    """
+    if batch and {"bias", "mean", "variance"} & set(epilogue.per_sample):
+        raise ValueError("a training batch norm takes only its scale and shift per sample")
+    if x_strides:
+        pixel_stride("x", frame.shape, x_strides)
+    program = _PassProgram(frame, epilogue.has_parameters)
+    x = program.input(*program.full[:2], x_strides or program.full[2])
+    finish = functools.partial(finishing_pass, program, program.device, x, frame.channels_last)
+    arguments = program.epilogue(epilogue, *program.full)
+    arguments["mask"] = program.output(*program.mask) if masked else None
+    if batch:
+        vector = (program.channels,)
+        statistics = program.output(program.wide, (3, *vector))
+        if batch.moment_rows:
+            moments = program.input(program.wide, (batch.moment_rows, 3, *vector))
+            given: Arguments = {"partials": moments, "adjacent": 1}
+        elif x_strides:
+            given = {"partials": finish({"scaled": True}, program.scratch), "adjacent": 1}
+        else:
+            given = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
+        for name, dtype in zip(("running_mean", "running_variance"), batch.running or (), strict=False):
+            given[name] = program.input(dtype, vector)
+        given["batches"] = program.input(torch.int64, (1,)) if batch.counted else None
+        given |= {"bias": arguments.get("bias"), "statistics": statistics, "cumulative": batch.cumulative}
+        program.reduce("finish_moments", given)
+        arguments |= program.batch_statistics(statistics)
+    if x_strides or epilogue.statistics or epilogue.keep_sums or epilogue.needs_finish(frame.shape[0]):
+        finish(arguments, program.output if epilogue.statistics else None)
+    else:
+        program.walk(program.norm_unit, "normalize", {"x": x, **arguments}, backwards=True)
+    return program.load("norm.training" if batch else "norm.inference")
+
+
+class Evidence(NamedTuple):
+    """Which of the forward's tensors a backward launch takes."""
+
+    x: bool = False
+    y: bool = False
+    mask: bool = False
+    statistics: bool = False  # marks a training norm
+    input: bool = False  # the activation's
+
+
+class Gradients(NamedTuple):
+    """Which gradients a backward launch returns."""
+
+    x: bool = False
+    t: bool = False  # at the activation's input
+    bias: bool = False
+    scale: bool = False
+    shift: bool = False
+    alpha: bool = False  # needs the activation's input, from `x` or `input`
+
+
+@functools.lru_cache(CACHED_PASSES)
+def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted: Gradients) -> NativeLaunch:
+    """From (dy, *evidence, *epilogue inputs) to the wanted gradients."""
+    if epilogue.needs_finish(frame.shape[0]):
+        raise ValueError("the backward pass takes one dense residual at most, and vectors per channel")
+    if wanted.alpha and (
+        not epilogue.alpha or evidence.y or evidence.mask or not (evidence.x or evidence.input)
+    ):
+        raise ValueError("the gradient of alpha needs it as a vector, and the activation's input")
+    rich = epilogue.has_parameters
+    program = _PassProgram(frame, rich)
+    dy = program.input(*program.full)
+    x, y = (program.input(*program.full) if given else None for given in evidence[:2])
+    mask = program.input(*program.mask) if evidence.mask else None
+    norm: Arguments = {}
+    if evidence.statistics:
+        norm = program.batch_statistics(program.input(program.wide, (3, program.channels)))
+    input = program.input(*program.full) if evidence.input else None
+    norm |= program.epilogue(epilogue, *program.full, outputs=False)
+    dx, t = (program.output(*program.full) if want else None for want in wanted[:2])
+    sums: Arguments = {
+        f"{name}_gradient": program.output(getattr(epilogue, name), (program.channels,))
+        for name in Gradients._fields[2:]
+        if getattr(wanted, name)
+    }
+    second_pass = evidence.statistics and wanted.x
+    if evidence.statistics:
+        sums["corrections"] = program.scratch(program.wide, (2, program.channels))
+    if second_pass and t is None and (y or mask or input or epilogue.add):  # it reads none of these
+        t = program.scratch(frame.dtype, tuple(frame.shape), frame.channels_last)
+
+    first = {**norm, "dy": dy, "x": x, "y": y, "mask": mask, "input": input, "t": t}
+    first["dx"] = None if second_pass else dx
+    partials = program.walk(
+        program.norm_unit, "activation_gradient", first, 2 + rich if sums else 0, backwards=True
+    )
+    if sums:
+        program.reduce("finish_sums", {**norm, **partials, **sums}, program.norm_unit if rich else None)
+    if second_pass:
+        source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
+        second = {**norm, **source, "x": x, "dx": dx, "corrections": sums["corrections"]}
+        program.walk(program.norm_unit, "input_gradient", second)
+    return program.load("norm.backward")

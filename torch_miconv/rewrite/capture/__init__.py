@@ -1,0 +1,1 @@
+"""From a module's forward to a torch.fx graph, with guards."""

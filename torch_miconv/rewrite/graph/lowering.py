@@ -1,0 +1,83 @@
+"""Replacing each chain of a graph by one call of the fused kernels."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.op import Chain
+from torch_miconv.rewrite.graph.matcher import Match, may_mutate
+
+
+def run_fused(x: Tensor, chain: Chain) -> Tensor:
+    return run_stage(x, chain)[0]
+
+
+def run_measuring(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
+    return run_stage(x, chain)[:2]
+
+
+def _run_forking(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor]:
+    y, _, branch = run_stage(x, chain, fork=True)
+    return y, branch
+
+
+def lower(match: Match) -> None:
+    """Turn the chain's last node into the fused call, and erase the others."""
+    last: Any
+    *interior, last = match.nodes
+    last.op, last.target, last.args, last.kwargs = (
+        "call_function",
+        run_fused,
+        (match.input, tuple(match.chain)),
+        {},
+    )
+    for node in reversed(interior):
+        last.graph.erase_node(node)
+
+
+def links_of(node: Any) -> dict[str, Any]:
+    """The values of each op of a lowered chain. For any other node there are none."""
+    return dict(node.args[1]) if node.target is run_fused else {}
+
+
+def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The max poolings that return no indices, with the arguments that ours takes."""
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.max_pool2d):
+        kwargs = dict(node.kwargs)
+        if kwargs.pop("return_indices", False) is False and len(node.args) < 7:
+            node.kwargs = kwargs
+            yield node
+
+
+def fork(node: fx.Node) -> None:
+    """Where a lowered chain opens a residual branch, have the chain that closes it read x through this one.
+
+    The two gradients of x then meet in a convolution's epilogue, and not in an addition of their own.
+    """
+    x: Any = node.args[0]
+    end, links = max(x.users), links_of(node)
+    if "Conv" not in links or "Add" in links or end is node or end.target is not run_fused:
+        return
+    branch, each = {node}, node
+    while each is not end:
+        each = each.next
+        if each.target not in (run_fused, _run_forking) and may_mutate(each):
+            return
+        if not branch.isdisjoint(each.all_input_nodes):
+            branch.add(each)
+    if end not in branch:  # a backward pass from `end` would free what this chain saved for another
+        return
+    end.replace_input_with(x, second_result(node, _run_forking))
+
+
+def second_result(node: fx.Node, target: Callable[..., tuple[Any, Any]]) -> fx.Node:
+    """Have the node call `target`, which returns the node's result and one more."""
+    with node.graph.inserting_before(node.next):
+        first, second = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))
+    node.replace_all_uses_with(first, lambda user: user is not first and user is not second)
+    node.target = target
+    return second

@@ -1,0 +1,1 @@
+"""The compile backend's own rewrites."""

@@ -1,0 +1,171 @@
+"""In a compiled graph, neighbouring calls of our operators become one call of `_direct`.
+
+An operator with two dozen arguments and an autograd formula costs the host several times its launches.
+`_direct` has no formula, and replays the launches of all its parts in one native call. Its string describes
+the parts in full, because Inductor keeps its code on disk.
+"""
+
+import functools
+import json
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_miconv.conv import operators
+from torch_miconv.native.launch_graph import LaunchGraph
+from torch_miconv.selection import dispatch
+from torch_miconv.support import torch_state
+
+# A call holds its inputs until it returns. So that a backward pass frees the saved tensors as it goes, one
+# call reads about this share of that graph's inputs, unless they are small.
+_SHARE_OF_INPUTS, _SMALL_BYTES = 1 / 16, 16 << 20
+_CACHED_RUNS = 4096
+
+
+def layout(node: Any) -> str | None:
+    """As text, so that comparing symbolic sizes adds no guard."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    if not isinstance(value, Tensor) or 0 in value.shape:
+        return None
+    return str((value.shape, value.stride(), value.dtype, value.device))
+
+
+def make_direct(graph: fx.Graph) -> None:
+    for calls, sizes in list(_neighbours(graph)):
+        _replace(graph, calls, sizes)
+
+
+def _bytes(node: fx.Node) -> int:
+    """For the sizes that the graph was compiled with, which adds no guard."""
+    value = node.meta.get("val")
+    return torch_state.hint(value.numel()) * value.itemsize if isinstance(value, Tensor) else 0
+
+
+def _input_bytes(nodes: Sequence[fx.Node]) -> int:
+    return sum(_bytes(node) for node in nodes if node.op == "placeholder")
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), int | torch.SymInt)
+
+
+def _neighbours(graph: fx.Graph) -> Iterator[tuple[list[fx.Node], list[fx.Node]]]:
+    """Runs of calls, each with the nodes among them that work out sizes from their results."""
+    inputs = graph.find_nodes(op="placeholder")
+    backward = any(node.name.startswith("tangents") for node in inputs)
+    room = max(_SMALL_BYTES, _SHARE_OF_INPUTS * _input_bytes(inputs)) if backward else math.inf
+    calls: list[fx.Node] = []
+    sizes: list[fx.Node] = []
+    made: set[fx.Node] = set()
+    held, where = 0, None
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        if (
+            node.op == "get_attr"
+            or _is_size(node)
+            or (node.target is operator.getitem and sources[0] in calls)
+        ):
+            if not made.isdisjoint(sources):
+                made.add(node)
+                sizes += [node] * _is_size(node)
+            continue
+        ours = (
+            node.target in operators.KERNELS
+            and not node.kwargs
+            and all(_bytes(n) or _is_size(n) for n in sources)
+        )
+        here = (next(filter(_bytes, sources)).meta["val"].device, node.meta.get("custom")) if ours else None
+        if calls and (here != where or held > room or any(source in sizes for source in sources)):
+            yield calls, sizes
+            calls, sizes, made, held = [], [], set(), 0
+        if ours:
+            calls.append(node)
+            made.add(node)
+            held, where = held + _input_bytes(sources), here  # which also names the stream
+
+
+def _replace(graph: fx.Graph, calls: list[Any], sizes: list[fx.Node]) -> None:
+    """Values are numbered: the new call's integers, its tensors, and then each part's results."""
+    items = [user for call in calls if not isinstance(call.meta["val"], Tensor) for user in call.users]
+    inside = dict.fromkeys((*calls, *items))
+    sources = dict.fromkeys(n for call in calls for n in call.all_input_nodes if n not in inside)
+    integers, given = list(filter(_is_size, sources)), list(filter(_bytes, sources))
+    numbers = {node: number for number, node in enumerate((*integers, *given))}
+    parts, count = [], len(numbers)
+    for call in calls:
+        arguments = fx.map_arg(call.args, lambda node: {"value": numbers[node]})
+        parts.append(
+            (call.target.__name__.partition(".")[0], arguments, [numbers[n] for n in call.all_input_nodes])
+        )
+        if isinstance(call.meta["val"], Tensor):
+            numbers[call] = count
+        else:
+            numbers.update((item, count + item.args[1]) for item in call.users)
+        count += len(_listed(call.meta["val"]))
+    seen = [node for node in numbers if node in inside and not node.users.keys() <= inside.keys()]
+    values = {numbers[node]: node.meta["val"] for node in seen}
+    results = sorted(values)
+    arguments = (json.dumps([parts, results, list(map(layout, given))]), integers, given)
+    with graph.inserting_after(calls[-1]):
+        direct = graph.call_function(_DIRECT, arguments)
+    direct.meta |= {
+        "val": [values[number] for number in results],
+        "eager_input_vals": (fx.map_arg(arguments, lambda node: node.meta["val"]), {}),
+        "custom": calls[0].meta.get("custom", {}),
+    }
+    for node in reversed(sizes):
+        direct.append(node)
+    with graph.inserting_before(direct.next):
+        for node in seen:
+            result = graph.call_function(operator.getitem, (direct, results.index(numbers[node])))
+            result.meta["val"] = node.meta["val"]
+            node.replace_all_uses_with(result, lambda user: user not in inside)
+    for node in sorted(inside, reverse=True):
+        graph.erase_node(node)
+
+
+def _listed(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
+
+
+def _filled(argument: Any, values: list[Any]) -> Any:
+    if isinstance(argument, list):
+        return [_filled(each, values) for each in argument]
+    return values[argument["value"]] if isinstance(argument, dict) else argument
+
+
+def _run_in_turn(text: str, integers: list[int], given: list[Tensor], real: bool = False) -> list[Tensor]:
+    (parts, results, _), values = json.loads(text), [*integers, *given]
+    last_reader = {
+        number: index for index, part in enumerate(parts) for number in part[2] if number not in results
+    }
+    for index, (name, arguments, numbers) in enumerate(parts):
+        function = getattr(torch.ops.miconv, name).default
+        values += _listed((operators.KERNELS[function] if real else function)(*_filled(arguments, values)))
+        for number in numbers:
+            if last_reader.get(number) == index:
+                values[number] = None
+    return [values[number] for number in results]
+
+
+@functools.lru_cache(_CACHED_RUNS)
+def _graph(text: str) -> LaunchGraph:
+    return LaunchGraph()
+
+
+def _real(text: str, integers: list[int], given: list[Tensor]) -> Sequence[Tensor]:
+    key = (*integers, dispatch.ambient())
+    return _graph(text)(key, given, lambda: (_run_in_turn(text, integers, given, real=True), None))[0]
+
+
+operators.library.define(
+    "_direct(str parts, SymInt[] integers, Tensor[] given) -> Tensor[]", tags=torch.Tag.needs_exact_strides
+)
+operators.library.impl("_direct", _real, "CompositeExplicitAutograd")
+torch.library.register_fake("miconv::_direct", _run_in_turn, lib=operators.library)
+_DIRECT = torch.ops.miconv._direct.default
+torch_state.skip_dispatcher(_DIRECT, _real)

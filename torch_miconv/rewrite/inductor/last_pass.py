@@ -1,0 +1,46 @@
+"""The backend's last rewrites, on the forward and backward graphs that Inductor is about to lower."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from torch_miconv.chain import operators
+from torch_miconv.rewrite.inductor import batching, direct
+from torch_miconv.rewrite.inductor.direct import layout
+from torch_miconv.support.torch_inductor import CustomGraphPass, get_hash_for_files
+
+
+class LastPass(CustomGraphPass):
+    def __call__(self, graph: fx.Graph) -> None:
+        for add in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+            _join_gradients(add)
+        batching.batch_casts(graph)
+        direct.make_direct(graph)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__, operators.__file__, batching.__file__, direct.__file__))
+
+
+def _join_gradients(add: Any) -> None:
+    """Move the sum of a residual block's two gradients into a convolution's epilogue."""
+    for conv, other in itertools.permutations(add.args, 2):
+        fits = layout(add) and layout(add) == layout(conv) == layout(other) and not add.kwargs
+        if fits and conv.target is torch.ops.miconv.conv_backward_data.default and conv is not other:
+            if len(conv.users) > 1:
+                continue
+            gradient, weight, *resolved, channels_last, bias = conv.args
+            tensors = {"x": gradient, "weight": weight, "residual": other} | (
+                {} if bias is None else {"bias": bias}
+            )
+            arguments = operators.stage_arguments(
+                ("Conv", "Add"), {}, tensors, (), (True, *resolved), channels_last
+            )
+            with add.graph.inserting_before(add):
+                call = add.graph.call_function(operators.FORWARD, arguments)
+            call.meta["val"] = [add.meta["val"]]
+            add.target, add.args = operator.getitem, (call, 0)
+            add.graph.erase_node(conv)
+            return

@@ -1,0 +1,1 @@
+"""What everything else may use: PyTorch's private names, warnings, text, and old import paths."""

@@ -1,0 +1,191 @@
+"""PyTorch's ambient state. Its private names stand in this folder's torch_*.py, and nowhere else."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad, profiler
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TRACING_TENSOR_TYPES = (FakeTensor, FunctionalTensor)
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+profiler_range = torch._C._profiler._RecordFunctionFast
+without_autocast = torch._C._DisableAutocast
+without_transforms = temporarily_clear_interpreter_stack
+has_storage = torch._C._has_storage
+has_bf16_dot = torch.cpu._is_avx512_bf16_supported
+check_that = torch._assert
+multiply_each, add_to_each, copy_each = torch._foreach_mul_, torch._foreach_add_, torch._foreach_copy_
+stall_gpu = torch.cuda._sleep
+cudnn_benchmark = torch._C._get_cudnn_benchmark
+deterministic = torch._C._get_deterministic_algorithms
+# The copy-on-write flag of its storage, which falls when anything asks for a pointer to write through.
+is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
+def lowering_for_compiler(tensor: torch.Tensor) -> bool:
+    """Whether torch.compile is tracing the graph that its backend will get."""
+    compiling = torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
+    return compiling and isinstance(tensor, FunctionalTensor)
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A native test that others have the same types, devices, dtypes, dispatch keys, sizes and strides."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def allocator(like: torch.Tensor) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]:
+    """Makes uninitialised tensors beside `like`. Where it can, it skips the dispatcher, as Inductor does."""
+    guards: Any = torch._C._dynamo.guards
+    if not torch._C._is_torch_function_mode_enabled():
+        if like.is_cpu:
+            return guards._empty_strided_cpu
+        if like.get_device() == torch._C._cuda_getDevice():
+            return guards._empty_strided_cuda
+    return lambda sizes, strides, dtype: like.new_empty_strided(sizes, strides, dtype=dtype)
+
+
+def dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def constant_under_dynamo(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def running_flop_registries() -> list[dict[Any, Any]]:
+    """Each flop counter copies the table of formulas when it is made."""
+    counters: Any = (getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack())
+    return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]
+
+
+def under_transform() -> bool:
+    """Whether forward-mode AD or a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def tf32_switched_on() -> bool:
+    """`cudnn.allow_tf32` writes through to this setting, whereas reading it fails once both APIs are used."""
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def tf32_overridden() -> bool:
+    """NVIDIA's libraries obey this variable, whatever the program asks of them."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def tf32_allowed() -> bool:
+    return tf32_switched_on() and not tf32_overridden()
+
+
+def hand_to_backward(key: str, value: object) -> None:
+    """Autograd passes this thread's value on to the threads that run a GPU's backward pass."""
+    torch._C._stash_obj_in_tls(key, value)
+
+
+def handed_to_backward(key: str) -> Any:
+    """None outside a backward pass."""
+    running = torch._C._current_graph_task_id() >= 0
+    return torch._C._get_obj_in_tls(key) if running and torch._C._is_key_in_tls(key) else None
+
+
+def current_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def recording() -> bool:
+    """Whether torch.jit.trace or a dispatch mode is watching. They see registered operators alone."""
+    return torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory is not its values: it is marked as negated or as all zero. A clone is not."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a sparse or batched tensor, and for a subclass that computes by rules of its own."""
+    return has_storage(tensor) and not dispatches_itself(tensor)
+
+
+def is_strided(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and has_memory(value) and not value.is_nested
+
+
+def dispatches_itself(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not _NO_DISPATCH
+
+
+def result_counts(name: str) -> set[int]:
+    """How many results the overloads of an ATen operator have, an optional one counting as none."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    return {
+        sum(not isinstance(result.type, torch.OptionalType) for result in schema.returns)
+        for schema in schemas
+        if not any(argument.is_out for argument in schema.arguments)
+    }
+
+
+def hint(size: Any) -> int:
+    """The value that a symbolic size had when it was traced, or 0 if it depends on data."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_native(function: Any) -> bool:
+    """Whether it is the binding of an ATen operator."""
+    spaces = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+    return (
+        function is getattr(torch._C._VariableFunctions, function.__name__, None)
+        or function.__module__ in spaces
+    )
+
+
+def flag_unwritten(tensor: torch.Tensor) -> None:
+    """Raises RuntimeError for memory that PyTorch does not own alone: shared, mapped or NumPy's."""
+    torch._lazy_clone(tensor)
+
+
+def tensors_in(nested: object) -> list[torch.Tensor]:
+    """Those in tuples, lists, dictionaries and whatever else is registered with PyTorch as a container."""
+    return [leaf for leaf in _pytree.tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], nested: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, function, nested)
+
+
+def skip_dispatcher(operator: Any, kernel: Callable[..., Any]) -> None:
+    """Send Python's calls of an operator straight to its kernel, unless something watches or fakes them."""
+    dispatched = operator._op
+    operator._op = lambda *arguments: (dispatched if recording() else kernel)(*arguments)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preamble for torch.func, for callers that have ruled out a transform."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
