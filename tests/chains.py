@@ -59,14 +59,14 @@ class Unfused(nn.Module):
     def __init__(self, conv, norm, activation, add_after=False):
         super().__init__()
         self.conv, self.norm = copy.deepcopy(conv), copy.deepcopy(norm)
-        self.function, self.add_after = activation, add_after
+        self.activation, self.add_after = activation, add_after
 
     def forward(self, x, residual=None):
         for module in (self.conv, self.norm):
             x = x if module is None else module(x)
         if residual is None:
-            return self.function(x)
-        return self.function(x) + residual if self.add_after else self.function(x + residual)
+            return self.activation(x)
+        return self.activation(x) + residual if self.add_after else self.activation(x + residual)
 
 
 def norm_block(x, norm, mode, residual=None, add_after=False):

@@ -13,6 +13,7 @@ from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import BatchNormBackward, BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
 from torch_miconv.chain.ops.conv import Conv
+from torch_miconv.chain.ops.prelu import PReLU
 from torch_miconv.chain.plan import CompiledPlan
 from torch_miconv.support.torch_modules import ConvBase, has_hooks
 
@@ -27,6 +28,7 @@ __all__ = [
     "Conv",
     "FusedConv",
     "FusionPlan",
+    "PReLU",
 ]
 
 

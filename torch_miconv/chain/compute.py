@@ -17,9 +17,17 @@ from torch_miconv.conv.operators import result_shape
 from torch_miconv.native.launch_graph import run, spoil
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.frame import Frame, dense
-from torch_miconv.passes.norm import Batch, Evidence, Gradients, backward_launch, forward_launch, mask_bytes
+from torch_miconv.passes.norm import (
+    Batch,
+    Evidence,
+    Gradients,
+    backward_launch,
+    channel_sum_launch,
+    forward_launch,
+    mask_bytes,
+)
 from torch_miconv.problem import FLOAT_DTYPES, Direction
-from torch_miconv.problem.epilogue import INPUTS, Epilogue, accumulator_dtype
+from torch_miconv.problem.epilogue import INPUTS, Epilogue, Scalars, accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.support.torch_state import is_lazy
@@ -79,11 +87,20 @@ def _full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_l
     return dense(tensor, channels_last)
 
 
+def _is_shared(name: str, tensors: Tensors, shape: Sizes) -> bool:
+    """Whether it is a parameter of the activation, with one value for many channels."""
+    return name in Scalars._fields and tensors[name].shape == (1,) and shape[1] > 1
+
+
 def _epilogue(stage: Stage, tensors: Tensors, shape: Sizes, like: Tensor) -> tuple[Epilogue, list[Tensor]]:
     """The epilogue that does the stage, and its checked inputs."""
-    inputs = {
-        name: _checked(name, tensors[name], shape[1], like.device) for name in _VECTORS if name in tensors
-    }
+    inputs = {}
+    for name in filter(tensors.__contains__, _VECTORS):
+        shared = _is_shared(name, tensors, shape)
+        inputs[name] = vector = _checked(name, tensors[name], 1 if shared else shape[1], like.device)
+        if shared:  # a pass repeats it
+            frame = Frame.of(vector, False)._replace(shape=(1, shape[1]))
+            (inputs[name],) = run(forward_launch(frame, _PLAIN, None, False, (0, 0)), (vector,))
     add, dtypes = stage.add if "residual" in tensors else None, {name: v.dtype for name, v in inputs.items()}
     if add:
         inputs["residual"] = _full_size("residual", tensors["residual"], shape, like, stage.channels_last)
@@ -191,6 +208,10 @@ def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted
                 strict=True,
             )
         )
+    for name in names:
+        if _is_shared(name, saved, shape):  # the sum, as of one channel
+            frame = Frame.of(found[name], False)._replace(shape=(shape[1], 1))
+            (found[name],) = run(channel_sum_launch(frame), (found[name],))
     if "residual" in names and stage.scalars.residual_scale != 1:
         found["residual"] = dense(found.get("residual", gradient), last) * stage.scalars.residual_scale
     return {name: found[name] for name in names}

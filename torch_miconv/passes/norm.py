@@ -84,11 +84,11 @@ def channel_sum(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(x.shape[1])
     channels_last = is_channels_last(x)
-    return _channel_sum_launch(Frame.of(x, channels_last))((dense(x, channels_last),))[0]
+    return channel_sum_launch(Frame.of(x, channels_last))((dense(x, channels_last),))[0]
 
 
 @functools.lru_cache(CACHED_PASSES)
-def _channel_sum_launch(frame: Frame) -> NativeLaunch:
+def channel_sum_launch(frame: Frame) -> NativeLaunch:
     program = _PassProgram(frame)
     x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)

@@ -11,10 +11,11 @@ from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
 from torch_miconv.chain.ops.conv import Conv
+from torch_miconv.chain.ops.prelu import PReLU
 from torch_miconv.support.torch_modules import has_hooks
 
 OPS: dict[str, type[Op]] = {
-    op.__name__: op for op in (Conv, Bias, BatchNormInference, BatchNormTraining, Add, Activation)
+    op.__name__: op for op in (Conv, Bias, BatchNormInference, BatchNormTraining, Add, Activation, PReLU)
 }
 READERS = {target: reader for op in OPS.values() for target, reader in op.readers.items()}
 _MODULES = {forward: reader for op in OPS.values() for forward, reader in op.modules.items()}
