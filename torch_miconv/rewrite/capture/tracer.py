@@ -125,7 +125,8 @@ class Tracer:
             return self._fixed(value)
         variable = guards.bind(expression)
         if isinstance(value, Tensor):
-            guards.forbid(f"not isinstance({variable}, {guards.name(Tensor)})")
+            quick = "" if guards.for_dynamo else f"type({variable}) is not {guards.name(type(value))} and "
+            guards.forbid(f"{quick}not isinstance({variable}, {guards.name(Tensor)})")
             if argument and not guards.expect(
                 f"{guards.name(operators.is_ordinary)}({variable})", operators.is_ordinary(value)
             ):

@@ -10,9 +10,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_miconv.conv.checks import autocast_dtype
+from torch_miconv.conv.checks import PLAIN_TYPES, autocast_dtype
 from torch_miconv.selection.dispatch import PACKED
 from torch_miconv.support import torch_state
 
@@ -26,9 +26,9 @@ def snapshot_of(weight: Tensor) -> Tensor:
     return copy
 
 
-def stamp_of(weight: Tensor) -> Hashable:
+def stamp_of(weight: Tensor, autocast: Hashable) -> Hashable:
     """It stays equal only while a convolution would read the same values. None if they cannot be watched."""
-    if type(weight) not in (Tensor, nn.Parameter) or not weight.is_cpu or not torch_state.has_memory(weight):
+    if type(weight) not in PLAIN_TYPES or not weight.is_cpu or weight.layout is not torch.strided:
         return None
     storage = weight.untyped_storage()
     marks = vars(storage)
@@ -43,7 +43,7 @@ def stamp_of(weight: Tensor) -> Hashable:
             marks[_TOKEN] = False
             return None
     layout = (weight.storage_offset(), weight.shape, weight.stride(), weight.dtype)
-    return marks[_TOKEN], torch_state.version(weight), layout, autocast_dtype(weight)
+    return marks[_TOKEN], torch_state.version(weight), layout, autocast
 
 
 def _resize(reference: Any, size: int) -> torch.UntypedStorage:

@@ -45,8 +45,8 @@ class Stretch:
         self._state: tuple[list[Hashable], dict[int, Tensor], LaunchGraph] = ([], {}, LaunchGraph())
 
     def run(self, *given: Tensor) -> Sequence[Tensor]:
-        known, snapshots, graph = self._state
-        stamps = [stamp_of(given[index]) for index in self._weights] if self._is_frozen() else []
+        (known, snapshots, graph), autocast = self._state, autocast_state()
+        stamps = [stamp_of(given[index], autocast) for index in self._weights] if self._is_frozen() else []
         if stamps != known:
             snapshots = {
                 index: snapshots[index] if stamp == old else snapshot_of(given[index])
@@ -55,8 +55,8 @@ class Stretch:
             }
             self._state = (stamps, snapshots, graph := LaunchGraph())
         if snapshots:
-            given = tuple(map(snapshots.get, itertools.count(), given))
-        return graph((dispatch.ambient(), autocast_state()), given, lambda: self._run_in_turn(given))[0]
+            given = tuple(map(snapshots.get, range(len(given)), given))
+        return graph((dispatch.ambient(), autocast), given, lambda: self._run_in_turn(given))[0]
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> Outcome:
         values: dict[fx.Node, Any] = dict(zip(self.given, given, strict=True))
