@@ -1,6 +1,8 @@
 """torch.compile of converted and fused models, and of stock ones through the backend."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -151,6 +153,23 @@ def test_no_input_channels_give_no_output_channels(function):
     tensors = torch.randn(2, 0, 6, 6), torch.randn(4, 0, 3, 3), torch.randn(4)
     run = torch.compile(lambda *given: function(*given).relu(), backend=Capture(lower=True), fullgraph=True)
     assert run(*tensors).shape == torch.conv2d(*tensors).shape
+
+
+@pytest.mark.parametrize("route", ["fused", "backend"])
+def test_no_reference_cycle_holds_a_steps_tensors(route):
+    """They would wait for the garbage collector, which CUDA graphs do not allow."""
+    _, run, _ = compiled(route, Block())
+    for size in (5, 6):
+        train_step(run, torch.randn(2, 4, size, size))
+    gc.collect()
+    gc.disable()
+    try:
+        train_step(run, x := torch.randn(2, 4, 7, 7))
+        x = weakref.ref(x)
+        assert x() is None
+        assert not [t for t in gc.get_objects() if type(t) is torch.Tensor and t.shape == (2, 4, 7, 7)]
+    finally:
+        gc.enable()
 
 
 def test_the_backend_takes_a_converted_model():

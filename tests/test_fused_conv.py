@@ -313,6 +313,17 @@ def test_a_residual_may_broadcast(device, norm):
     assert_same_step(fused, unfused, x, randn((16, 1, 1), device))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_tensors_that_are_only_marked_as_negated(device, autocast):
+    fused, unfused, x, residual = small_block(device, "inference", "silu", "before")
+    for parameter in ("conv.weight", "conv.bias", "norm.weight"):
+        given = {parameter: torch._neg_view(-fused.get_parameter(parameter))}
+        with torch.autocast(device, torch.bfloat16, autocast):
+            y = torch.func.functional_call(fused, given, (x, torch._neg_view(-residual)))
+        assert_close(y, unfused(x, residual), 1e-2)
+
+
 def test_no_batch_axis(device):
     fused, unfused, x, residual = small_block(device, "none", "relu", "before", channels_last=False)
     assert_same_step(fused, unfused, x[0], residual[0])

@@ -33,7 +33,7 @@ from torch_miconv.problem.device import Device, supported_cpu_isas
 from torch_miconv.problem.edge_shapes import EDGES, conv
 from torch_miconv.problem.epilogue import Epilogue, Scalars
 from torch_miconv.selection.candidates import cheapest
-from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.selection.dispatch import PACKED, launch_for
 from torch_miconv.selection.options import Options
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.solvers.registry import units_for
@@ -266,5 +266,6 @@ def test_rich_epilogue_through_selection(device):
     first, second, sums = sample(problem.direction, geometry, device)
     case = EpilogueCase(problem.epilogue, sums, problem.dtype, problem.result_strides)
     inputs = (*operands(problem, first, second), *case.inputs)
-    launch = launch_for(problem.direction, geometry, inputs, True, problem.epilogue, Options(), packed={})
+    setattr(inputs[1], PACKED, {})
+    launch = launch_for(problem.direction, geometry, inputs, True, problem.epilogue, Options())
     case.check(launch(inputs, case.scalars))

@@ -1,7 +1,8 @@
 """A chain on tensors, differentiable to any order."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,18 +21,41 @@ from torch_miconv.passes.cast import cast_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
 
-_KEY_TYPES = frozenset((int, float, bool, str, tuple, type(None), functools.partial))
 _forwards = LaunchGraph(4096)
+
+Pick = Callable[[Sequence[Any]], Any]
 
 
 class _Note(NamedTuple):
-    """What like calls share."""
+    """What like calls share. The picks are from the given tensors and then those that forward made."""
 
     stage: Stage
-    made: tuple[str, ...]  # by forward, which includes an operand that it cast
     wanted: tuple[str, ...]
     kept: list[str]
+    pick_wanted: Pick
+    pick_kept: Pick
+    shelters: bool
+    casts_weight: bool
     backwards: LaunchGraph
+
+
+def _pick(places: Sequence[int]) -> Pick:
+    return (
+        operator.itemgetter(*places) if len(places) > 1 else lambda items: tuple(items[at] for at in places)
+    )
+
+
+@functools.cache
+def _sorter(names: tuple[str, ...], types: tuple[type, ...]) -> tuple[Pick, Pick] | None:
+    """Picks the tensors among a stage's values, and the rest. None where a value needs a closer look."""
+    allowed = {"x", *(name for op in OPS.values() for name in op.tensors)}
+    places = [at for at, kind in enumerate(types) if issubclass(kind, Tensor)]
+    if not all(types[at] in PLAIN_TYPES and names[at] in allowed for at in places):
+        return None
+    rest = _pick([at for at in range(len(types)) if at not in places])
+    return _pick(places), (lambda values: repr(rest(values))) if any(
+        issubclass(kind, list) for kind in types
+    ) else rest
 
 
 @functools.cache
@@ -55,47 +79,45 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
     """
     if not runs_eagerly(x, x):
         return *_run_indirectly(x, chain), x
-    branch, has_conv, differentiable = x, chain[0][0] == "Conv", torch.is_grad_enabled()
-    if has_conv and differentiable and torch_state.any_autocast_enabled():
-        x = autocast(x)
-    tensors, key = {"x": x}, [differentiable, autocast_state(), dispatch.ambient()]
-    for op, values in chain:
-        key += (op, *values)
-        for name, value in values.items():
-            if type(value) in _KEY_TYPES:
-                key.append(value)
-            elif type(value) in PLAIN_TYPES and name in OPS[op].tensors:
-                tensors[name] = value
-                key.append(Tensor)
-            elif isinstance(value, Tensor):
-                return *_run_indirectly(branch, chain), branch
-            else:
-                key.append(tuple(value) if isinstance(value, list) else value)
-    # What is made of a frozen weight must not outlive it.
-    packed = getattr(tensors.get("weight"), dispatch.PACKED, None)
-    graph = (
-        _forwards
-        if packed is None
-        else packed.get(LaunchGraph) or packed.setdefault(LaunchGraph, LaunchGraph())
+    branch, has_conv, differentiable, autocasts = (
+        x,
+        chain[0][0] == "Conv",
+        torch.is_grad_enabled(),
+        autocast_state(),
     )
-    results, note = graph(tuple(key), list(tensors.values()), lambda: _forward(x, chain))
-    if not results:
+    if autocasts and has_conv and differentiable:
+        x = autocast(x)
+    names, values = ["x"], [x]
+    for op, its in chain:
+        names += ("op", *its)
+        values += (op, *its.values())  # type: ignore[arg-type]
+    if (sorter := _sorter(tuple(names), tuple(map(type, values)))) is None:
+        return *_run_indirectly(branch, chain), branch
+    given, graph = sorter[0](values), _forwards
+    if has_conv and (packed := getattr(chain[0][1]["weight"], dispatch.PACKED, None)) is not None:
+        graph = packed.get(LaunchGraph) or packed.setdefault(
+            LaunchGraph, LaunchGraph()
+        )  # so that it ends with it
+    key = (sorter, sorter[1](values), differentiable, autocasts, dispatch.ambient())
+    made, note = graph(key, given, lambda: _forward(x, chain))
+    if not made:
         y, statistics, _ = run_stage(x, chain[:note]) if note else (x, None, x)
         return *run_formulas(y, chain[note:], statistics), branch
-    made = dict(zip(note.made, results, strict=True))
-    y = made["y"]
+    y = made[0]
     if note.wanted:
-        saved = tensors | made
-        saved = {name: saved[name] for name in note.kept}
-        if "mean" in saved or "residual" in saved:
-            saved |= (copies := compute.shelter(saved))
-            tensors |= copies
-        given = ((note, y, saved, tensors.get("weight")), *map(tensors.__getitem__, note.wanted))
-        if fork and has_conv and x is branch and "x" in note.wanted:
-            y, branch = _record_forked(*given)
+        saved, inputs = note.pick_kept(every := (*given, *made)), note.pick_wanted(every)
+        if note.shelters:
+            copies = compute.shelter(dict(zip(note.kept, saved, strict=True)))
+            saved, inputs = (
+                list(map(copies.get, note.kept, saved)),
+                list(map(copies.get, note.wanted, inputs)),
+            )
+        done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
+        if fork and has_conv and x is branch and note.wanted[0] == "x":
+            y, branch = _record_forked(done, *inputs)
         else:
-            y = _record(*given)
-    return y, made.get("statistics"), branch
+            y = _record(done, *inputs)
+    return y, made[-1] if note.stage.training else None, branch
 
 
 def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
@@ -114,9 +136,7 @@ def _forward(x: Tensor, chain: Chain) -> Outcome:
         "weight" in tensors
     ):  # It is cast outside autograd, and its gradient back, which spares the graph a node.
         for name in ("x", "weight"):
-            if (dtype := autocast_dtype(operand := tensors[name])) != operand.dtype or torch_state.is_lazy(
-                operand
-            ):
+            if (dtype := autocast_dtype(operand := tensors[name])) != operand.dtype:
                 (casts[name],) = run(cast_launch(operand, dtype), (operand,))
         tensors |= casts
         chain = (("Conv", chain[0][1] | {"weight": tensors["weight"]}), *chain[1:])
@@ -124,19 +144,26 @@ def _forward(x: Tensor, chain: Chain) -> Outcome:
     if count < len(chain):
         return (), count
     stage = Stage.of([name for name, _ in chain], settings, flow.call, flow.channels_last)
-    made = compute.forward(stage, tensors, wanted) | (casts if wanted else {})
+    made = compute.forward(stage, tensors, wanted)
+    made = {"y": made["y"], **(casts if wanted else {}), **made}
     kept = compute.kept(stage, tensors | made, wanted)
-    return list(made.values()), _Note(stage, tuple(made), wanted, kept, LaunchGraph())
+    places = {name: at for at, name in enumerate((*tensors, *made))}
+    picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
+    note = _Note(
+        stage, wanted, kept, *picks, "mean" in kept or "residual" in kept, "weight" in casts, LaunchGraph()
+    )
+    return list(made.values()), note
 
 
 class _Fused(torch.autograd.Function):
     """Records a result that has been computed already."""
 
     @staticmethod
-    def forward(ctx: Any, done: tuple[_Note, Tensor, Tensors, Tensor | None], *wanted: Tensor) -> Tensor:
-        ctx.note, y, saved, weight = done
-        ctx.uncast_weight = weight if "weight" in ctx.note.made else None
-        ctx.save_for_backward(*saved.values())
+    def forward(
+        ctx: Any, done: tuple[_Note, Tensor, Sequence[Tensor], Tensor | None], *wanted: Tensor
+    ) -> Tensor:
+        ctx.note, y, saved, ctx.uncast_weight = done
+        ctx.save_for_backward(*saved)
         return y
 
     @staticmethod
@@ -163,8 +190,8 @@ _record, _record_forked = map(torch_state.direct_apply, (_Fused, _Forked))
 
 
 def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[Tensor]:
-    (stage, _, wanted, kept, graph), uncast, tensors = ctx.note, ctx.uncast_weight, ctx.saved_tensors
-    incoming: list[Any] = [readable(each) for each in (gradient, joining) if each is not None]
+    (stage, wanted, kept, *_, graph), uncast, tensors = ctx.note, ctx.uncast_weight, ctx.saved_tensors
+    incoming: Any = (readable(gradient),) if joining is None else (readable(gradient), readable(joining))
 
     def checked() -> Tensors:
         saved = dict(zip(kept, tensors, strict=True))
@@ -178,7 +205,7 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
             (found["weight"],) = run(cast_launch(found["weight"], uncast.dtype), (found["weight"],))
         return list(found.values()), None
 
-    if not torch.is_grad_enabled() and all(each is not None for each in incoming):
+    if not torch.is_grad_enabled() and incoming[0] is not None and incoming[-1] is not None:
         return graph((len(incoming), dispatch.ambient()), (*incoming, *tensors), by_kernels)[0]
     saved = checked()
     if uncast is not None:

@@ -47,17 +47,12 @@ def decode(text: str, tensors: list[Tensor], integers: list[int], reals: list[fl
         raise ValueError(
             f"{len(tensors)} tensors, {len(integers)} integers and {len(reals)} reals do not fill {text}"
         )
-    items = {mark: iter(given) for mark, given in items.items()}
+    return _filled(json.loads(text), {mark: iter(given) for mark, given in items.items()})
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: filled(item) for name, item in value.items()}
-        return (
-            tuple(map(filled, value))
-            if isinstance(value, list)
-            else next(items[value])
-            if value in items
-            else value
-        )
 
-    return filled(json.loads(text))
+def _filled(value: Any, items: dict[str, Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _filled(item, items) for name, item in value.items()}
+    if isinstance(value, list):
+        return tuple(_filled(item, items) for item in value)
+    return next(items[value]) if value in items else value

@@ -113,7 +113,7 @@ class LaunchGraph:
 
     def __init__(self, most_keys: int = 64) -> None:
         self._most_keys = most_keys
-        self._kept: dict[Hashable, tuple[tuple[Callable[..., bool], Replay | None], ...]] = {}
+        self._kept: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
         self._idle_scratch: list[Tensor] = []  # one for each thread that has run it at the same time
 
     def __call__(self, key: Hashable, given: Sequence[Tensor], function: Callable[[], Outcome]) -> Outcome:
@@ -122,23 +122,19 @@ class LaunchGraph:
             return function()
         key = (key, getattr(given[0], "shape", None))
         for alike, replay in self._kept.get(key, ()):
-            if alike(*given):
-                if replay is None:
-                    return function()
-                if (results := replay.run(given, self._idle_scratch)) is not None:
-                    return results, replay.note
+            if alike(*given) and (outcome := replay.run(given, function, self._idle_scratch)):
+                return outcome
         if len(set(map(id, given))) < len(given) or not all(map(torch_state.is_strided, given)):
             return function()  # as no check would pass
         alike = torch_state.layout_check(given)
         with record(given) as recording:
-            results, note = function()
-        numbers = list(map(recording.number_of, results))
-        usable = recording.launches and not recording.spoiled and len({each.device for each in given}) == 1
+            outcome = function()
         if len(self._kept) >= self._most_keys:
             self._kept.clear()
-        entry = (alike, Replay(given, recording, numbers, note) if usable else None)
-        self._kept[key] = (entry, *self._kept.get(key, ()))[:_LAYOUTS_PER_KEY]
-        return results, note
+        self._kept[key] = ((alike, Replay(given, recording, outcome)), *self._kept.get(key, ()))[
+            :_LAYOUTS_PER_KEY
+        ]
+        return outcome
 
 
 def _first_gap(taken: Iterable[range], size: int) -> range:
@@ -151,21 +147,24 @@ def _first_gap(taken: Iterable[range], size: int) -> range:
 
 
 class Replay:
-    def __init__(self, given: Sequence[Tensor], recording: Recording, results: list[int], note: Any) -> None:
-        self.note = note
-        self._launches, self._constants, self._results = recording.launches, recording.constants, results
+    def __init__(self, given: Sequence[Tensor], recording: Recording, outcome: Outcome) -> None:
+        self._results, self._note = list(map(recording.number_of, outcome[0])), outcome[1]
+        self._usable = (
+            recording.launches and not recording.spoiled and len({each.device for each in given}) == 1
+        )
+        self._launches, self._constants = recording.launches, recording.constants
         self._given, self._alignments = len(given), extension.binding().alignments(given)
-        self._last_read = {n: each for each in self._launches for n in each.inputs if n not in results}
-        self._is_native = all(isinstance(each.launch, NativeLaunch) for each in self._launches)
+        self._last_read = {n: each for each in self._launches for n in each.inputs if n not in self._results}
+        self._merges = self._usable and all(isinstance(each.launch, NativeLaunch) for each in self._launches)
 
-    def run(self, given: Sequence[Tensor], idle_scratch: list[Tensor]) -> Sequence[Tensor] | None:
+    def run(
+        self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
+    ) -> Outcome | None:
         """None if the tensors are not aligned as those were that it recorded."""
-        if not self._is_native or torch_state.profiling():  # the profiler shows each launch
-            return (
-                self._run_in_turn(given)
-                if extension.binding().alignments(given) == self._alignments
-                else None
-            )
+        if not self._merges or torch_state.profiling():  # the profiler shows each launch
+            if extension.binding().alignments(given) != self._alignments:
+                return None
+            return (self._run_in_turn(given), self._note) if self._usable else function()
         sequence, layouts, scratch_bytes, results = self._plan
         allocate, index = torch_state.allocator(given[0]), given[0].get_device()
         keeps, scratch = self._constants and scratch_bytes <= _KEPT_SCRATCH_BYTES, None
@@ -183,7 +182,7 @@ class Replay:
         ran = sequence.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
         if keeps and scratch is not None:
             idle_scratch.append(scratch)
-        return list(map(tensors.__getitem__, results)) if ran else None
+        return ([tensors[place] for place in results], self._note) if ran else None
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(enumerate(given)) | self._constants

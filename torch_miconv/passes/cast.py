@@ -9,11 +9,17 @@ from torch_miconv.native.program import Launch, NativeLaunch, Program
 from torch_miconv.passes.frame import CACHED_PASSES, unit
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import Sizes, is_dense
+from torch_miconv.support.torch_state import is_lazy
 
 
 def cast_launch(x: Tensor, dtype: torch.dtype) -> Launch:
     """From (x,) to [x as `dtype`], outside autograd. A GPU's is native, so that a replay can merge it."""
-    if x.is_cuda and x.numel() and any(is_dense(x.shape, x.stride(), last) for last in (False, True)):
+    if (
+        x.is_cuda
+        and x.numel()
+        and not is_lazy(x)
+        and any(is_dense(x.shape, x.stride(), last) for last in (False, True))
+    ):
         return _gpu_cast_launch(x.shape, x.stride(), x.dtype, dtype, x.device)
     return lambda inputs, scalars=(): [inputs[0].detach().to(dtype)]
 

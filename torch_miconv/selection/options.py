@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import torch
+
 from torch_miconv.problem.device import cpu_isa
 from torch_miconv.solvers.registry import solver_names
 from torch_miconv.support import torch_state
@@ -22,12 +24,8 @@ class Options(NamedTuple):
     workspace_limit: int | None = None
 
 
-_DEFAULTS, _KEY = Options(), "miconv_options"
-_current = contextvars.ContextVar[Options | None](_KEY, default=None)
-
-
-def current_options() -> Options:
-    return _current.get() or torch_state.handed_to_backward(_KEY) or _DEFAULTS
+_current = contextvars.ContextVar("miconv_options", default=Options())  # noqa: B039
+current_options = _current.get
 
 
 def one_of(valid: tuple[str, ...], value: object, source: str) -> str:
@@ -100,9 +98,9 @@ def options(
             raise ValueError(f"workspace_limit is a count of bytes, and cannot be {workspace_limit}")
         chosen = chosen._replace(workspace_limit=operator.index(workspace_limit))
     token = _current.set(chosen)
-    torch_state.hand_to_backward(_KEY, chosen)
     try:
-        yield
+        # A compiled backward pass reads the options as it runs, which on a GPU would be in another thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
         _current.reset(token)
-        torch_state.hand_to_backward(_KEY, _current.get())

@@ -96,17 +96,6 @@ def tf32_allowed() -> bool:
     return tf32_switched_on() and not tf32_overridden()
 
 
-def hand_to_backward(key: str, value: object) -> None:
-    """Autograd passes this thread's value on to the threads that run a GPU's backward pass."""
-    torch._C._stash_obj_in_tls(key, value)
-
-
-def handed_to_backward(key: str) -> Any:
-    """None outside a backward pass."""
-    running = torch._C._current_graph_task_id() >= 0
-    return torch._C._get_obj_in_tls(key) if running and torch._C._is_key_in_tls(key) else None
-
-
 def current_stream(index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(index)
 

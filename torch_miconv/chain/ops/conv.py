@@ -14,6 +14,7 @@ from torch_miconv.conv.checks import PerAxis, check_call, runs_eagerly
 from torch_miconv.problem.geometry import integers
 from torch_miconv.problem.layout import Sizes
 from torch_miconv.support.torch_modules import CONV_FORWARD, padded
+from torch_miconv.support.torch_state import is_lazy
 
 SETTINGS = ("stride", "padding", "dilation", "groups", "output_padding")  # the last marks a transposed one
 
@@ -95,6 +96,8 @@ class Conv(Op):
     def fit(values: Values, flow: Flow) -> Flow | None:
         x, weight, settings = flow.x, values["weight"], [values[name] for name in SETTINGS]
         if x.dim() != weight.dim() or x.shape[1] == 0:  # then the result's channels are not the weight's
+            return None
+        if is_lazy(weight):
             return None
         if runs_eagerly(x, weight):
             call = check_call(x.dim() - 2, x, weight, None, *settings)[0]

@@ -5,6 +5,7 @@ runs from an outline, which calls each child as usual.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
@@ -45,22 +46,22 @@ class Outline(NamedTuple):
             exec("\n".join(self.guards.bindings(str(node.target))), self.guards.namespace, scope)
             return eval(str(node.target), self.guards.namespace, scope)
 
-        def filled(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: filled(item) for key, item in value.items()}
-            if isinstance(value, list | slice) or type(value) is tuple:
-                if isinstance(value, slice):
-                    return slice(*filled((value.start, value.stop, value.step)))
-                return (list if isinstance(value, list) else tuple)(map(filled, value))
-            return value_of(value) if isinstance(value, fx.Node) else value
-
         *calls, output = self.entries
         for node, op, target, args, kwargs in calls:
-            args, kwargs = filled(args), filled(kwargs)
+            args, kwargs = _filled(args, value_of), _filled(kwargs, value_of)
             if op == "call_method":
                 target, args = getattr(args[0], target), args[1:]
             values[node] = target(*args, **kwargs)
-        return (filled(output.args[0]),)
+        return (_filled(output.args[0], value_of),)
+
+
+def _filled(value: Any, value_of: Callable[[fx.Node], Any]) -> Any:
+    """As `fx.map_arg`, but with lists and dicts that the caller may change."""
+    if isinstance(value, dict):
+        return {key: _filled(item, value_of) for key, item in value.items()}
+    if isinstance(value, list) or type(value) is tuple:
+        return (list if isinstance(value, list) else tuple)(_filled(item, value_of) for item in value)
+    return fx.map_arg(value, value_of) if isinstance(value, fx.Node | slice) else value
 
 
 def prepare(graph: fx.Graph) -> None:
