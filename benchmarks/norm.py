@@ -85,7 +85,7 @@ def cases(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> Iterator[tuple[
         given = tensors | forward()
         saved = {name: given[name] for name in compute.kept(stage, given, wanted)}
         moved = 5 + extra + ("y" in saved) + ("residual" in saved)
-        yield "back" + suffix, moved, functools.partial(compute.backward, stage, saved, dy, wanted)
+        yield "back" + suffix, moved, functools.partial(compute.tail_backward, stage, saved, dy, wanted)
 
 
 def check(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> None:

@@ -15,7 +15,7 @@ from torch_miconv.problem.device import Device
 from torch_miconv.problem.edge_shapes import EDGES, conv, depthwise
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.selection.candidates import offers
-from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.selection.dispatch import PACKED, launch_for
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.registry import solvers_for
 
@@ -94,9 +94,10 @@ def test_packed_weights_give_the_same_bits(name, dtype, direction):
 
 def test_input_sizes_share_a_packed_weight():
     weight, packed = torch.randn(48, 32, 3, 3), {}
+    setattr(weight, PACKED, packed)
     for side in (9, 10, 40):
         x, geometry = torch.randn(1, 32, side, side), conv(1, 32, 48, (side, side), 3, stride=2)
-        run = launch_for(Direction.FORWARD, geometry, (x, weight), False, Epilogue(), Options(), packed)
+        run = launch_for(Direction.FORWARD, geometry, (x, weight), False, Epilogue(), Options())
         assert_close(run((x, weight))[0], exact(Direction.FORWARD, geometry, x, weight))
     assert len(packed) == 1
 

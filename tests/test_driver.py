@@ -21,6 +21,10 @@ pytestmark = pytest.mark.usefixtures("empty_database")
 SMALL = "conv -n 2 -c 8 -H 9 -W 7 -k 4 -y 3 -x 2 -p 1 -q 0 -u 2 -v 1 -l 1 -j 1 -m conv -g 1 -F 1 -t 1"
 
 
+def command_in(line):
+    return next(pasted_log.commands(io.StringIO(line)))[1]
+
+
 @pytest.fixture
 def replay(tmp_path, capsys):
     def run(log, *options):
@@ -102,7 +106,7 @@ def test_pasted_forms(replay, form):
 
 @pytest.mark.parametrize("flags", ["-# 2 -& 3", "'-#' 2 \"-&\" 3", r"-\# 2 -\& 3", "-'#' 2 -'&' 3"])
 def test_flags_that_a_shell_would_take(flags):
-    assert pasted_log.command_in(f"conv {flags} # note") == ["conv", "-#", "2", "-&", "3"]
+    assert command_in(f"conv {flags} # note") == ["conv", "-#", "2", "-&", "3"]
 
 
 def test_several_commands_on_a_line(replay):
@@ -252,7 +256,7 @@ def test_logged_lines_replay_as_the_same_work():
     for number, g in enumerate(EDGES):
         direction = list(Direction)[number % 3]
         problem = Problem.dense(direction, g, torch.bfloat16, Device.of(cpu), number % 2 == 0)
-        command = parse(pasted_log.command_in(command_line(problem)))
+        command = parse(command_in(command_line(problem)))
         again = command.problem(*command.passes, cpu)
         assert (again.direction, again.geometry.flops, again.channels_last) == (
             direction,

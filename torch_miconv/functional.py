@@ -96,22 +96,11 @@ def conv_transpose3d(
     return convolution(3, input, weight, bias, stride, padding, dilation, groups, _given(output_padding))
 
 
-def convolution(
-    axes: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis | None,
-) -> Tensor:
+def convolution(axes: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    """Any of the six, with settings as `check_call` takes them."""
     if not runs_eagerly(input, weight, bias):
-        return _indirect(axes, input, weight, bias, stride, padding, dilation, groups, output_padding)
-    call, batch, weight, bias = check_call(
-        axes, input, weight, bias, stride, padding, dilation, groups, output_padding
-    )
+        return _indirect(axes, (input, weight, bias), settings)
+    call, batch, weight, bias = check_call(axes, input, weight, bias, *settings)
     output = convolve(call, batch, weight, bias)
     if not call.geometry.c:  # PyTorch gives no output channels for no input channels
         output = output[:, :0]
@@ -124,26 +113,12 @@ def _given(output_padding: PerAxis) -> PerAxis:
     return output_padding
 
 
-def _indirect(
-    axes: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis | None,
-) -> Tensor:
+def _indirect(axes: int, tensors: tuple[Any, Any, Any], settings: tuple[Any, ...]) -> Tensor:
     """A call that is being traced or transformed, or whose tensors the kernels cannot read as they are."""
-    tensors: tuple[Any, ...] = (input, weight, bias)
+    input, weight, _ = tensors
     if input is not None and weight is not None and operators.takes(*tensors):
-        return operators.convolution(axes, *tensors, stride, padding, dilation, groups, output_padding)
-    settings: tuple[Any, ...]
-    if output_padding is None:
-        name, settings = f"conv{axes}d", (stride, padding, dilation, groups)
-    else:
-        name, settings = f"conv_transpose{axes}d", (stride, padding, output_padding, groups, dilation)
+        return operators.convolution(axes, *tensors, *settings)
+    name, settings = operators.stock_form(axes, *settings)
     ours, stock = globals()[name], getattr(torch, name)
     if torch.compiler.is_compiling() or torch_state.under_transform():
         return stock(*tensors, *settings)

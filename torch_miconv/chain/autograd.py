@@ -1,8 +1,8 @@
 """A chain on tensors, differentiable to any order."""
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch_miconv.chain import compute, operators
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
-from torch_miconv.chain.staging import Stage, Tensors, fit, split, stages
+from torch_miconv.chain.staging import Stage, Tensors, fit, split, stages, wanted_of
 from torch_miconv.conv.autograd import check_saved, readable
 from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
 from torch_miconv.conv.operators import takes
@@ -40,9 +40,7 @@ class _Note(NamedTuple):
 
 
 def _pick(places: Sequence[int]) -> Pick:
-    return (
-        operator.itemgetter(*places) if len(places) > 1 else lambda items: tuple(items[at] for at in places)
-    )
+    return itemgetter(*places) if len(places) > 1 else lambda items: tuple(items[at] for at in places)
 
 
 @functools.cache
@@ -53,9 +51,8 @@ def _sorter(names: tuple[str, ...], types: tuple[type, ...]) -> tuple[Pick, Pick
     if not all(types[at] in PLAIN_TYPES and names[at] in allowed for at in places):
         return None
     rest = _pick([at for at in range(len(types)) if at not in places])
-    return _pick(places), (lambda values: repr(rest(values))) if any(
-        issubclass(kind, list) for kind in types
-    ) else rest
+    hashable = not any(issubclass(kind, list) for kind in types)
+    return _pick(places), rest if hashable else lambda values: repr(rest(values))
 
 
 @functools.cache
@@ -79,12 +76,8 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
     """
     if not runs_eagerly(x, x):
         return *_run_indirectly(x, chain), x
-    branch, has_conv, differentiable, autocasts = (
-        x,
-        chain[0][0] == "Conv",
-        torch.is_grad_enabled(),
-        autocast_state(),
-    )
+    branch, has_conv = x, chain[0][0] == "Conv"
+    differentiable, autocasts = torch.is_grad_enabled(), autocast_state()
     if autocasts and has_conv and differentiable:
         x = autocast(x)
     names, values = ["x"], [x]
@@ -95,9 +88,8 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
         return *_run_indirectly(branch, chain), branch
     given, graph = sorter[0](values), _forwards
     if has_conv and (packed := getattr(chain[0][1]["weight"], dispatch.PACKED, None)) is not None:
-        graph = packed.get(LaunchGraph) or packed.setdefault(
-            LaunchGraph, LaunchGraph()
-        )  # so that it ends with it
+        # It holds the packed weight, and must end with that.
+        graph = packed.get(LaunchGraph) or packed.setdefault(LaunchGraph, LaunchGraph())
     key = (sorter, sorter[1](values), differentiable, autocasts, dispatch.ambient())
     made, note = graph(key, given, lambda: _forward(x, chain))
     if not made:
@@ -107,11 +99,8 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
     if note.wanted:
         saved, inputs = note.pick_kept(every := (*given, *made)), note.pick_wanted(every)
         if note.shelters:
-            copies = compute.shelter(dict(zip(note.kept, saved, strict=True)))
-            saved, inputs = (
-                list(map(copies.get, note.kept, saved)),
-                list(map(copies.get, note.wanted, inputs)),
-            )
+            copy_or = compute.shelter(dict(zip(note.kept, saved, strict=True))).get
+            saved, inputs = list(map(copy_or, note.kept, saved)), list(map(copy_or, note.wanted, inputs))
         done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
         if fork and has_conv and x is branch and note.wanted[0] == "x":
             y, branch = _record_forked(done, *inputs)
@@ -128,13 +117,8 @@ def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
 def _forward(x: Tensor, chain: Chain) -> Outcome:
     """What it made, and a _Note. Or nothing, and the number of ops that the kernels take."""
     tensors, settings = split(x, chain)
-    wanted = tuple(
-        name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()
-    )
-    casts = {}
-    if (
-        "weight" in tensors
-    ):  # It is cast outside autograd, and its gradient back, which spares the graph a node.
+    wanted, casts = wanted_of(tensors), {}
+    if "weight" in tensors:  # cast outside autograd, and its gradient back, which spares the graph a node
         for name in ("x", "weight"):
             if (dtype := autocast_dtype(operand := tensors[name])) != operand.dtype:
                 (casts[name],) = run(cast_launch(operand, dtype), (operand,))
@@ -149,19 +133,15 @@ def _forward(x: Tensor, chain: Chain) -> Outcome:
     kept = compute.kept(stage, tensors | made, wanted)
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    note = _Note(
-        stage, wanted, kept, *picks, "mean" in kept or "residual" in kept, "weight" in casts, LaunchGraph()
-    )
-    return list(made.values()), note
+    flags = "mean" in kept or "residual" in kept, "weight" in casts
+    return list(made.values()), _Note(stage, wanted, kept, *picks, *flags, LaunchGraph())
 
 
 class _Fused(torch.autograd.Function):
     """Records a result that has been computed already."""
 
     @staticmethod
-    def forward(
-        ctx: Any, done: tuple[_Note, Tensor, Sequence[Tensor], Tensor | None], *wanted: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, done: tuple[Any, ...], *wanted: Tensor) -> Tensor:
         ctx.note, y, saved, ctx.uncast_weight = done
         ctx.save_for_backward(*saved)
         return y
@@ -200,7 +180,9 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         return saved
 
     def by_kernels() -> Outcome:
-        found = compute.backward(stage, checked(), incoming[0], wanted, *incoming[1:])
+        given = (stage, checked(), incoming[0], wanted)
+        convolve = functools.partial(compute.launch_convolution, None if joining is None else incoming[1])
+        found = compute.backward(*given, compute.tail_backward(*given), convolve)
         if uncast is not None and "weight" in found:
             (found["weight"],) = run(cast_launch(found["weight"], uncast.dtype), (found["weight"],))
         return list(found.values()), None

@@ -4,7 +4,7 @@ Forward makes "y" and, as need be, "sums" (the convolution's bare output), "mask
 ReLU let through) and "statistics". `wanted` names the tensors whose gradients will be asked for.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,30 +13,18 @@ from torch import Tensor
 from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.conv.autograd import Call, operand_gradients
-from torch_miconv.conv.operators import result_shape
 from torch_miconv.native.launch_graph import run, spoil
+from torch_miconv.passes import norm
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.frame import Frame, dense
-from torch_miconv.passes.norm import (
-    Batch,
-    Evidence,
-    Gradients,
-    backward_launch,
-    channel_sum_launch,
-    forward_launch,
-    mask_bytes,
-)
+from torch_miconv.passes.norm import Batch, Evidence, Gradients
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.problem.epilogue import INPUTS, Epilogue, Scalars, accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides
-from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.support.torch_state import is_lazy
 
 Wanted = Collection[str]
 
-_WITH_MOMENTS = Epilogue(statistics=True)
-_PLAIN = Epilogue()
-_WITH_RESIDUAL = Epilogue(add="before")
 _VECTORS = tuple(name for name in INPUTS if name in Epilogue._fields)
 _SUMMED = Gradients._fields[2:]  # the vectors that have gradients
 
@@ -54,7 +42,7 @@ def _evidence(stage: Stage, wanted: Wanted, masked: bool) -> Evidence:
 
 def layouts(stage: Stage, x: Tensor, wanted: Wanted) -> dict[str, tuple[Sizes, Sizes, torch.dtype]]:
     """The sizes, strides and dtype of each tensor that forward makes, in its order."""
-    shape = result_shape(stage.call) if stage.call else tuple(x.shape)
+    shape = stage.call.shapes[2] if stage.call else tuple(x.shape)
     by_gpu_pass = (stage.training or not stage.call) and x.is_cuda
     masked = by_gpu_pass and stage.channels_last and shape[1] * x.element_size() % GPU_ACCESS_BYTES == 0
     evidence = _evidence(stage, wanted, masked)
@@ -62,7 +50,7 @@ def layouts(stage: Stage, x: Tensor, wanted: Wanted) -> dict[str, tuple[Sizes, S
     if evidence.x and stage.call:
         made["sums"] = made["y"]
     if evidence.mask:
-        made["mask"] = ((mask_bytes(shape, x.dtype),), (1,), torch.uint8)
+        made["mask"] = ((norm.mask_bytes(shape, x.dtype),), (1,), torch.uint8)
     if stage.training:
         made["statistics"] = ((3, shape[1]), (shape[1], 1), accumulator_dtype(x.dtype))
     return made
@@ -100,7 +88,7 @@ def _epilogue(stage: Stage, tensors: Tensors, shape: Sizes, like: Tensor) -> tup
         inputs[name] = vector = _checked(name, tensors[name], 1 if shared else shape[1], like.device)
         if shared:  # a pass repeats it
             frame = Frame.of(vector, False)._replace(shape=(1, shape[1]))
-            (inputs[name],) = run(forward_launch(frame, _PLAIN, None, False, (0, 0)), (vector,))
+            (inputs[name],) = run(norm.forward_launch(frame, Epilogue(), None, False, (0, 0)), (vector,))
     add, dtypes = stage.add if "residual" in tensors else None, {name: v.dtype for name, v in inputs.items()}
     if add:
         inputs["residual"] = _full_size("residual", tensors["residual"], shape, like, stage.channels_last)
@@ -110,53 +98,41 @@ def _epilogue(stage: Stage, tensors: Tensors, shape: Sizes, like: Tensor) -> tup
 
 def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     """Run a stage whose result is not empty. Only running statistics are changed, and only on success."""
-    x, call, last, scalars = tensors["x"], stage.call, stage.channels_last, tuple(stage.scalars)
-    made = layouts(stage, x, wanted)
-    shape = made["y"][0]
+    x, call, last, made = tensors["x"], stage.call, stage.channels_last, layouts(stage, tensors["x"], wanted)
+    shape, momentum = made["y"][0], stage.settings.get("momentum")
     epilogue, given = _epilogue(stage, tensors, shape, x)
     if call and not stage.training:
         inputs, epilogue = (x, tensors["weight"], *given), epilogue._replace(keep_sums="sums" in made)
-        launch = launch_for(call.direction, call.geometry, inputs, last, epilogue, call.options)
         # Written over the residual that it has just read, a result costs the CPU no further cache lines.
-        return dict(
-            zip(made, run(launch, inputs, scalars, -1 if x.is_cpu and epilogue.add else None), strict=True)
-        )
+        outputs = call.run(inputs, epilogue, stage.scalars, -1 if x.is_cpu and epilogue.add else None)
+        return dict(zip(made, outputs, strict=True))
 
     buffers = _buffers(tensors, shape[1], x.device)
-    if call:
-        inputs = (x, tensors["weight"])
-        z, *moments = run(
-            launch_for(call.direction, call.geometry, inputs, last, _WITH_MOMENTS, call.options), inputs
-        )
-    else:
-        z, moments = dense(x, last), []
-    batch, momentum = Batch(moments[0].shape[0] if moments else 0), stage.settings.get("momentum")
+    z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [dense(x, last)]
+    batch = Batch(moments[0].shape[0] if moments else 0)
     if buffers:
-        batch = Batch(
-            batch.moment_rows, (buffers[0].dtype, buffers[1].dtype), len(buffers) > 2, momentum is None
-        )
-    launch = forward_launch(Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made)
+        dtypes = (buffers[0].dtype, buffers[1].dtype)
+        batch = Batch(batch.moment_rows, dtypes, len(buffers) > 2, momentum is None)
+    launch = norm.forward_launch(
+        Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made
+    )
     if batch.cumulative:
         spoil()
         buffers[2].add_(1)
-    outputs = run(launch, (z, *given, *moments, *buffers), (*scalars, momentum or 0.0))
+    y, *rest = run(launch, (z, *given, *moments, *buffers), (*stage.scalars, momentum or 0.0))
     if "running_mean" in tensors and not buffers:
         spoil()
-        update_running({**tensors, "momentum": momentum}, outputs[-1])
-    return dict(zip(made, (outputs[0], *[z] * ("sums" in made), *outputs[1:]), strict=True))
+        update_running({**tensors, "momentum": momentum}, rest[-1])
+    return dict(zip(made, (y, *[z] * ("sums" in made), *rest), strict=True))
 
 
 def _buffers(tensors: Tensors, channels: int, device: torch.device) -> list[Tensor]:
     """The running statistics, checked, if the kernel can update them where they lie."""
-    buffers = [tensors[name] for name in RUNNING if name in tensors]
-    in_place = [
-        _checked(name, each, channels, device) is each
-        for name, each in zip(RUNNING[:2], buffers, strict=False)
-    ]
-    counts = [
-        count.dtype is torch.int64 and count.device == device and count.numel() == 1 for count in buffers[2:]
-    ]
-    return buffers if all(in_place + counts) else []
+    buffers = {name: tensors[name] for name in RUNNING if name in tensors}
+    moved = [_checked(n, t, channels, device) is not t for n, t in buffers.items() if n != "batches"]
+    if (count := buffers.get("batches")) is not None:
+        moved.append(count.dtype is not torch.int64 or count.device != device or count.numel() != 1)
+    return [] if any(moved) else list(buffers.values())
 
 
 def kept(stage: Stage, names: Collection[str], wanted: Wanted) -> list[str]:
@@ -192,59 +168,34 @@ def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted
     if any(asked):
         dy, z = dense(gradient, last), saved.get("sums" if "Conv" in stage.ops else "x")
         epilogue, given = _epilogue(stage, saved, shape, dy)
-        full = [
-            _full_size(name, t, shape, dy, last)
-            for name, t in (("input", z), ("output", saved.get("y")))
-            if t is not None
-        ]
-        rest = [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
+        full = {"input": z, "output": saved.get("y")}
+        inputs = [_full_size(name, t, shape, dy, last) for name, t in full.items() if t is not None]
+        inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
         evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
-        launch = backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
-        outputs = run(launch, (dy, *full, *rest, *given), stage.scalars)
-        found = dict(
-            zip(
-                (n for n, want in zip(("x", "residual", *_SUMMED), asked, strict=True) if want),
-                outputs,
-                strict=True,
-            )
-        )
+        launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
+        found = asked.named(run(launch, (dy, *inputs, *given), stage.scalars))
     for name in names:
-        if _is_shared(name, saved, shape):  # the sum, as of one channel
+        if name == "residual":
+            t, scale = found.get("t", gradient), stage.scalars.residual_scale
+            found[name] = t if scale == 1 else dense(t, last) * scale
+        elif _is_shared(name, saved, shape):  # the sum, as of one channel
             frame = Frame.of(found[name], False)._replace(shape=(shape[1], 1))
-            (found[name],) = run(channel_sum_launch(frame), (found[name],))
-    if "residual" in names and stage.scalars.residual_scale != 1:
-        found["residual"] = dense(found.get("residual", gradient), last) * stage.scalars.residual_scale
+            (found[name],) = run(norm.channel_sum_launch(frame), (found[name],))
     return {name: found[name] for name in names}
 
 
+def launch_convolution(joining: Tensor | None, call: Call, *operands: Tensor) -> Tensor:
+    """For `backward`, outside autograd. `joining` is added to the gradient of x."""
+    if joining is None or call.direction is Direction.BACKWARD_WEIGHTS:
+        return call.run(operands)[0]
+    return call.run((*operands, dense(joining, call.channels_last)), Epilogue(add="before"))[0]
+
+
 def backward(
-    stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted, joining: Tensor | None = None
+    stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted, tail: Any, convolve: Any
 ) -> Tensors:
-    """The wanted gradients, given what was `kept`. With a convolution, `joining` is added to that of x."""
-
-    def convolve(way: Call, *inputs: Tensor) -> Tensor:
-        epilogue = _PLAIN
-        if joining is not None and way.direction is not Direction.BACKWARD_WEIGHTS:
-            inputs, epilogue = (*inputs, dense(joining, way.channels_last)), _WITH_RESIDUAL
-        return run(
-            launch_for(way.direction, way.geometry, inputs, way.channels_last, epilogue, way.options), inputs
-        )[0]
-
-    return through_convolution(
-        stage, saved, gradient, wanted, tail_backward(stage, saved, gradient, wanted), convolve
-    )
-
-
-def through_convolution(
-    stage: Stage,
-    saved: Tensors,
-    gradient: Tensor,
-    wanted: Wanted,
-    tail: Tensors,
-    convolve: Callable[..., Tensor],
-) -> Tensors:
-    """Complete the gradients of the `tail`."""
-    found: dict[str, Any] = {"x": gradient, "residual": gradient, **tail}
+    """The wanted gradients, given what was `kept` and those of the `tail`."""
+    found = {"x": gradient, "residual": gradient, **tail}
     if stage.call:
         operands, asked = (saved["x"], saved["weight"]), ("x" in wanted, "weight" in wanted)
         found["x"], found["weight"] = operand_gradients(stage.call, *operands, found["x"], asked, convolve)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_miconv.chain import operators
+from torch_miconv.chain.encoding import encode
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops.conv import read_operator
 from torch_miconv.chain.staging import split
@@ -13,30 +14,25 @@ from torch_miconv.conv.operators import RESOLVED, SETTINGS, define_composite
 
 _NAMES = ("x", "weight", "bias", "scale", "shift", "mean", "variance", "residual")
 _NORMS = {"inference": "BatchNormInference", "training": "BatchNormTraining"}
-_VECTORS = "Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance"
 _RECORD = (
-    f"{_VECTORS}, Tensor? residual, str? norm, str? add, str activation, float conv_scale, "
-    "float residual_scale, float eps, float alpha, float beta, float gamma"
+    "Tensor? bias, Tensor? scale, Tensor? shift, Tensor? mean, Tensor? variance, Tensor? residual, "
+    "str? norm, str? add, str activation, float conv_scale, float residual_scale, float eps, float alpha, "
+    "float beta, float gamma"
 )
 
 
 def _chain(conv: Link | None, record: Sequence[Any]) -> Chain:
-    bias, scale, shift, mean, variance, residual, norm, add, mode, conv_scale, residual_scale, eps, *rest = (
-        record
-    )
+    bias, scale, shift, mean, variance, residual, norm, add, mode = record[:9]
+    conv_scale, residual_scale, eps, alpha, beta, gamma = record[9:]
     if norm not in (None, *_NORMS) or add not in (None, "before", "after"):
-        raise ValueError(
-            f"unknown norm {norm!r} or add {add!r}: valid are inference, training; before, after"
-        )
-    vectors = {"scale": scale, "shift": shift, "mean": mean, "variance": variance, "eps": eps}
+        raise ValueError(f"unknown norm {norm!r} or add {add!r}: valid: {', '.join(_NORMS)}; before, after")
     adding = ("Add", {"residual": residual, "residual_scale": residual_scale})
     links: tuple[Any, ...] = (
         conv and ("Conv", conv[1] | {"conv_scale": conv_scale}),
-        (bias is not None or not conv)
-        and ("Bias", {"bias": bias, **({} if conv else {"conv_scale": conv_scale})}),
-        norm and (_NORMS[norm], vectors),
+        ("Bias", {"bias": bias, "conv_scale": conv_scale}),
+        norm and (_NORMS[norm], dict(scale=scale, shift=shift, mean=mean, variance=variance, eps=eps)),  # noqa: C408
         add == "before" and adding,
-        ("Activation", dict(zip(("mode", "alpha", "beta", "gamma"), (mode, *rest), strict=True))),
+        ("Activation", {"mode": mode, "alpha": alpha, "beta": beta, "gamma": gamma}),
         add == "after" and adding,
     )
     return tuple(filter(None, links))
@@ -52,7 +48,7 @@ def _stage(x: Any, chain: Chain, wanted: list[bool], call: Any, channels_last: b
     tensors, settings = split(x, chain)
     present = {name: tensor for name, tensor in (tensors | more).items() if tensor is not None}
     names = [name for name, want in zip(_NAMES, wanted, strict=True) if want]
-    return operators.stage_arguments([op for op, _ in chain], settings, present, names, call, channels_last)
+    return encode((present, [op for op, _ in chain], settings, names, call, channels_last))
 
 
 def _forward(x: Tensor, weight: Tensor | None, *arguments: Any) -> list[Tensor]:
@@ -67,17 +63,14 @@ def _backward(gradient: Tensor, x: Tensor | None, *arguments: Any) -> list[Tenso
     return operators.BACKWARD(*_stage(x, _chain(None, arguments[:15]), wanted, None, channels_last, **kept))
 
 
+_GIVEN = f"Tensor input, Tensor? weight, {_RECORD}"
+_KEPT = "Tensor? output, Tensor? mask, Tensor? statistics, bool channels_last"
+define_composite("fused", f"({_GIVEN}, {SETTINGS}) -> (Tensor, Tensor)", _fused)
 define_composite(
-    "fused", f"(Tensor input, Tensor? weight, {_RECORD}, {SETTINGS}) -> (Tensor, Tensor)", _fused
-)
-define_composite(
-    "fused_forward",
-    f"(Tensor input, Tensor? weight, {_RECORD}, bool[] wanted, bool transposed, {RESOLVED}) -> Tensor[]",
-    _forward,
+    "fused_forward", f"({_GIVEN}, bool[] wanted, bool transposed, {RESOLVED}) -> Tensor[]", _forward
 )
 define_composite(
     "fused_backward",
-    f"(Tensor grad_output, Tensor? input, {_RECORD}, bool[] wanted, Tensor? output, Tensor? mask, "
-    "Tensor? statistics, bool channels_last) -> Tensor[]",
+    f"(Tensor grad_output, Tensor? input, {_RECORD}, bool[] wanted, {_KEPT}) -> Tensor[]",
     _backward,
 )

@@ -59,9 +59,8 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
             elif op.slot not in ("conv", "bias"):
                 y = op.formula(y, values)
     sources, again = [leaves[name] for name in wanted], torch.is_grad_enabled()
-    return dict(
-        zip(wanted, torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=again), strict=True)
-    )
+    gradients = torch.autograd.grad(y, sources, gradient.to(y.dtype), create_graph=again)
+    return dict(zip(wanted, gradients, strict=True))
 
 
 def _closed(saved: Tensors, like: Tensor) -> Tensor | None:

@@ -1,5 +1,6 @@
 """What every op tells the rest of the package. Each file of ops/ holds one."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -44,6 +45,7 @@ class Op:
     name: str | None = None  # prefixes the op's arguments and results: "skip" gives skip_residual
 
     slot: ClassVar[str]  # its place in a stage
+    word: ClassVar[str] = "{mode}"  # for `report`; it may name values
     after: ClassVar[tuple[str, ...]] = ()  # the slots that may be taken before it in the same stage
     opens: ClassVar[bool] = False  # whether it is worth a stage with nothing before it
     tensors: ClassVar[tuple[str, ...]] = ()  # the values that may be tensors
@@ -63,12 +65,9 @@ class Op:
         """The op in PyTorch's operators, for what the kernels do not take and for second derivatives."""
         raise NotImplementedError
 
-    @staticmethod
-    def describe(values: Values) -> str:
-        """For `report`."""
-        raise NotImplementedError
-
     # As a step of a FusionPlan
+
+    results: ClassVar[tuple[str, ...]] = ()  # what a run returns for it, besides the output
 
     def arguments(self) -> Values:
         """What a run takes, with each default: a float, None for an optional tensor, or REQUIRED."""
@@ -91,6 +90,13 @@ class Op:
 
     def keyword(self, argument: str) -> str:
         return f"{self.name}_{argument}" if self.name else argument
+
+
+def arguments_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Values:
+    """Those of a call, by name and with the defaults."""
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def spellings(name: str) -> list[Any]:

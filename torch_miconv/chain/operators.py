@@ -3,6 +3,9 @@
 `chain` holds [x, links], any chain as the user wrote it. It gives the result, and the statistics of each
 training norm. It decomposes into `stage_forward`, whose gradient is `stage_backward` and then the
 convolution's two. None of them changes a tensor: running statistics are updated outside.
+
+Those two hold [tensors by name, ops, settings, names of the wanted gradients, convolution, channels-last].
+The convolution is null, or whether it is transposed and then all but the last of `RESOLVED`.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,12 +17,13 @@ from torch import Tensor
 from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
-from torch_miconv.chain.op import Chain, Values
+from torch_miconv.chain.op import Chain
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
-from torch_miconv.chain.staging import TRAINING, Stage, Tensors, fit, split, stages
+from torch_miconv.chain.staging import TRAINING, Stage, Tensors, fit, split, stages, wanted_of
 from torch_miconv.conv import operators
 from torch_miconv.conv.checks import autocast, has_kernels
+from torch_miconv.conv.operators import as_channels_first, as_channels_last
 from torch_miconv.native.launch_graph import LaunchGraph
 from torch_miconv.problem import Direction
 from torch_miconv.problem.layout import dense_strides
@@ -54,38 +58,22 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
 
 
 def _decompose_stage(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
-    if chain[0][0] == "Conv":
-        x, chain = (
-            autocast(x),
-            (("Conv", chain[0][1] | {"weight": autocast(chain[0][1]["weight"])}), *chain[1:]),
-        )
+    (first, values), *others = chain
+    if first == "Conv":
+        x, chain = autocast(x), ((first, values | {"weight": autocast(values["weight"])}), *others)
     count, flow = fit(x, chain)
     if not count or torch_state.under_transform():
         return run_formulas(x, chain)
     tensors, settings = split(x, chain[:count])
-    wanted = [name for name, tensor in tensors.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    wanted = wanted_of(tensors)
     if moved := operators.prefers_channels_last(x):
-        tensors |= {
-            name: operators.as_channels_last(tensors[name]) for name in ("x", "residual") if name in tensors
-        }
+        tensors |= {name: as_channels_last(t) for name, t in tensors.items() if name in ("x", "residual")}
     call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *operators.resolved(flow.call)[:-1])
     settings = {name: value for name, value in settings.items() if name not in conv.SETTINGS}
     names = [name for name, _ in chain[:count]]
-    y, *rest = FORWARD(*stage_arguments(names, settings, tensors, wanted, call, moved or flow.channels_last))
-    y = operators.as_channels_first(y) if moved and not flow.channels_last else y
+    y, *rest = FORWARD(*encode((tensors, names, settings, wanted, call, moved or flow.channels_last)))
+    y = as_channels_first(y) if moved and not flow.channels_last else y
     return run_formulas(y, chain[count:], rest[-1] if TRAINING in names else None)
-
-
-def stage_arguments(
-    names: Sequence[str],
-    settings: Values,
-    tensors: Tensors,
-    wanted: Sequence[str],
-    call: Any,
-    channels_last: bool,
-) -> tuple[Any, ...]:
-    """`call` is None, or whether it is transposed and then all but the last of `operators.RESOLVED`."""
-    return encode((tensors, names, settings, wanted, call, channels_last))
 
 
 def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
@@ -149,66 +137,43 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         gradient, tail = operators.in_format_of(stage.channels_last, gradients[0]), {}
         if names := compute.computed(stage, ctx.wanted):
             given = {name: t for name, t in saved.items() if not (stage.call and name in ("x", "weight"))}
-            arguments = stage_arguments(
-                stage.ops,
-                stage.settings,
-                {"gradient": gradient, **given},
-                ctx.wanted,
-                None,
-                stage.channels_last,
-            )
-            tail = dict(zip(names, BACKWARD(*arguments), strict=True))
-        found = compute.through_convolution(stage, saved, gradient, wanted, tail, operators.convolve)
-    # PyTorch takes an empty list for one of tensors.
-    return (
-        None,
-        list(map(found.get, ctx.names)),
-        *([] if each == [] else None for each in ctx.needs_input_grad[2:]),
-    )
+            data = ({"gradient": gradient, **given}, *stage[:2], ctx.wanted, None, stage.channels_last)
+            tail = dict(zip(names, BACKWARD(*encode(data)), strict=True))
+        found = compute.backward(stage, saved, gradient, wanted, tail, operators.convolve)
+    numbers: Any = (
+        [] if each == [] else None for each in ctx.needs_input_grad[2:]
+    )  # [] passes for one of tensors
+    return None, list(map(found.get, ctx.names)), *numbers
 
 
 def _real_backward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Tensors:
     """It stops at the convolution, and takes "gradient" with what forward kept for the rest."""
-    gradient = tensors.pop("gradient")
+    gradient, z = tensors.pop("gradient"), "sums" if "Conv" in stage.ops else "x"
     _check(stage, gradient, gradient.shape)
     made = compute.layouts(stage, gradient, wanted)  # as if there were no convolution
-    has_conv = "Conv" in stage.ops
-    if has_conv and not stage.training:
+    if z == "sums" and not stage.training:
         made.pop("mask", None)
-    needed = {
-        "sums" if has_conv and name == "x" else name
-        for name in compute.kept(stage, ["x", "residual", *made], wanted)
-    }
-    alike = (
-        (tensor.shape, tensor.dtype, tensor.device) == (*made[name][::2], gradient.device)
-        for name, tensor in tensors.items()
-        if name in made
-    )
-    if needed != tensors.keys() & {"x", "residual", "sums", "y", "mask", "statistics"} or not all(alike):
+    needed = {z if name == "x" else name for name in compute.kept(stage, ["x", "residual", *made], wanted)}
+    given = {name: (t.shape, t.dtype, t.device) for name, t in tensors.items()}
+    alike = all(given[name] == (*made[name][::2], gradient.device) for name in made if name in given)
+    if not alike or needed != given.keys() & {"x", "residual", "sums", "y", "mask", "statistics"}:
         raise RuntimeError("miconv::stage_backward was not given what stage_forward keeps for this stage")
     return compute.tail_backward(stage, tensors, gradient, wanted)
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     stage, tensors, wanted = _read(*arguments)
-    gradient = tensors["gradient"]
-    full = (gradient.shape, dense_strides(gradient.shape, stage.channels_last))
-    return [
-        gradient.new_empty_strided(*full)
-        if name in ("x", "residual")
-        else tensors[name].new_empty(tensors[name].shape)
-        for name in compute.computed(stage, wanted)
-    ]
+    tensors |= dict.fromkeys(("x", "residual"), tensors["gradient"])
+    likes, last = map(tensors.__getitem__, compute.computed(stage, wanted)), stage.channels_last
+    return [t.new_empty_strided(t.shape, dense_strides(t.shape, last and t.dim() > 1)) for t in likes]
 
 
 def _replayed(kernel: Callable[..., Tensors]) -> Callable[..., Sequence[Tensor]]:
     graph = LaunchGraph(4096)
 
-    def real(text: str, tensors: list[Tensor], integers: list[int], reals: list[float]) -> Sequence[Tensor]:
-        key = (text, *integers, *reals, dispatch.ambient())
-        return graph(
-            key, tensors, lambda: (list(kernel(*_read(text, tensors, integers, reals)).values()), None)
-        )[0]
+    def real(*given: Any) -> Sequence[Tensor]:
+        key = (given[0], *given[2], *given[3], dispatch.ambient())
+        return graph(key, given[1], lambda: (list(kernel(*_read(*given)).values()), None))[0]
 
     return real
 

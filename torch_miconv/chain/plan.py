@@ -13,13 +13,12 @@ from torch import Tensor
 
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.backward_stage import run_backward_stage
-from torch_miconv.chain.op import REQUIRED, Op, Values
+from torch_miconv.chain.op import REQUIRED, Chain, Op, Values
 from torch_miconv.chain.ops.add import Add
-from torch_miconv.chain.ops.batch_norm import RUNNING, BatchNormInference, update_running
-from torch_miconv.chain.ops.conv import SETTINGS, Conv
+from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
+from torch_miconv.chain.ops.conv import Conv
 from torch_miconv.chain.staging import stages
 from torch_miconv.conv.checks import check_call, has_kernels
-from torch_miconv.conv.operators import result_shape
 from torch_miconv.native import launch_graph
 from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.problem import FLOAT_DTYPES
@@ -73,72 +72,49 @@ class _PlannedStage:
     """Built on an example of its input."""
 
     def __init__(self, ops: Sequence[Op], x: Tensor) -> None:
-        self.ops, self.arguments, self.settings = (
-            ops,
-            [op.arguments() for op in ops],
-            [op.settings() for op in ops],
-        )
+        self.ops, self.defaults = ops, [(op, op.settings(), op.arguments()) for op in ops]
         self.shape: Sizes = tuple(x.shape)
         self.channels_last, self.flattens = is_channels_last(x), any(map(_flattens, ops))
         if isinstance(conv := ops[0], Conv):
             try:
-                weight, settings = (
-                    x.new_empty(conv.expects("weight", ())[0]),
-                    map(self.settings[0].get, SETTINGS),
-                )
-                call = check_call(x.dim() - 2, x, weight, None, *settings)[0]  # type: ignore[arg-type]
+                weight, settings = x.new_empty(conv.expects("weight", ())[0]), conv.settings().values()
+                call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
             except (RuntimeError, TypeError) as error:
                 raise ValueError(f"{conv.label}: {error}") from None
-            self.shape, self.channels_last = result_shape(call), call.channels_last
-        self.results: list[str] = []  # the keywords of what it returns besides
-        for op in ops:
-            if op.slot.startswith("norm") and not isinstance(op, BatchNormInference):
-                if self.shape[0] * (1 if self.flattens else math.prod(self.shape[2:])) == 1:
-                    raise ValueError(
-                        f"{op.label}: needs more than 1 value per statistic, in {list(self.shape)}"
-                    )
-                gradients = ("scale_gradient", "shift_gradient", "residual_gradient")[: 1 + len(ops)]
-                self.results += map(
-                    op.keyword, gradients if _is_backward(op) else ("saved_mean", "saved_invstd")
-                )
-        self.launches: list[Any] = []
+            self.shape, self.channels_last = call.shapes[2], call.channels_last
+        self.results = [op.keyword(name) for op in ops for name in op.results]  # what it returns besides
+        if len(ops) == 1 and _is_backward(ops[0]):  # with no activation, no residual has joined
+            del self.results[2:]
+        if self.results and self.shape[0] * (1 if self.flattens else math.prod(self.shape[2:])) == 1:
+            norm = next(op for op in ops if op.results)
+            raise ValueError(f"{norm.label}: needs more than 1 value per statistic, in {list(self.shape)}")
 
     @torch.no_grad()
     def rehearse(self, x: Tensor) -> Tensor:
         """Run once on made-up arguments, which builds the kernels. Any other run uses the same libraries."""
         given = {}
-        for op, arguments in zip(self.ops, self.arguments, strict=True):
+        for op, _, arguments in self.defaults:
             for name in (name for name, default in arguments.items() if not isinstance(default, float)):
                 shape, like_x = op.expects(name, self.shape)
-                strides = (
-                    dense_strides(shape, self.channels_last and shape == self.shape and name != "weight")
-                    if like_x
-                    else None
-                )
-                tensor = (
-                    x.new_empty_strided(shape, strides)
-                    if strides
-                    else x.new_empty(shape, dtype=accumulator_dtype(x.dtype))
-                )
-                given[op.keyword(name)] = tensor.fill_(1)
+                strides = dense_strides(shape, like_x and self.channels_last and name != "weight")
+                dtype = x.dtype if like_x else accumulator_dtype(x.dtype)
+                given[op.keyword(name)] = x.new_empty_strided(shape, strides, dtype=dtype).fill_(1)
         with launch_graph.record() as recording:
             y = self.run(x, self.take(given, x))[0]
         self.launches = [each.launch for each in recording.launches]
         return y
 
-    def take(self, given: Values, like: Tensor) -> list[Values]:
+    def take(self, given: Values, like: Tensor) -> Chain:
         """Remove the arguments of each op from `given`, and check them."""
-        taken = [
-            settings
-            | {
-                name: self._checked(op, name, default, given.pop(op.keyword(name), default), like)
-                for name, default in arguments.items()
-            }
-            for op, arguments, settings in zip(self.ops, self.arguments, self.settings, strict=True)
-        ]
+        chain, merged = [], dict[str, Any]()
+        for op, settings, arguments in self.defaults:
+            chain.append((type(op).__name__, values := dict(settings)))
+            for name, default in arguments.items():
+                values[name] = self._checked(op, name, default, given.pop(op.keyword(name), default), like)
+            merged |= values
         for op in self.ops:
-            op.check(collections.ChainMap(*taken))  # type: ignore[arg-type]
-        return taken
+            op.check(merged)
+        return tuple(chain)
 
     def _checked(self, op: Op, name: str, default: Any, value: Any, like: Tensor) -> Any:
         what = f"{op.label}: {op.keyword(name)} must"
@@ -161,29 +137,19 @@ class _PlannedStage:
             raise ValueError(f"{what} be on {like.device}, not on {value.device}")
         return value
 
-    def run(self, x: Tensor, taken: list[Values]) -> list[Any]:
+    def run(self, x: Tensor, chain: Chain) -> list[Any]:
         """The result, and then those that `results` names."""
-        running = taken[0]
+        running, last = chain[0][1], self.channels_last and not self.flattens
         if self.flattens:
-            x, taken = (
-                self._flat(x),
-                [{n: self._flat(v) for n, v in values.items() if n not in RUNNING} for values in taken],
-            )
+            x = self._flat(x)
+            chain = tuple((op, {n: self._flat(its[n]) for n in its if n not in RUNNING}) for op, its in chain)
         if _is_backward(self.ops[0]):
-            values = dict(collections.ChainMap(*taken))
-            return list(
-                map(self._unflat, run_backward_stage(x, values, self.channels_last and not self.flattens))
-            )[: 1 + len(self.results)]
-        y, statistics, _ = run_stage(
-            x, tuple((type(op).__name__, values) for op, values in zip(self.ops, taken, strict=True))
-        )
-        y, statistics = self._unflat(y), self._unflat(statistics)
+            gradients = run_backward_stage(x, chain[0][1] | chain[-1][1], last)
+            return list(map(self._unflat, gradients[: 1 + len(self.results)]))
+        y, statistics = map(self._unflat, run_stage(x, chain)[:2])
         if self.flattens:
             update_running(running, statistics)
-        return [
-            y,
-            *([None] * len(self.results) if statistics is None else statistics[:2]),
-        ]  # an empty batch has none
+        return [y, *([None] * len(self.results) if statistics is None else statistics[:2])]
 
     def _flat(self, value: Any) -> Any:
         """A per-activation norm is a spatial one on [N, features], with the features in memory order."""
@@ -211,15 +177,12 @@ class CompiledPlan:
                 f"{ops[0].label}: needs a floating-point tensor [N, C] with up to 3 more axes, "
                 f"on the CPU or a GPU, not {_kind(x)}"
             )
-        self._input = _kind(x)
-        self._signature = (x.shape, x.dtype, x.device)
+        self._input, self._signature = _kind(x), (x.shape, x.dtype, x.device)
         self._options = current_options()
         self._stages: list[_PlannedStage] = []
         # No per-channel op can share the pass of a per-activation norm.
-        places = [
-            SimpleNamespace(slot=op.slot, after=() if _flattens(op) and not _is_backward(op) else op.after)
-            for op in ops
-        ]
+        alone = SimpleNamespace(slot="norm", after=())
+        places = [alone if _flattens(op) and not _is_backward(op) else op for op in ops]
         with self._as_compiled(x):
             for held in stages(places):
                 self._stages.append(_PlannedStage(ops[held], x))
@@ -238,9 +201,8 @@ class CompiledPlan:
 
     def __call__(self, x: Tensor, /, **arguments: Any) -> Any:
         if not isinstance(x, Tensor) or (x.shape, x.dtype, x.device) != self._signature:
-            raise ValueError(
-                f"{self._stages[0].ops[0].label}: compiled for {self._input}, but got {_kind(x)}"
-            )
+            label = self._stages[0].ops[0].label
+            raise ValueError(f"{label}: compiled for {self._input}, but got {_kind(x)}")
         taken = [stage.take(arguments, x) for stage in self._stages]  # all, before a running statistic moves
         if arguments:
             ops = (op for stage in self._stages for op in stage.ops)

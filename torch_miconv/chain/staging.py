@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_miconv.chain.op import Chain, Flow, Values
@@ -50,6 +51,10 @@ def split(x: Tensor, chain: Chain) -> tuple[Tensors, Values]:
     return tensors, settings
 
 
+def wanted_of(tensors: Tensors) -> tuple[str, ...]:
+    return tuple(name for name in tensors if tensors[name].requires_grad and torch.is_grad_enabled())
+
+
 class Stage(NamedTuple):
     """All that a stage's kernels depend on, apart from its tensors."""
 
@@ -68,6 +73,5 @@ class Stage(NamedTuple):
         if mode not in ACTIVATIONS:
             raise ValueError(f"unknown activation {mode!r}: valid are {', '.join(ACTIVATIONS)}")
         add = "add" in slots and ("after" if slots[-2:] == ["activation", "add"] else "before")
-        scalars = Scalars(**{name: settings[name] for name in Scalars._fields if name in settings})
-        call = call and call._replace(channels_last=channels_last)
+        call, scalars = call and call._replace(channels_last=channels_last), Scalars.among(settings)
         return Stage(tuple(ops), settings, call, channels_last, TRAINING in ops, add or None, mode, scalars)

@@ -63,11 +63,6 @@ def _first_command(text: str) -> tuple[list[str], str]:
     return [re.sub(rf"^-[\\{_QUOTES}]", "-", word) for word in words], rest  # as `-&` is typed in a shell
 
 
-def command_in(line: str) -> list[str] | None:
-    """The operation and its flags, if the line holds a convolution."""
-    return _first_command(line)[0] or None
-
-
 def commands(stream: TextIO) -> Iterator[tuple[int, list[str] | None]]:
     """The words of each convolution, with its line's number. None stands for a line that is too long."""
     for number, line in _lines(stream):

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_miconv.native.launch_graph import run
 from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.geometry import Geometry
-from torch_miconv.problem.layout import suggests_channels_last
+from torch_miconv.problem.layout import Sizes, suggests_channels_last
 from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.stock import stock_sums
@@ -28,16 +29,21 @@ class Call(NamedTuple):
     channels_last: bool  # of the result
     options: Options
 
+    @property
+    def shapes(self) -> tuple[Sizes, Sizes, Sizes]:
+        """Of the first operand, the second and the result."""
+        return self.direction.by_role(self.geometry.x_shape, self.geometry.w_shape, self.geometry.y_shape)
+
+    def run(self, inputs: tuple[Tensor, ...], epilogue: Epilogue = _PLAIN, *rest: Any) -> list[Tensor]:
+        """Outside autograd. The rest is as in `launch_graph.run`."""
+        direction, geometry, last, options = self
+        return run(launch_for(direction, geometry, inputs, last, epilogue, options), inputs, *rest)
+
 
 def compute(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Run one direction, outside autograd."""
-    direction, geometry, channels_last, options = call
     if bias is None:
-        inputs: tuple[Tensor, ...] = (first, second)
-        epilogue = _PLAIN
-    else:
-        inputs, epilogue = (first, second, bias.contiguous()), _WITH_BIAS[bias.dtype]
-    return launch_for(direction, geometry, inputs, channels_last, epilogue, options)(inputs)[0]
+        return call.run((first, second))[0]
+    return call.run((first, second, bias.contiguous()), _WITH_BIAS[bias.dtype])[0]
 
 
 def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -98,15 +104,9 @@ _record = torch_state.direct_apply(Convolution)
 
 def check_saved(call: Call, first: Tensor, second: Tensor, gradient: Tensor) -> None:
     """Assigning to `.data`, as `Module.to` does, can change an operand behind autograd's back."""
-    g = call.geometry
-    if (
-        (first.shape, second.shape) != call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[:2]
-        or not first.dtype == second.dtype == gradient.dtype
-        or not first.device == second.device == gradient.device
-    ):
-        raise RuntimeError(
-            "a convolution's input or weight changed its shape, dtype or device before backward"
-        )
+    alike = first.dtype == second.dtype == gradient.dtype and first.device == second.device == gradient.device
+    if not alike or (first.shape, second.shape) != call.shapes[:2]:
+        raise RuntimeError("a convolution's operand changed its shape, dtype or device before backward")
 
 
 def readable(gradient: Tensor) -> Tensor | None:

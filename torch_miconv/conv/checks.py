@@ -61,36 +61,31 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def check_call(
-    axes: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: PerAxis,
-    padding: PerAxis | str,
-    dilation: PerAxis,
-    groups: int,
-    output_padding: PerAxis | None = None,
+    axes: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> tuple[Call, Tensor, Tensor, Tensor | None]:
     """The call, and its input (with a batch axis), weight and bias after autocast.
 
-    For tensors that pass `runs_eagerly`. An `output_padding` marks the call as transposed.
+    For tensors that pass `runs_eagerly`. The settings are the stride, padding, dilation, groups and output
+    padding, of which the last marks the call as transposed.
     """
     if torch_state.any_autocast_enabled():
         input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     if input.dim() != axes + 2:
-        input = batched(axes, input, output_padding is not None)
-    settings: tuple[Any, ...] = (stride, padding, dilation, output_padding)
+        input = batched(axes, input, settings[-1] is not None)
     if not _KEY_TYPES.issuperset(map(type, settings)):
         settings = tuple(tuple(value) if isinstance(value, list) else value for value in settings)
-    call = _cached_call(
+    return _cached_call(*call_key(input, weight, bias, *settings)), input, weight, bias
+
+
+def call_key(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> tuple[Any, ...]:
+    """The arguments of `describe_call`."""
+    return (
         (input.shape, input.stride(), input.dtype, input.device),
         (weight.shape, weight.stride(), weight.dtype, weight.device),
         None if bias is None else (bias.shape, bias.dtype, bias.device),
         *settings,
-        groups,
         current_options(),
     )
-    return call, input, weight, bias
 
 
 def batched(axes: int, input: Tensor, transposed: bool) -> Tensor:
@@ -110,8 +105,8 @@ def describe_call(
     stride: PerAxis,
     padding: PerAxis | str,
     dilation: PerAxis,
-    output_padding: PerAxis | None,
     groups: int,
+    output_padding: PerAxis | None,
     options: Options,
 ) -> Call:
     transposed = output_padding is not None
@@ -136,10 +131,8 @@ def describe_call(
             f"Given weight of size {list(weight[0])}, expected bias to be 1-dimensional with {channels} "
             f"elements, but got bias of size {list(bias[0])} instead"
         )
-    channels_last = result_is_channels_last(*input, *weight[:2])
-    return Call(
-        Direction.BACKWARD_DATA if transposed else Direction.FORWARD, geometry, channels_last, options
-    )
+    direction = Direction.BACKWARD_DATA if transposed else Direction.FORWARD
+    return Call(direction, geometry, result_is_channels_last(*input, *weight[:2]), options)
 
 
 _cached_call = functools.lru_cache(CACHED_CALLS, typed=True)(describe_call)

@@ -14,14 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.conv.autograd import Call, operand_gradients
-from torch_miconv.conv.checks import CACHED_CALLS, PerAxis, autocast, batched, describe_call, has_kernels
-from torch_miconv.native.launch_graph import run
+from torch_miconv.conv.autograd import Call, compute, operand_gradients
+from torch_miconv.conv.checks import (
+    CACHED_CALLS,
+    PerAxis,
+    autocast,
+    batched,
+    call_key,
+    describe_call,
+    has_kernels,
+)
 from torch_miconv.problem import Direction
-from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import Sizes, dense_strides
-from torch_miconv.selection.dispatch import launch_for
 from torch_miconv.selection.options import current_options
 from torch_miconv.support import torch_state
 
@@ -69,13 +74,17 @@ def listed(
         pads = None if padding == "same" else [0]
     else:
         pads = _list(padding)
-    return (
-        _list(stride),
-        pads,
-        _list(dilation),
-        groups,
-        None if output_padding is None else _list(output_padding),
-    )
+    extra = None if output_padding is None else _list(output_padding)
+    return _list(stride), pads, _list(dilation), groups, extra
+
+
+def stock_form(
+    axes: int, stride: Any, padding: Any, dilation: Any, groups: int, extra: Any
+) -> tuple[str, Any]:
+    """The name of PyTorch's function for these settings, and its arguments after the bias."""
+    if extra is None:
+        return f"conv{axes}d", (stride, padding, dilation, groups)
+    return f"conv_transpose{axes}d", (stride, padding, extra, groups, dilation)
 
 
 def _list(value: Any) -> list[int]:
@@ -121,20 +130,13 @@ def register_flop_formulas() -> None:
 
 
 def resolve_call(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Call:
-    """Check a call whose sizes may be symbolic."""
+    """Check a call whose sizes may be symbolic. Its settings are as SETTINGS takes them."""
     register_flop_formulas()
-    stride, padding, dilation, groups, output_padding = settings
-    return describe_call(
-        (input.shape, input.stride(), input.dtype, input.device),
-        (weight.shape, weight.stride(), weight.dtype, weight.device),
-        None if bias is None else (bias.shape, bias.dtype, bias.device),
-        stride,
-        "same" if padding is None else padding,
-        dilation,
-        output_padding,
-        groups,
-        current_options(),
-    )
+    return describe_call(*call_key(input, weight, bias, *unlisted(*settings)))
+
+
+def unlisted(stride: Any, padding: Any, *rest: Any) -> tuple[Any, ...]:
+    return stride, "same" if padding is None else padding, *rest
 
 
 def resolved(call: Call) -> tuple[Any, ...]:
@@ -154,11 +156,8 @@ def _decompose(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: An
     input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     call = resolve_call(input, weight, bias, *settings)
     if torch_state.under_transform():  # of an exported program; our operators would drop the tangents
-        stride, padding, dilation, groups, extra = settings
-        name = f"conv{'' if extra is None else '_transpose'}{input.dim() - 2}d"
-        if extra is not None:
-            return getattr(torch, name)(input, weight, bias, stride, padding, extra, groups, dilation)
-        return getattr(torch, name)(input, weight, bias, stride, padding or "same", dilation, groups)
+        name, arguments = stock_form(input.dim() - 2, *unlisted(*settings))
+        return getattr(torch, name)(input, weight, bias, *arguments)
     if call.geometry.c == 0:  # PyTorch gives no output channels for no input channels
         return convolve(call, input, weight, bias)[:, :0].clone()
     if not prefers_channels_last(input):
@@ -177,16 +176,12 @@ def prefers_channels_last(input: Tensor) -> bool:
 
 
 def as_channels_last(tensor: Tensor) -> Tensor:
+    source: Any
     source, version = getattr(tensor, "_miconv_source", (None, None))
-    if (
-        source is not None
-        and version == torch_state.version(tensor)
-        and not torch_state.has_gradient_hooks(tensor)
-    ):
+    if version == torch_state.version(tensor) and not torch_state.has_gradient_hooks(tensor):
         return source
-    return tensor.contiguous(
-        memory_format=torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-    )
+    layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return tensor.contiguous(memory_format=layout)
 
 
 def as_channels_first(tensor: Tensor) -> Tensor:
@@ -196,11 +191,9 @@ def as_channels_first(tensor: Tensor) -> Tensor:
     return copy
 
 
-def in_format_of(call_is_channels_last: bool, gradient: Tensor) -> Tensor:
+def in_format_of(channels_last: bool, gradient: Tensor) -> Tensor:
     """While compiling, has the kernel that produces a gradient write it in the format that ours read."""
-    return (
-        as_channels_last(gradient) if call_is_channels_last and prefers_channels_last(gradient) else gradient
-    )
+    return as_channels_last(gradient) if channels_last and prefers_channels_last(gradient) else gradient
 
 
 # The three directions
@@ -215,11 +208,6 @@ def call_of(direction: Direction, first: Tensor, second: Tensor, *arguments: Any
     k = w[0] if direction is Direction.FORWARD else y[1]
     geometry = Geometry(n, c, k, groups, x[2:], w[2:], y[2:], tuple(stride), tuple(dilation), tuple(padding))
     return Call(direction, geometry, channels_last, current_options())
-
-
-def result_shape(call: Call) -> Sizes:
-    g = call.geometry
-    return call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[2]
 
 
 def check_operands(call: Call, first: Tensor, second: Tensor) -> None:
@@ -245,8 +233,8 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
     return (
         all(low - max(stride, dilation) < high <= low + 1 for low, high, stride, dilation in ends)
         and g.c % g.groups == g.k % g.groups == 0
-        and call.direction.by_role(g.x_shape, g.w_shape, g.y_shape)[:2] == (first, second)
-        and max(*g.stride, *g.dilation, *g.pad_low, math.prod(result_shape(call))) < 2**60
+        and call.shapes[:2] == (first, second)
+        and max(*g.stride, *g.dilation, *g.pad_low, math.prod(call.shapes[2])) < 2**60
     )
 
 
@@ -254,22 +242,14 @@ def _define_direction(direction: Direction, operands: str) -> Any:
     def real(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
         call, bias = call_of(direction, first, second, *arguments[:6]), (*arguments, None)[6]
         check_operands(call, first, second)
-        wanted = (result_shape(call)[1:2], first.dtype, first.device)
+        wanted = (call.shapes[2][1:2], first.dtype, first.device)
         if bias is not None and (bias.shape, bias.dtype, bias.device) != wanted:
-            raise RuntimeError(
-                f"miconv::conv_{direction}: the bias should have (shape, dtype, device) {wanted}"
-            )
-        inputs = (first, second) if bias is None else (first, second, bias.contiguous())
-        epilogue = Epilogue(None if bias is None else bias.dtype)
-        return run(
-            launch_for(direction, call.geometry, inputs, call.channels_last, epilogue, call.options), inputs
-        )[0]
+            raise RuntimeError(f"miconv::conv_{direction}: expected a bias of {wanted}")
+        return compute(call, first, second, bias)
 
     def fake(first: Tensor, second: Tensor, *arguments: Any) -> Tensor:
         call = call_of(direction, first, second, *arguments[:6])
-        return first.new_empty_strided(
-            result_shape(call), dense_strides(result_shape(call), call.channels_last)
-        )
+        return first.new_empty_strided(call.shapes[2], dense_strides(call.shapes[2], call.channels_last))
 
     def flops(first: Tensor, second: Tensor, *arguments: Any, out_val: Any = None) -> int:
         return call_of(direction, first, second, *arguments[:6]).geometry.flops

@@ -17,15 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.native import extension
-from torch_miconv.native.program import (
-    FIRST_OUTPUT_SLOT,
-    WORKSPACE_SLOT,
-    Launch,
-    NativeLaunch,
-    PackedLaunch,
-    padded_bytes,
-)
+from torch_miconv.native import extension, program
+from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, padded_bytes
 from torch_miconv.problem.epilogue import Scalars
 from torch_miconv.support import torch_state
 
@@ -72,9 +65,8 @@ class Recording:
             launch, self.constants[numbers[1]] = launch
         scalars, reusable = rest
         self.launches.append(Recorded(launch, numbers, made, scalars, reusable and numbers[reusable]))
-        self._made.update(
-            (id(tensor), (weakref.ref(tensor), n)) for tensor, n in zip(outputs, made, strict=True)
-        )
+        for tensor, number in zip(outputs, made, strict=True):
+            self._made[id(tensor)] = (weakref.ref(tensor), number)
 
 
 _recording = contextvars.ContextVar[Recording | None]("miconv_recording", default=None)
@@ -131,9 +123,8 @@ class LaunchGraph:
             outcome = function()
         if len(self._kept) >= self._most_keys:
             self._kept.clear()
-        self._kept[key] = ((alike, Replay(given, recording, outcome)), *self._kept.get(key, ()))[
-            :_LAYOUTS_PER_KEY
-        ]
+        older = self._kept.get(key, ())[: _LAYOUTS_PER_KEY - 1]
+        self._kept[key] = ((alike, Replay(given, recording, outcome)), *older)
         return outcome
 
 
@@ -149,10 +140,8 @@ def _first_gap(taken: Iterable[range], size: int) -> range:
 class Replay:
     def __init__(self, given: Sequence[Tensor], recording: Recording, outcome: Outcome) -> None:
         self._results, self._note = list(map(recording.number_of, outcome[0])), outcome[1]
-        self._usable = (
-            recording.launches and not recording.spoiled and len({each.device for each in given}) == 1
-        )
         self._launches, self._constants = recording.launches, recording.constants
+        self._usable = self._launches and not recording.spoiled and len({t.device for t in given}) == 1
         self._given, self._alignments = len(given), extension.binding().alignments(given)
         self._last_read = {n: each for each in self._launches for n in each.inputs if n not in self._results}
         self._merges = self._usable and all(isinstance(each.launch, NativeLaunch) for each in self._launches)
@@ -173,12 +162,8 @@ class Replay:
                 scratch = idle_scratch.pop()
         if scratch_bytes and (scratch is None or scratch.nbytes < scratch_bytes):
             scratch = allocate((scratch_bytes,), (1,), torch.uint8)
-        tensors: list[Any] = [
-            *given,
-            *self._constants.values(),
-            scratch,
-            *itertools.starmap(allocate, layouts),
-        ]
+        fresh = itertools.starmap(allocate, layouts)
+        tensors: list[Any] = [*given, *self._constants.values(), scratch, *fresh]
         ran = sequence.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
         if keeps and scratch is not None:
             idle_scratch.append(scratch)
@@ -210,13 +195,12 @@ class Replay:
                     live[number] = live.pop(reusable)
                 else:
                     live[number] = _first_gap(live.values(), padded_bytes(math.prod(sizes), dtype))
-                places[number] = (
-                    (scratch, live[number].start) if number in live else (scratch + len(layouts), 0)
-                )
-            slots = (*enumerate(inputs), *enumerate(outputs, FIRST_OUTPUT_SLOT))
+                own = (scratch + len(layouts), 0)
+                places[number] = (scratch, live[number].start) if number in live else own
+            slots = (*enumerate(inputs), *enumerate(outputs, program.FIRST_OUTPUT_SLOT))
             buffers = [(slot, *places[number]) for slot, number in slots]
             if workspace := _first_gap(live.values(), launch.workspace_bytes):
-                buffers.append((WORKSPACE_SLOT, scratch, workspace.start))
+                buffers.append((program.WORKSPACE_SLOT, scratch, workspace.start))
             sequence.append(launch.program, buffers, scalars)
             scratch_bytes = max(scratch_bytes, *(piece.stop for piece in (workspace, *live.values())))
             live = {n: piece for n, piece in live.items() if self._last_read.get(n, each) is not each}

@@ -147,9 +147,7 @@ class NativeLaunch(NamedTuple):
     workspace_bytes: int
 
     def __call__(
-        self,
-        inputs: tuple[torch.Tensor, ...],
-        scalars: tuple[float, ...] = Scalars(),
+        self, inputs: tuple[torch.Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[torch.Tensor]:
         label, _, program, layouts, workspace_bytes = self
         first = inputs[0]
@@ -173,8 +171,6 @@ class PackedLaunch(NamedTuple):
     weight: torch.Tensor
 
     def __call__(
-        self,
-        inputs: tuple[torch.Tensor, ...],
-        scalars: tuple[float, ...] = Scalars(),
+        self, inputs: tuple[torch.Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[torch.Tensor]:
         return self.native((inputs[0], self.weight, *inputs[2:]), scalars)

@@ -1,6 +1,7 @@
 """The passes over a dense tensor that batch norm, activations and bias gradients need, as cached programs."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -184,6 +185,9 @@ class Gradients(NamedTuple):
     scale: bool = False
     shift: bool = False
     alpha: bool = False  # needs the activation's input, from `x` or `input`
+
+    def named(self, outputs: list[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(itertools.compress(self._fields, self), outputs, strict=True))
 
 
 @functools.lru_cache(CACHED_PASSES)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -18,14 +18,6 @@ FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 ALIGNMENT_BYTES = 16
 
 T = TypeVar("T")
-
-
-def all_aligned(tensors: Iterable[torch.Tensor | None]) -> bool:
-    addresses = 0
-    for tensor in tensors:
-        if tensor is not None:
-            addresses |= tensor.data_ptr()
-    return addresses % ALIGNMENT_BYTES == 0
 
 
 class Direction(enum.StrEnum):
@@ -133,7 +125,8 @@ class Problem:
         )
         if way is Direction.BACKWARD_WEIGHTS:
             channels_last = suggests_channels_last(weight.shape, weight.stride())
-        aligned = all_aligned(way.by_role(x, weight, None)[:2])
+        operands = way.by_role(x, weight, None)[:2]
+        aligned = all(each is None or each.data_ptr() % ALIGNMENT_BYTES == 0 for each in operands)
         tf32 = x.is_cuda and x.dtype == torch.float32 and torch_state.tf32_allowed()
         return Problem(
             way, geometry, x.dtype, Device.of(x.device), first, second, channels_last, aligned, tf32
@@ -169,12 +162,9 @@ def result_is_channels_last(
         return False
     if len(input_shape) == 3:  # PyTorch makes the input contiguous, and then both tensors images of one row
         strides = input_strides if is_dense(input_shape, input_strides) else dense_strides(input_shape)
-        return suggests_channels_last(*_one_row(input_shape, strides)) or suggests_channels_last(
-            *_one_row(weight_shape, weight_strides)
-        )
-    return suggests_channels_last(input_shape, input_strides) or suggests_channels_last(
-        weight_shape, weight_strides
-    )
+        input_shape, input_strides = _one_row(input_shape, strides)
+        weight_shape, weight_strides = _one_row(weight_shape, weight_strides)
+    return any(map(suggests_channels_last, (input_shape, weight_shape), (input_strides, weight_strides)))
 
 
 def _one_row(shape: Sizes, strides: Sizes) -> tuple[Sizes, Sizes]:

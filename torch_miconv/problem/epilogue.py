@@ -6,7 +6,7 @@ result = activation(v + the residuals that join before) + those that join after,
 second = second_activation(result)
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -57,11 +57,6 @@ class Epilogue(NamedTuple):
         return tuple(name for name, present in zip(INPUTS, given, strict=True) if present)
 
     @property
-    def full_size_inputs(self) -> tuple[str, ...]:
-        """Those that are laid out as the result, and must be aligned. A slice is neither."""
-        return tuple(name for name in INPUTS[-2:] if name in self.inputs and not self._strides(name))
-
-    @property
     def has_parameters(self) -> bool:
         return bool(self.alpha or self.beta)
 
@@ -95,6 +90,10 @@ class Scalars(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     gamma: float = 1.0
+
+    @staticmethod
+    def among(values: dict[str, Any]) -> "Scalars":
+        return Scalars(**{name: values[name] for name in Scalars._fields if name in values})
 
 
 def pixel_stride(name: str, sizes: Sizes, strides: Sizes) -> int:

@@ -31,8 +31,8 @@ def report(model: nn.Module) -> str:
     rows = [(match.nodes[0].meta["module"], _describe(match)) for match in matches]
     in_chains = {node.meta["module"] for match in matches for node in match.nodes}
     for block in (module for module in names if type(module).forward is FusedConv.forward):
-        parts = [block.conv] * (is_converted(block.conv) or not obstacle(block.conv)) + [block.norm]
-        parts = [part for part in parts if part is not None and module_reader(part)]
+        conv = block.conv if is_converted(block.conv) or not obstacle(block.conv) else None
+        parts = [part for part in (conv, block.norm) if part is not None and module_reader(part)]
         rows += [(part, "fused: FusedConv") for part in parts]
         in_chains.update(parts)
     for module, why in unfused.items():
@@ -106,7 +106,7 @@ def _direct_layers(module: nn.Module) -> list[nn.Module]:
 
 
 def _describe(match: Match) -> str:
-    words = [OPS[name].describe(values) for name, values in match.chain]
+    words = [OPS[name].word.format(**values) for name, values in match.chain]
     text = "converted" if words == ["conv"] else "fused: " + " + ".join(words)
     return f"{text}; no further, as {match.obstacle}" if match.obstacle else text
 

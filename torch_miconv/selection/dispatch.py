@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,6 @@ from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.geometry import Geometry
-from torch_miconv.problem.layout import Sizes
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.command_log import log_command
@@ -21,9 +20,8 @@ from torch_miconv.solvers.base import Packing
 from torch_miconv.support import torch_state
 
 CACHED_LAUNCHES = 4096
-PACKED = (
-    "_miconv_packed"  # a weight that never changes may have a dict of this name, for all that is made of it
-)
+# A weight that never changes may have a dict of this name, for all that is made of it.
+PACKED = "_miconv_packed"
 
 
 class Selection(NamedTuple):
@@ -52,60 +50,30 @@ def launch_for(
     first, second = inputs[:2]
     dense_residual = epilogue.add and not epilogue.residual_strides  # the finishing pass needs no alignment
     addresses = first.data_ptr() | second.data_ptr() | (inputs[-1].data_ptr() if dense_residual else 0)
-    dtype, on_gpu, packed = first.dtype, first.is_cuda, getattr(second, PACKED, None)
+    packed: Any = getattr(second, PACKED, None)
+    dtype, on_gpu = first.dtype, first.is_cuda
+    aligned = addresses % ALIGNMENT_BYTES == 0
+    tf32 = on_gpu and dtype is torch.float32 and torch_state.tf32_allowed()
+    fields = (first.stride(), second.stride(), channels_last, aligned, tf32, epilogue)
+    threads = 0 if on_gpu else torch.get_num_threads()
+    settings = (threads, torch_state.cudnn_benchmark(), torch_state.deterministic())
     prepared = _prepare(
-        direction,
-        geometry,
-        dtype,
-        first.device,
-        first.stride(),
-        second.stride(),
-        channels_last,
-        addresses % ALIGNMENT_BYTES == 0,
-        on_gpu and dtype is torch.float32 and torch_state.tf32_allowed(),
-        epilogue,
-        options,
-        (
-            0 if on_gpu else torch.get_num_threads(),
-            torch_state.cudnn_benchmark(),
-            torch_state.deterministic(),
-        ),
-        packed is not None,
+        (direction, geometry, dtype), first.device, fields, options, settings, packed is not None
     )
-    if isinstance(prepared, Packing):
-        assert packed is not None
-        return prepared.bind(second, packed)
-    return prepared
+    return prepared.bind(second, packed) if isinstance(prepared, Packing) else prepared
 
 
 @functools.lru_cache(CACHED_LAUNCHES)
 def _prepare(
-    direction: Direction,
-    geometry: Geometry,
-    dtype: torch.dtype,
+    head: tuple[Any, ...],
     device: torch.device,
-    first_strides: Sizes,
-    second_strides: Sizes,
-    channels_last: bool,
-    aligned: bool,
-    tf32: bool,
-    epilogue: Epilogue,
+    tail: tuple[Any, ...],
     options: Options,
-    ambient: object,  # part of the key alone; whoever needs these settings reads them again
+    settings: object,
     frozen: bool,
 ) -> Launch | Packing:
-    problem = Problem(
-        direction,
-        geometry,
-        dtype,
-        Device.of(device),
-        first_strides,
-        second_strides,
-        channels_last,
-        aligned,
-        tf32,
-        epilogue,
-    )
+    """From the fields of a Problem. `settings` is only part of the key: whoever needs them reads them."""
+    problem = Problem(*head, Device.of(device), *tail)  # type: ignore[call-arg]
     log_command(problem)
     choice = choose(problem, options, device)
     for selections in list(_watchers.values()):

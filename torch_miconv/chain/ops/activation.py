@@ -87,11 +87,8 @@ def _read(name: str, in_place: bool, input: Any, *args: Any, **kwargs: Any) -> F
         return None
     kind, values_of = _KNOWN[name]
     values = values_of(module := kind(*args, **kwargs))
-    return (
-        Found(input, ("Activation", values), in_place or getattr(module, "inplace", False))
-        if values
-        else None
-    )
+    in_place = in_place or getattr(module, "inplace", False)
+    return Found(input, ("Activation", values), in_place) if values else None
 
 
 def _read_module(name: str, module: Any, x: Tensor) -> tuple[Tensor, Link] | None:
@@ -142,10 +139,6 @@ class Activation(_Nonlinearity):
     def formula(x: Tensor, values: Values) -> Tensor:
         return _FORMULAS[values["mode"]](x, *[values.get(name, 1.0) for name in _PARAMETERS])
 
-    @staticmethod
-    def describe(values: Values) -> str:
-        return values["mode"]
-
 
 @dataclass(frozen=True)
 class ActivationBackward(_Nonlinearity):
@@ -161,11 +154,10 @@ class ActivationBackward(_Nonlinearity):
 
     def check(self, values: Values) -> None:
         super().check(values)
-        mode = values["mode"]
-        if values["input"] is None and values["output"] is None and "x" not in values:
-            raise TypeError(
-                f"{self.label}: missing argument {self.keyword('input')!r} or {self.keyword('output')!r}"
-            )
+        mode, neither = values["mode"], values["input"] is None and values["output"] is None
+        if neither and "x" not in values:
+            names = f"{self.keyword('input')!r} or {self.keyword('output')!r}"
+            raise TypeError(f"{self.label}: missing argument {names}")
         by_output = mode in _BY_OUTPUT or (mode in _BY_OUTPUT_WITH_POSITIVE_ALPHA and values["alpha"] > 0)
-        if values["input"] is None and values["output"] is not None and not by_output:
+        if values["input"] is None and not neither and not by_output:
             raise ValueError(f"{self.label}: this {mode} has no derivative from its output. Give its input.")

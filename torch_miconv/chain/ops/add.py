@@ -25,6 +25,7 @@ class Add(Op):
     """x + residual_scale · residual. Takes `residual` and `residual_scale`."""
 
     slot, after, tensors, outside = "add", ("conv", "bias", "norm", "activation"), ("residual",), ("notice",)
+    word = "add"
     readers = {
         **dict.fromkeys((operator.add, *spellings("add")), functools.partial(_read, False)),
         **dict.fromkeys((operator.iadd, *spellings("add_")), functools.partial(_read, True)),
@@ -35,18 +36,13 @@ class Add(Op):
         residual, device = values["residual"], flow.x.device
         if isinstance(residual, Tensor):
             sizes = zip(reversed(residual.shape), reversed(flow.shape), strict=False)
-            # Fail where the addition would, but before any running statistic has moved.
-            if any(a != b and 1 not in (a, b) for a, b in sizes) or (
-                residual.dim() and residual.device != device
-            ):
-                raise RuntimeError(
-                    f"Add: cannot add a residual {list(residual.shape)} on {residual.device} "
-                    f"to a result {list(flow.shape)} on {device}"
-                )
-            if (residual.shape, residual.dtype) == (flow.shape, flow.x.dtype) and (
-                not values.get("residual_first")
-                or is_dense(flow.shape, residual.stride(), flow.channels_last)
-            ):
+            clashes = any(a != b and 1 not in (a, b) for a, b in sizes)
+            if clashes or (residual.dim() and residual.device != device):  # before any statistic has moved
+                given = f"{list(residual.shape)} on {residual.device}"
+                raise RuntimeError(f"Add: cannot add a residual {given} to {list(flow.shape)} on {device}")
+            alike = (residual.shape, residual.dtype) == (flow.shape, flow.x.dtype)
+            leads = values.get("residual_first")
+            if alike and (not leads or is_dense(flow.shape, residual.stride(), flow.channels_last)):
                 return flow
         if notice := values.get("notice"):
             notice()
@@ -57,15 +53,8 @@ class Add(Op):
         residual, scale = values["residual"], values.get("residual_scale", 1)
         operands = (x, residual if scale == 1 else residual * scale)
         first, second = reversed(operands) if values.get("residual_first") else operands
-        return (
-            (first + second).to(first.dtype)
-            if values.get("in_place") and isinstance(first, Tensor)
-            else first + second
-        )
-
-    @staticmethod
-    def describe(values: Values) -> str:
-        return "add"
+        total = first + second
+        return total.to(first.dtype) if values.get("in_place") and isinstance(first, Tensor) else total
 
     def arguments(self) -> Values:
         return {"residual": REQUIRED, "residual_scale": 1.0}

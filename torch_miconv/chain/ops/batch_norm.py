@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, fx, nn
 
-from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, spread
+from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, arguments_of, spread
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import Sizes
 from torch_miconv.support.torch_modules import check_rank
@@ -29,61 +29,39 @@ def layer_arguments(norm: Any) -> tuple[Any, ...]:
     mean, variance = (norm.running_mean, norm.running_var) if tracking or not norm.training else (None, None)
     training = norm.training or (mean is None and variance is None)
     count, momentum = (norm.num_batches_tracked, norm.momentum) if tracking else (None, 0.0)
-    return (
-        mean,
-        variance,
-        norm.weight,
-        norm.bias,
-        training,
-        0.0 if count is None and momentum is None else momentum,
-        norm.eps,
-        count,
-    )
+    momentum = 0.0 if count is None and momentum is None else momentum
+    return mean, variance, norm.weight, norm.bias, training, momentum, norm.eps, count
 
 
-def _read(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: Any = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-    batches: Any = None,
-    ranks: Any = None,
-) -> Found | None:
-    values = {"scale": weight, "shift": bias, "eps": eps, "ranks": ranks}
+def _read_layer(input: Any, *arguments: Any) -> Found | None:
+    mean, variance, scale, shift, training, momentum, eps, count, ranks = arguments
+    values = {"scale": scale, "shift": shift, "eps": eps, "ranks": ranks}
     if isinstance(training, fx.Node):
         return None
     if not training:
-        return Found(input, ("BatchNormInference", {**values, "mean": running_mean, "variance": running_var}))
-    running = {
-        "running_mean": running_mean,
-        "running_variance": running_var,
-        "batches": batches,
-        "momentum": momentum,
-    }
-    return Found(input, ("BatchNormTraining", values if running_mean is None else {**values, **running}))
+        return Found(input, ("BatchNormInference", {**values, "mean": mean, "variance": variance}))
+    if mean is not None:
+        values.update(running_mean=mean, running_variance=variance, batches=count, momentum=momentum)
+    return Found(input, ("BatchNormTraining", values))
+
+
+def _read_function(*args: Any, **kwargs: Any) -> Found | None:
+    return _read_layer(*arguments_of(nn.functional.batch_norm, *args, **kwargs).values(), None, None)
 
 
 def _read_module(norm: Any, x: Tensor) -> tuple[Tensor, Link]:
     check_rank(norm, x)
-    return _read(x, *layer_arguments(norm))[:2]  # type: ignore[index]
+    return _read_layer(x, *layer_arguments(norm), None)[:2]  # type: ignore[index]
 
 
 def _check(values: Values, shape: Sizes, training: bool) -> None:
     """PyTorch's conditions."""
     if (ranks := values.get("ranks")) and len(shape) not in ranks:
-        raise ValueError(
-            f"expected {' or '.join(f'{rank}D' for rank in ranks)} input (got {len(shape)}D input)"
-        )
+        raise ValueError(f"expected {'D or '.join(map(str, ranks))}D input (got {len(shape)}D input)")
     if not training and (values.get("mean") is None or values.get("variance") is None):
         raise RuntimeError("BatchNorm: running_mean and running_var must be defined in evaluation mode")
     if training and shape[0] == 1 and math.prod(shape[2:]) == 1:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {list(shape)}"
-        )
+        raise ValueError(f"Expected more than 1 value per channel when training, got size {list(shape)}")
     if training and values["eps"] <= 0:
         raise ValueError(f"batch_norm eps must be positive during training, but got {values['eps']}")
 
@@ -108,7 +86,7 @@ def statistics_of(x: Tensor, values: Values) -> Tensor | None:
 
 def update_running(values: Values, statistics: Tensor | None) -> None:
     """Fold a batch's statistics into the running ones, if there are any. An empty batch is only counted."""
-    mean, variance, count = (values.get(name) for name in RUNNING)
+    mean, variance, count = map(values.get, RUNNING)
     if count is not None:
         count.add_(1)
     if mean is not None and statistics is not None:
@@ -121,21 +99,18 @@ def update_running(values: Values, statistics: Tensor | None) -> None:
 class _Norm(Op):
     mode: str = "spatial"  # or "per_activation"
 
-    slot, opens = "norm", True
+    slot, word, opens = "norm", "batch norm", True
     after: ClassVar[tuple[str, ...]] = ("conv", "bias")
 
     @classmethod
     def fit(cls, values: Values, flow: Flow) -> Flow | None:
         _check(values, flow.shape, cls is BatchNormTraining)
-        vectors = {
-            name: values[name] for name in cls.tensors if name != "batches" and values.get(name) is not None
-        }
-        constant = not torch.is_grad_enabled() or not any(
-            vectors[n].requires_grad for n in vectors if n in ("mean", "variance")
-        )
-        if constant and all(vector.dim() == 1 for vector in vectors.values()):  # PyTorch only counts elements
-            return flow._replace(channels_last=flow.channels_last and len(flow.shape) > 3)
-        return None
+        for name in cls.tensors:
+            if name != "batches" and (vector := values.get(name)) is not None:
+                learnt = name in ("mean", "variance") and vector.requires_grad and torch.is_grad_enabled()
+                if learnt or vector.dim() != 1:  # PyTorch only counts a vector's elements
+                    return None
+        return flow._replace(channels_last=flow.channels_last and len(flow.shape) > 3)
 
     @classmethod
     def formula(cls, x: Tensor, values: Values) -> Tensor:
@@ -147,10 +122,6 @@ class _Norm(Op):
         if values.get("scale") is not None:
             y = y * spread(values["scale"], y)
         return (y if values.get("shift") is None else y + spread(values["shift"], y)).to(x.dtype)
-
-    @staticmethod
-    def describe(values: Values) -> str:
-        return "batch norm"
 
     @property
     def per_activation(self) -> bool:
@@ -177,7 +148,7 @@ class BatchNormInference(_Norm):
     """Normalises by given statistics. Takes `scale`, `shift`, `mean`, `variance` and `eps`."""
 
     tensors = ("scale", "shift", "mean", "variance")
-    readers = dict.fromkeys((nn.functional.batch_norm, batch_norm_layer), _read)
+    readers = {nn.functional.batch_norm: _read_function, batch_norm_layer: _read_layer}
     modules = {nn.BatchNorm2d.forward: _read_module}
 
     def arguments(self) -> Values:
@@ -195,6 +166,7 @@ class BatchNormTraining(_Norm):
     running: bool = True
 
     tensors, outside = ("scale", "shift", *RUNNING), (*RUNNING, "momentum")
+    results = ("saved_mean", "saved_invstd")
 
     def arguments(self) -> Values:
         running = {"running_mean": REQUIRED, "running_variance": REQUIRED, "momentum": 0.1}
@@ -209,6 +181,7 @@ class BatchNormBackward(_Norm):
     """
 
     slot, after = "norm backward", ("activation backward",)
+    results = ("scale_gradient", "shift_gradient", "residual_gradient")
 
     def arguments(self) -> Values:
         return self._taking(x=REQUIRED, saved_mean=None, saved_invstd=None)

@@ -1,5 +1,6 @@
 """A convolution, transposed or not, with the bias that a model may have given it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_miconv import functional, modules
-from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values
+from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, arguments_of
 from torch_miconv.conv import operators
 from torch_miconv.conv.checks import PerAxis, check_call, runs_eagerly
 from torch_miconv.problem.geometry import integers
@@ -18,56 +19,27 @@ from torch_miconv.support.torch_state import is_lazy
 
 SETTINGS = ("stride", "padding", "dilation", "groups", "output_padding")  # the last marks a transposed one
 
-_KINDS = [
-    getattr(space, f"Conv{way}{n}d")
-    for space in (nn, modules)
-    for way in ("", "Transpose")
-    for n in (1, 2, 3)
-]
+_FORMS = [(way, axes) for way in ("", "Transpose") for axes in (1, 2, 3)]
+_KINDS = [getattr(space, f"Conv{way}{axes}d") for space in (nn, modules) for way, axes in _FORMS]
 _CONV_FORWARDS = frozenset(getattr(kind, CONV_FORWARD) for kind in _KINDS)
 
 
-def _read(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-    *,
-    output_padding: Any = None,
-) -> Found:
-    values = {"weight": weight, "bias": bias, "stride": stride, "padding": padding, "dilation": dilation}
-    return Found(input, ("Conv", {**values, "groups": groups, "output_padding": output_padding}))
+def _read(name: str, *args: Any, **kwargs: Any) -> Found:
+    values = {"output_padding": None} | arguments_of(getattr(functional, name), *args, **kwargs)
+    return Found(values.pop("input"), ("Conv", values))
 
 
-def _read_transposed(
-    input: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: Any = 1,
-    dilation: Any = 1,
-) -> Found:
-    return _read(input, weight, bias, stride, padding, dilation, groups, output_padding=output_padding)
-
-
-def read_operator(input: Any, weight: Any, bias: Any, stride: Any, padding: Any, *rest: Any) -> Found:
-    return _read(
-        input, weight, bias, stride, "same" if padding is None else padding, *rest[:2], output_padding=rest[2]
-    )
+def read_operator(input: Any, *rest: Any) -> Found:
+    values = (*rest[:2], *operators.unlisted(*rest[2:]))
+    return Found(input, ("Conv", dict(zip(("weight", "bias", *SETTINGS), values, strict=True))))
 
 
 def _read_module(conv: Any, x: Tensor) -> tuple[Tensor, Link] | None:
     if getattr(type(conv), CONV_FORWARD) not in _CONV_FORWARDS:
         return None
     (x, padding), extra = padded(conv, x), conv.output_padding if conv.transposed else None
-    return _read(
-        x, conv.weight, conv.bias, conv.stride, padding, conv.dilation, conv.groups, output_padding=extra
-    )[:2]
+    settings = (conv.stride, padding, conv.dilation, conv.groups, extra)
+    return read_operator(x, conv.weight, conv.bias, *settings)[:2]
 
 
 @dataclass(frozen=True)
@@ -83,27 +55,25 @@ class Conv(Op):
     transposed: bool = False
     output_padding: PerAxis = 0
 
-    slot, opens, tensors = "conv", True, ("weight", "bias")
+    slot, word, opens, tensors = "conv", "conv", True, ("weight", "bias")
     modules = dict.fromkeys((kind.forward for kind in _KINDS), _read_module)
     readers = {torch.ops.miconv.convolution: read_operator} | {
-        getattr(space, f"conv{way}{axes}d"): reader
+        getattr(space, name): functools.partial(_read, name)
         for space in (torch, functional)
-        for way, reader in (("", _read), ("_transpose", _read_transposed))
-        for axes in (1, 2, 3)
+        for name in functional.__all__
     }
 
     @staticmethod
     def fit(values: Values, flow: Flow) -> Flow | None:
         x, weight, settings = flow.x, values["weight"], [values[name] for name in SETTINGS]
-        if x.dim() != weight.dim() or x.shape[1] == 0:  # then the result's channels are not the weight's
-            return None
-        if is_lazy(weight):
+        # With no batch axis or no channels, the result's channels are not the weight's.
+        if x.dim() != weight.dim() or x.shape[1] == 0 or is_lazy(weight):
             return None
         if runs_eagerly(x, weight):
             call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
         else:
             call = operators.resolve_call(x, weight, None, *operators.listed(*settings))
-        return Flow(x, operators.result_shape(call), call.channels_last, call)
+        return Flow(x, call.shapes[2], call.channels_last, call)
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:
@@ -111,10 +81,6 @@ class Conv(Op):
         if values.get("conv_scale", 1) != 1:
             weight = weight * values["conv_scale"]
         return functional.convolution(weight.dim() - 2, x, weight, values.get("bias"), *settings)
-
-    @staticmethod
-    def describe(values: Values) -> str:
-        return "conv"
 
     def arguments(self) -> Values:
         return {"weight": REQUIRED, "conv_scale": 1.0}
@@ -125,13 +91,8 @@ class Conv(Op):
             raise ValueError("output_padding needs transposed=True")
         padding = self.padding if isinstance(self.padding, str) else integers("padding", self.padding)
         stride, dilation = integers("stride", self.stride), integers("dilation", self.dilation)
-        return dict(
-            zip(
-                SETTINGS,
-                (stride, padding, dilation, self.groups, extra if self.transposed else None),
-                strict=True,
-            )
-        )
+        values = (stride, padding, dilation, self.groups, extra if self.transposed else None)
+        return dict(zip(SETTINGS, values, strict=True))
 
     def expects(self, argument: str, shape: Sizes) -> tuple[Sizes, bool]:
         return integers("weight_shape", self.weight_shape), True

@@ -8,7 +8,7 @@
 
 namespace miconv {
 
-// In the order of ACTIVATIONS in epilogue.py.
+// In the order of ACTIVATIONS in problem/epilogue.py.
 // clang-format off
 #define MICONV_ACTIVATIONS(X)                                                                          \
   X(identity) X(logistic) X(tanh) X(relu) X(softrelu) X(abs) X(power) X(clipped_relu) X(leaky_relu)    \

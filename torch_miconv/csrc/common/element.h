@@ -31,7 +31,7 @@ struct BFloat16 {
   uint16_t bits;
 };
 
-// In the order of FLOAT_DTYPES in problem.py.
+// In the order of FLOAT_DTYPES in problem/__init__.py.
 enum class DType : int { float32, float64, float16, bfloat16 };
 
 template <class T>

@@ -1,5 +1,5 @@
-// What a kernel does to its sums before it stores them. epilogue.py gives the formula, and apply_epilogue is
-// the only code for it: a kernel supplies its loads and stores.
+// What a kernel does to its sums before it stores them. problem/epilogue.py gives the formula, and
+// apply_epilogue is the only code for it: a kernel supplies its loads and stores.
 #pragma once
 
 #include "common/activation.h"
@@ -251,7 +251,8 @@ struct EpilogueArguments {
   template <class S>
   Epilogue<S> bind(const Call& call) const {
     const auto vector = [&](const View& view) { return channel_vector(view, call); };
-    const auto scalar = [&](int index) { return S(call.scalars[index]); };  // as in Scalars of epilogue.py
+    // In the order of Scalars in problem/epilogue.py.
+    const auto scalar = [&](int index) { return S(call.scalars[index]); };
     return {vector(bias),    vector(scale),    vector(shift),
             vector(mean),    vector(variance), residual.data(call),
             sums.data(call), add_after,        scaled ? 1 : scalar(0),

@@ -6,7 +6,7 @@
 
 namespace miconv {
 
-// The derivative of an activation, given its output. fused/stages.py lists the modes that have one.
+// The derivative of an activation, given its output. chain/ops/activation.py lists the modes that have one.
 template <Activation mode, class S, class P, class V>
 MICONV_INLINE V derivative_from_output(const Activate<mode, S, P>& f, V y) {
   using A = Activation;

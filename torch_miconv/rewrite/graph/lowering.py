@@ -1,7 +1,7 @@
 """Replacing each chain of a graph by one call of the fused kernels."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,15 +14,6 @@ from torch_miconv.rewrite.graph.matcher import Match, may_mutate
 
 def run_fused(x: Tensor, chain: Chain) -> Tensor:
     return run_stage(x, chain)[0]
-
-
-def run_measuring(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
-    return run_stage(x, chain)[:2]
-
-
-def _run_forking(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor]:
-    y, _, branch = run_stage(x, chain, fork=True)
-    return y, branch
 
 
 def lower(match: Match) -> None:
@@ -65,19 +56,20 @@ def fork(node: fx.Node) -> None:
     branch, each = {node}, node
     while each is not end:
         each = each.next
-        if each.target not in (run_fused, _run_forking) and may_mutate(each):
+        if each.target not in (run_fused, run_stage) and may_mutate(each):
             return
         if not branch.isdisjoint(each.all_input_nodes):
             branch.add(each)
     if end not in branch:  # a backward pass from `end` would free what this chain saved for another
         return
-    end.replace_input_with(x, second_result(node, _run_forking))
+    end.replace_input_with(x, further_result(node, 2))
+    node.args = (*node.args, True)
 
 
-def second_result(node: fx.Node, target: Callable[..., tuple[Any, Any]]) -> fx.Node:
-    """Have the node call `target`, which returns the node's result and one more."""
+def further_result(node: fx.Node, index: int) -> fx.Node:
+    """Have a lowered chain give all the results of `run_stage`, and return a node for that one."""
     with node.graph.inserting_before(node.next):
-        first, second = (node.graph.call_function(operator.getitem, (node, index)) for index in (0, 1))
-    node.replace_all_uses_with(first, lambda user: user is not first and user is not second)
-    node.target = target
-    return second
+        first, further = (node.graph.call_function(operator.getitem, (node, at)) for at in (0, index))
+    node.replace_all_uses_with(first, lambda user: user is not first and user is not further)
+    node.target = run_stage
+    return further

@@ -23,15 +23,11 @@ class Stretch:
     """While `is_frozen()`, it runs on snapshots of its weights, and renews one that has been edited."""
 
     def __init__(self, chains: list[fx.Node], is_frozen: Callable[[], bool]) -> None:
-        inside = set(chains)
-        self.given = list(
-            dict.fromkeys(n for node in chains for n in node.all_input_nodes if n not in inside)
-        )
+        inside, edges = set(chains), [(source, node) for node in chains for source in node.all_input_nodes]
+        self.given = [source for source in dict(edges) if source not in inside]
         self.results = [node for node in chains if not node.users.keys() <= inside]
         self._calls: list[Any] = [(node, node.args, node.all_input_nodes) for node in chains]
-        self._last_reader = {
-            n: node for node in chains for n in node.all_input_nodes if n not in self.results
-        }
+        self._last_reader = {source: node for source, node in edges if source not in self.results}
         self._weights = [
             index
             for index, node in enumerate(self.given)
@@ -70,12 +66,9 @@ class Stretch:
 
 def _is_static_inference(node: fx.Node) -> bool:
     """Whether it is a convolution's chain that changes nothing, and whose settings are constants."""
-    links = links_of(node)
-    settings = [
-        value for op, values in links.items() for name, value in values.items() if name not in OPS[op].tensors
-    ]
-    nodes: list[fx.Node] = []
-    fx.map_arg(settings, nodes.append)
+    links, nodes = links_of(node), list[fx.Node]()
+    for op, values in links.items():
+        fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], nodes.append)
     return "Conv" in links and TRAINING not in links and not nodes
 
 

@@ -19,7 +19,7 @@ from torch_miconv.chain.ops.batch_norm import RUNNING
 from torch_miconv.chain.staging import TRAINING
 from torch_miconv.conv.operators import is_ordinary, library
 from torch_miconv.problem.epilogue import accumulator_dtype
-from torch_miconv.rewrite.graph.lowering import links_of, run_measuring, second_result
+from torch_miconv.rewrite.graph.lowering import further_result, links_of
 from torch_miconv.rewrite.graph.matcher import inputs_of
 from torch_miconv.support import torch_state
 
@@ -32,11 +32,11 @@ def batch_updates(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         norm = links_of(node).get(TRAINING)
         if norm and _can_wait(node, norm, private):
-            chain = tuple(
-                (op, {k: v for k, v in values.items() if k not in RUNNING}) for op, values in node.args[1]
+            links = (
+                (op, {name: its[name] for name in its if name not in RUNNING}) for op, its in node.args[1]
             )
-            node.args = (node.args[0], chain)
-            moves[norm["momentum"]].append((*map(norm.get, RUNNING[:2]), second_result(node, run_measuring)))
+            node.args = (node.args[0], tuple(links))
+            moves[norm["momentum"]].append((*map(norm.get, RUNNING[:2]), further_result(node, 1)))
     counts = [node for node in graph.find_nodes(op="call_method", target="add_") if _counts(node, private)]
     with graph.inserting_before(graph.output_node()):
         for momentum, norms in moves.items():

@@ -1,6 +1,6 @@
 """In a compiled graph, neighbouring calls of our operators become one call of `_direct`.
 
-An operator with two dozen arguments and an autograd formula costs the host several times its launches.
+An operator with an autograd formula costs the host several times its launches.
 `_direct` has no formula, and replays the launches of all its parts in one native call. Its string describes
 the parts in full, because Inductor keeps its code on disk.
 """
@@ -64,20 +64,14 @@ def _neighbours(graph: fx.Graph) -> Iterator[tuple[list[fx.Node], list[fx.Node]]
     held, where = 0, None
     for node in graph.nodes:
         sources = node.all_input_nodes
-        if (
-            node.op == "get_attr"
-            or _is_size(node)
-            or (node.target is operator.getitem and sources[0] in calls)
-        ):
+        is_item = node.target is operator.getitem and sources[0] in calls
+        if is_item or _is_size(node) or node.op == "get_attr":
             if not made.isdisjoint(sources):
                 made.add(node)
                 sizes += [node] * _is_size(node)
             continue
-        ours = (
-            node.target in operators.KERNELS
-            and not node.kwargs
-            and all(_bytes(n) or _is_size(n) for n in sources)
-        )
+        known = not node.kwargs and all(_bytes(source) or _is_size(source) for source in sources)
+        ours = node.target in operators.KERNELS and known
         here = (next(filter(_bytes, sources)).meta["val"].device, node.meta.get("custom")) if ours else None
         if calls and (here != where or held > room or any(source in sizes for source in sources)):
             yield calls, sizes
@@ -98,9 +92,8 @@ def _replace(graph: fx.Graph, calls: list[Any], sizes: list[fx.Node]) -> None:
     parts, count = [], len(numbers)
     for call in calls:
         arguments = fx.map_arg(call.args, lambda node: {"value": numbers[node]})
-        parts.append(
-            (call.target.__name__.partition(".")[0], arguments, [numbers[n] for n in call.all_input_nodes])
-        )
+        name = call.target.__name__.partition(".")[0]
+        parts.append((name, arguments, [numbers[source] for source in call.all_input_nodes]))
         if isinstance(call.meta["val"], Tensor):
             numbers[call] = count
         else:
@@ -140,9 +133,7 @@ def _filled(argument: Any, values: list[Any]) -> Any:
 
 def _run_in_turn(text: str, integers: list[int], given: list[Tensor], real: bool = False) -> list[Tensor]:
     (parts, results, _), values = json.loads(text), [*integers, *given]
-    last_reader = {
-        number: index for index, part in enumerate(parts) for number in part[2] if number not in results
-    }
+    last_reader = {n: index for index, part in enumerate(parts) for n in part[2] if n not in results}
     for index, (name, arguments, numbers) in enumerate(parts):
         function = getattr(torch.ops.miconv, name).default
         values += _listed((operators.KERNELS[function] if real else function)(*_filled(arguments, values)))
@@ -152,9 +143,7 @@ def _run_in_turn(text: str, integers: list[int], given: list[Tensor], real: bool
     return [values[number] for number in results]
 
 
-@functools.lru_cache(_CACHED_RUNS)
-def _graph(text: str) -> LaunchGraph:
-    return LaunchGraph()
+_graph = functools.lru_cache(_CACHED_RUNS)(lambda text: LaunchGraph())
 
 
 def _real(text: str, integers: list[int], given: list[Tensor]) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from torch_miconv.chain import operators
+from torch_miconv.chain.encoding import encode
 from torch_miconv.rewrite.inductor import batching, direct
 from torch_miconv.rewrite.inductor.direct import layout
 from torch_miconv.support.torch_inductor import CustomGraphPass, get_hash_for_files
@@ -32,12 +33,9 @@ def _join_gradients(add: Any) -> None:
             if len(conv.users) > 1:
                 continue
             gradient, weight, *resolved, channels_last, bias = conv.args
-            tensors = {"x": gradient, "weight": weight, "residual": other} | (
-                {} if bias is None else {"bias": bias}
-            )
-            arguments = operators.stage_arguments(
-                ("Conv", "Add"), {}, tensors, (), (True, *resolved), channels_last
-            )
+            tensors = {"x": gradient, "weight": weight, "bias": bias, "residual": other}
+            tensors = {name: node for name, node in tensors.items() if node is not None}
+            arguments = encode((tensors, ("Conv", "Add"), {}, (), (True, *resolved), channels_last))
             with add.graph.inserting_before(add):
                 call = add.graph.call_function(operators.FORWARD, arguments)
             call.meta["val"] = [add.meta["val"]]

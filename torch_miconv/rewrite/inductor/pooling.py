@@ -65,9 +65,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    return _BACKWARD(operators.in_format_of(True, gradients[0]), *ctx.saved_tensors, *ctx.arguments), *[
-        None
-    ] * 4
+    gradient = operators.in_format_of(True, gradients[0])
+    return _BACKWARD(gradient, *ctx.saved_tensors, *ctx.arguments), None, None, None, None
 
 
 _FORWARD = operators.define_kernel(
