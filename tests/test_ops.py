@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from networks import assert_same_state, lively
-from reference import assert_close, reference
+from reference import assert_close, in_float64, reference
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_miconv as mc
+from torch_miconv.chain.encoding import encode
 
 miconv = torch.ops.miconv
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
@@ -89,6 +90,52 @@ def test_opcheck_on_the_operators_that_decompose(device):
     torch.library.opcheck(
         miconv.fused, (x, weight, None, scale, None, None, None, x.detach(), *chain, *settings)
     )
+
+
+def test_opcheck_on_a_chain_of_two_stages(device):
+    x, weight, alpha = (
+        torch.randn(s, device=device, requires_grad=True) for s in ((2, 4, 5), (4, 4, 1), (4,))
+    )
+    settings = {"stride": 1, "padding": "same", "dilation": 1, "groups": 1, "output_padding": None}
+    prelu = ("PReLU", {"mode": "leaky_relu", "alpha": alpha})
+    arguments = encode(
+        (x, [("BatchNormTraining", {"eps": 0.1}), prelu, ("Conv", {"weight": weight, **settings})])
+    )
+    torch.library.opcheck(miconv.chain, arguments)
+    y, statistics = miconv.chain(*arguments)
+    normalized = nn.functional.batch_norm(x.double(), None, None, training=True, eps=0.1)
+    assert_close(y, torch.conv1d(normalized.prelu(alpha.double()), weight.double()))
+    assert_close(statistics[0], x.double().mean((0, 2)))
+    with pytest.raises(ValueError, match="unknown op 'Snake', perhaps of a later release"):
+        miconv.chain(*encode((x, [("Snake", {})])))
+    with pytest.raises(ValueError, match="2 tensors, 3 integers and 1 reals do not fill"):
+        miconv.chain(arguments[0], arguments[1][1:], *arguments[2:])
+
+
+@pytest.mark.parametrize("norm", ["training", "inference"])
+def test_the_operators_of_a_fixed_record_give_gradients(device, norm):
+    """As a stored graph of forward and backward holds them."""
+    x, residual, dy = torch.randn(3, 2, 4, 5, 5, device=device)
+    weight, (bias, scale, shift, *given) = (
+        torch.randn(4, 4, 1, 1, device=device),
+        torch.rand(5, 4, device=device) + 0.5,
+    )
+    given = given if norm == "inference" else (None, None)
+    record = (bias, scale, shift, *given, residual, norm, "before", "elu", 0.5, 2.0, 0.1, 0.7, 1.0, 1.0)
+    wanted, resolved = (
+        [True, False, False, True, True, False, False, True],
+        ([5, 5], [1, 1], [0, 0], [1, 1], 1),
+    )
+    y, sums, *statistics = miconv.fused_forward(x, weight, *record, wanted, False, *resolved, False)
+    gradients = miconv.fused_backward(dy, sums, *record, wanted, None, None, (*statistics, None)[0], False)
+    leaves = [t.double().requires_grad_() for t in (torch.conv2d(x, weight), scale, shift, residual)]
+    z, given = 0.5 * leaves[0] + bias[:, None, None], map(in_float64, given)
+    z = nn.functional.batch_norm(z, *given, *leaves[1:3], norm == "training", eps=0.1)
+    exact = nn.functional.elu(z + 2 * leaves[3], 0.7)
+    for result, expected in zip(
+        (y, *gradients), (exact, *torch.autograd.grad(exact, leaves, dy.double())), strict=True
+    ):
+        assert_close(result, expected)
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 4, 5), (3, 8, 1, 1)])

@@ -1,4 +1,4 @@
-"""What users stored with a release opens whole, with the same results. stored/write.py made the files."""
+"""What users stored with a release opens whole, with the same results. stored/write*.py made them."""
 
 import json
 import re
@@ -53,7 +53,7 @@ def test_a_pickled_plan(device, name):
 
 def assert_program(module, name, device="cpu", whole=True):
     """A decomposed chain is prepared only for the gradients that its export saw."""
-    x, expected, gradient = load("results.pt", device)[name]
+    x, expected, gradient = (load("results.pt", device) | load("chain_results.pt", device))[name]
     y = module(x.requires_grad_(whole))
     assert_close(y, expected)
     if whole:
@@ -62,7 +62,7 @@ def assert_program(module, name, device="cpu", whole=True):
 
 
 @pytest.mark.parametrize("form", ["", "_decomposed"])
-@pytest.mark.parametrize("name", ["converted", "fused", "training"])
+@pytest.mark.parametrize("name", ["converted", "fused", "training", "chain", "stages"])
 def test_an_exported_program(name, form):
     program = torch.export.load(STORED / f"{name}{form}.pt2")
     assert_program(program.module(), name, whole=not form)
