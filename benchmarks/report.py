@@ -5,6 +5,7 @@ By default it takes this machine's sections: the GPU's if there is one, else the
 
 import argparse
 import json
+import math
 import os
 import re
 import subprocess
@@ -16,7 +17,7 @@ from typing import Any
 import chart
 import torch
 from layers import FIGURES
-from models import OURS, STOCK
+from routes import OURS, STOCK
 from suite import SECTIONS, Run
 
 from torch_miconv.support import text
@@ -76,14 +77,23 @@ def layer_table(results: Iterable[tuple[Run, Any]]) -> str:
 
 
 def model_table(results: Iterable[tuple[Run, Any]]) -> str:
-    rows = [["Model", *STOCK, *OURS, "Speed", "Target", "Memory"]]
+    rows = [["Model", *STOCK, *OURS, "Speed", "In a graph", "Target", "Unmodified", "Its target", "Memory"]]
     for run, result in results:
         routes = result["routes"]
         seconds = {name: figures["seconds"] for name, figures in routes.items()}
-        stock, ours = (min(seconds[name] for name in side if name in routes) for side in (STOCK, OURS))
-        cells = (text.duration(seconds[name]) if name in routes else "" for name in (*STOCK, *OURS))
-        memory = f"{routes['fused']['peak_bytes'] / routes['eager']['peak_bytes']:.0%}"
-        rows.append([run.title, *cells, times(stock / ours), goal(stock / ours, run.targets["all"]), memory])
+        stock, ours = (min(routes.keys() & side, key=seconds.__getitem__) for side in (STOCK, OURS))
+        speed, unmodified = (seconds[stock] / seconds.get(name, math.inf) for name in (ours, "unmodified"))
+        in_graph = {name: figures.get("graph_seconds") for name, figures in routes.items()}
+        graph_speed = in_graph[ours] and min(in_graph[n] for n in STOCK if n in routes) / in_graph[ours]
+        rows.append(
+            [
+                run.title,
+                *(text.duration(seconds[name]) if name in routes else "" for name in (*STOCK, *OURS)),
+                *(times(speed), times(graph_speed), goal(speed, run.targets["all"])),
+                *(times(unmodified), goal(unmodified, run.targets.get("unmodified"))),
+                f"{routes[ours]['peak_bytes'] / routes['eager']['peak_bytes']:.0%}",
+            ]
+        )
     return markdown(rows)
 
 

@@ -15,8 +15,8 @@ def _resnet_layers(title: str, arguments: str, target: float) -> Run:
     return Run(f"ResNet-50's layers, {title}", f"layers.py --model resnet50 {arguments}", {"all": target})
 
 
-def _model(title: str, arguments: str, target: float | None = None) -> Run:
-    return Run(title, f"models.py {arguments}", {"all": target})
+def _model(title: str, arguments: str, target: float | None = None, unmodified: float | None = None) -> Run:
+    return Run(title, f"models.py {arguments}", {"all": target, "unmodified": unmodified})
 
 
 def _against_eager(title: str, arguments: str) -> list[Run]:
@@ -49,17 +49,29 @@ _AVX2 = {"MICONV_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPAB
 
 SECTIONS = {
     "gpu-models": [
-        _model("ResNet-50 inference, batch 128", "resnet50", 1.5),
-        _model("MobileNetV2 inference, batch 128", "mobilenet_v2", 1.7),
-        _model("ResNet-50 training, batch 128", "resnet50 --train", 1.25),
+        _model("ResNet-50 inference, batch 128", "resnet50", 2, 1.5),
+        _model("MobileNetV2 inference, batch 128", "mobilenet_v2", 2.6, 1.5),
+        _model("ResNet-50 training, batch 128", "resnet50 --train", 1.55, 1.25),
         _model("MobileNetV2 training, batch 128", "mobilenet_v2 --train", 1.4),
         _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.3),
+    ],
+    "gpu-workloads": [
+        _model("Image VAE", "image_vae", 1.7, 1.4),
+        _model("Video VAE", "video_vae", 1.5, 1.2),
+        _model("Diffusion U-Net, training", "diffusion_unet --train", 1.5, 1.2),
+        _model("nnU-Net", "nnunet", 1.8, 1.2),
+        _model("nnU-Net, training", "nnunet --train", 1.7, 1.2),
+        _model("YOLO", "yolo", 1.6, 1.2),
+        _model("Upscaler", "upscaler", 2, 1.3),
+        _model("Vocoder", "vocoder", 2.5, 1.5),
+        _model("Codec", "codec", 1.6, 1.3),
+        _model("ConvNeXt-T", "timm/convnext_tiny", 1.5, 1.2),
+        _model("EfficientNet-B0", "timm/efficientnet_b0", 1.8, 1.2),
     ],
     "gpu-other-models": [
         *_against_eager("EfficientNet-B0, batch 128,", "efficientnet_b0"),
         *_against_eager("ConvNeXt-T, batch 128,", "convnext_tiny"),
         *_against_eager("R3D-18, batch 16,", "r3d_18 --batch 16"),
-        *_against_eager("Decoder, batch 4,", "decoder --batch 4"),
     ],
     "gpu-layers": [
         Run("{}", "layers.py --tuned", _GPU_CLASSES),
@@ -71,11 +83,17 @@ SECTIONS = {
     "gpu-norm": [Run("Batch norm", "norm.py")],
     "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
     "cpu-models": _CPU_MODELS,
+    "cpu-workloads": [
+        _model("Image VAE", "image_vae"),
+        _model("nnU-Net", "nnunet"),
+        _model("YOLO", "yolo"),
+        _model("Upscaler", "upscaler"),
+        _model("Vocoder", "vocoder"),
+    ],
     "cpu-other-models": [
         *_against_eager("EfficientNet-B0, batch 8,", "efficientnet_b0"),
         *_against_eager("ConvNeXt-T, batch 4,", "convnext_tiny --batch 4"),
         *_against_eager("R3D-18, batch 1, 56×56,", "r3d_18 --batch 1 --size 56"),
-        *_against_eager("Decoder, batch 1, 8×8,", "decoder --batch 1 --size 8"),
     ],
     "cpu-layers": [
         *_CPU_LAYERS,

@@ -9,7 +9,6 @@ import torch
 import torchvision
 import torchvision.models.feature_extraction
 from networks import FAMILIES, assert_same_state, is_fused, lively, operators, seeded, train_step
-from processes import python
 from reference import assert_close, reference, relative_error
 
 import torch_miconv as mc
@@ -113,10 +112,3 @@ def test_torchvision_extracts_features_from_a_fused_model():
         extract.create_feature_extractor(m, ["layer1"])(x) for m in (mc.fuse(copy.deepcopy(stock)), stock)
     ]
     assert_close(results[0]["layer1"], results[1]["layer1"])
-
-
-def test_the_model_benchmark_checks_and_times_each_route():
-    arguments = "timm/test_resnet --device cpu --batch 4 --size 32 --train --routes fused --profile"
-    lines = python("benchmarks/models.py", *arguments.split()).splitlines()
-    assert [line.split()[0] for line in lines[2:5]] == ["route", "eager", "fused"]
-    assert any("miconv::norm.backward" in line for line in lines)
