@@ -1,16 +1,19 @@
 """`miconv compare` and `miconv info`, and the layer benchmark's input."""
 
+import sys
+
 import pytest
 import torch
 from processes import python
 
 from torch_miconv.cli import check, compare, main
+from torch_miconv.comparison import measuring
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(compare, "_TIMING_SECONDS", 0)
-    monkeypatch.setattr(compare, "_LEAST_ROUNDS", 1)
+    monkeypatch.setattr(measuring, "TIMING_SECONDS", 0)
+    monkeypatch.setattr(measuring, "LEAST_ROUNDS", 1)
 
 
 @pytest.mark.parametrize(
@@ -27,10 +30,83 @@ def test_compare(device, capsys, arguments):
 
 def test_compare_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(
-        compare, "fuse", lambda model, freeze: torch.nn.Sequential(model, torch.nn.ReLU()).eval()
+        compare, "fuse", lambda model, **_: model.register_forward_hook(lambda m, x, y: y.relu())
     )
     assert main(["compare", "test_resnet", "--batch", "1"]) == 1
-    assert "DISAGREE" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "DISAGREE" in output and "ABOVE the bound" in output
+
+
+OWN = """
+import torch
+from torch import nn
+
+class Net(nn.Conv2d):
+    def forward(self, x, scale=1):
+        return nn.functional.conv2d(x, self.weight).relu() * scale
+
+net, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU()), torch.randn(2, 3, 6, 6)
+def tensor(): return net, x
+def positional(): return Net(3, 8, 3), (x, 2)
+def keywords(): return Net(3, 8, 3), {"x": x, "scale": 2}
+def both(): return Net(3, 8, 3), x, {"scale": torch.tensor(2)}
+def bare(): return net
+def swapped(): return x, net
+def needy(size): return net, x
+def broken(): return len(3)
+"""
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    (tmp_path / "my work").mkdir()
+    for file in ("mine.py", "my work/theirs.py"):
+        (tmp_path / file).write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    yield
+    for name in ("mine", "theirs"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "described"),
+    [
+        (["mine:tensor", "--freeze"], "Sequential: inference, 2x3x6x6, float32"),
+        (["mine:positional", "--dtype", "fp64"], "Net: inference, 2x3x6x6, float64"),
+        (["mine.py:keywords", "--train", "--dtype", "bf16"], "Net: forward and backward, 2x3x6x6, bfloat16"),
+        (["my work/theirs.py:both"], "Net: inference, 2x3x6x6 scalar, float32"),
+    ],
+)
+def test_compare_takes_a_function(own, device, capsys, arguments, described):
+    assert main(["compare", *arguments, "--device", device]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith(described) and "outputs agree" in output and "problems): none" not in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("mien:tensor", "No module named 'mien'"),
+        ("mien.py:tensor", "there is no file mien.py"),
+        ("mine:tenser", "no attribute 'tenser'"),
+        ("mine:", "name a function"),
+        (":tensor", "cannot load"),
+        ("mine:net", "is a Sequential; name a function"),
+        ("mine:bare", "and returned (Sequential)"),
+        ("mine:swapped", "expected a torch.nn.Module or a method of one, got Tensor"),
+        ("mine:needy", "must take no arguments"),
+        ("mine:tensor --batch 4", "--batch is for a model of torchvision or timm"),
+    ],
+)
+def test_compare_refuses_a_bad_function(own, capsys, arguments, cause):
+    assert main(["compare", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_an_error_within_the_function_keeps_its_traceback(own):
+    with pytest.raises(TypeError, match="has no len"):
+        main(["compare", "mine:broken"])
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_a_database_of_format_1_still_answers(empty_database):
 # From the bottom up, as in docs/architecture.md.
 LAYERS = [
     "support", "problem", "native", "passes", "solvers", "selection", "conv", "modules functional", "chain",
-    "fusion", "rewrite", "cli __main__ torch_miconv",
+    "fusion", "rewrite", "comparison", "cli __main__ torch_miconv",
 ]  # fmt: skip
 SOURCES = {path: ast.parse(path.read_bytes()) for path in (ROOT / "torch_miconv").rglob("*.py")}
 

@@ -1,6 +1,7 @@
 """Drop-in convolutions and fused blocks for PyTorch, on their own CPU and GPU kernels."""
 
 from torch_miconv import functional, fusion
+from torch_miconv.comparison.comparing import compare
 from torch_miconv.fusion import FusedConv
 from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
@@ -28,6 +29,7 @@ __all__ = [
     "FusedConv",
     "NotApplicableError",
     "Problem",
+    "compare",
     "convert",
     "explain",
     "find",

@@ -3,12 +3,10 @@
 import argparse
 import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from torch_miconv.selection.options import current_options, find_mode, options
 from torch_miconv.support import text
 
 
@@ -52,15 +50,3 @@ def require_memory(needed_bytes: int, device: torch.device) -> None:
         raise UsageError(
             f"too large: needs {text.size(needed_bytes)} of memory, and {device} has {text.size(free_bytes)}"
         )
-
-
-@contextlib.contextmanager
-def stock_at_its_best() -> Iterator[None]:
-    """Turns cudnn.benchmark on for PyTorch, without changing our own find mode."""
-    before = torch.backends.cudnn.benchmark
-    with options(find=find_mode(current_options())):
-        torch.backends.cudnn.benchmark = True
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.benchmark = before

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from torch_miconv.cli import pasted_log
-from torch_miconv.cli.common import UsageError, add_device, open_device, require_memory, stock_at_its_best
+from torch_miconv.cli.common import UsageError, add_device, open_device, require_memory
 from torch_miconv.cli.driver_flags import FLAGS, FUSED, Command, parse
+from torch_miconv.comparison.measuring import stock_at_its_best
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.selection.candidates import Choice, NotApplicableError
 from torch_miconv.selection.choose import choose

@@ -10,7 +10,8 @@ BatchNormBase = nn.modules.batchnorm._BatchNorm
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
-WRAPPERS = (*HOOKS, "_compiled_call_impl")
+COMPILED_CALL = "_compiled_call_impl"
+WRAPPERS = (*HOOKS, COMPILED_CALL)
 CHILDREN = "_modules"
 TABLES = (CHILDREN, "_parameters", "_buffers")
 CONV_FORWARD = "_conv_forward"
@@ -34,6 +35,11 @@ def has_hooks(module: nn.Module) -> bool:
 
 def calls_itself(cls: type[nn.Module]) -> bool:
     return cls.__call__ is not nn.Module.__call__ or cls._call_impl is not nn.Module._call_impl
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else the module itself."""
+    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
 
 
 def check_rank(norm: Any, x: Tensor) -> Any:

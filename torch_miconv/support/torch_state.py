@@ -1,8 +1,9 @@
 """PyTorch's ambient state. Its private names stand in this folder's torch_*.py, and nowhere else."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,25 @@ is_unwritten = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 def profiling() -> bool:
     return profiler._is_profiler_enabled
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """After the block, the bytes that it took and gave back, in order.
+
+    The older profiler prints nothing, leaves GPUs alone, and does not count as `profiling`.
+    """
+    changes: list[int] = []
+    native: Any = torch._C._profiler
+    shapes = stack = flops = modules = False
+    settings = (native.ProfilerState.CPU, shapes, True, stack, flops, modules, native._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(native.ProfilerConfig(*settings))
+    try:
+        yield changes
+    finally:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    changes += (event.cpu_memory_usage() for event in sorted(events, key=lambda event: event.start_us()))
 
 
 def lowering_for_compiler(tensor: torch.Tensor) -> bool:

@@ -1,0 +1,1 @@
+"""`compare`: one model on stock PyTorch and on torch_miconv, side by side."""
