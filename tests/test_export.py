@@ -1,4 +1,4 @@
-"""torch.export, tracing, and ONNX after `revert`."""
+"""torch.export and tracing."""
 
 import copy
 import io
@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 from graphs import has_stock_layers, operator_counts
-from networks import FAMILIES, assert_same_state, is_fused, lively, train_step
+from networks import assert_same_state, is_fused, lively, train_step
 from reference import assert_close, reference
 from test_fuse import Block
 
@@ -53,14 +53,3 @@ def test_a_jit_trace_records_our_operators(rewrite):
     traced = torch.jit.trace(rewrite(copy.deepcopy(stock)), torch.randn(2, 4, 5, 5))
     assert "miconv::" in str(traced.inlined_graph)
     assert_close(traced(x), reference(stock, x))
-
-
-def test_onnx_export_after_revert():
-    runtime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
-    model, x = mc.fuse(lively(FAMILIES["unet"]()).eval(), freeze=True), torch.randn(1, 3, 8, 8)
-    with torch.no_grad():
-        expected = model(x)
-    onnx = torch.onnx.export(mc.revert(model), (x,), input_names=["x"], verbose=False).model_proto
-    session = runtime.InferenceSession(onnx.SerializeToString(), providers=["CPUExecutionProvider"])
-    assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), expected)

@@ -5,7 +5,7 @@ from torch_miconv.comparison.comparing import compare
 from torch_miconv.fusion import FusedConv
 from torch_miconv.modules import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
 from torch_miconv.problem import Problem
-from torch_miconv.rewrite.conversion import convert, revert
+from torch_miconv.rewrite.conversion import convert, revert, reverted
 from torch_miconv.rewrite.fusing import fuse
 from torch_miconv.rewrite.reporting import report
 from torch_miconv.selection.candidates import NotApplicableError
@@ -39,6 +39,7 @@ __all__ = [
     "options",
     "report",
     "revert",
+    "reverted",
     "solver_names",
     "tune",
 ]

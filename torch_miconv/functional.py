@@ -120,7 +120,7 @@ def _indirect(axes: int, tensors: tuple[Any, Any, Any], settings: tuple[Any, ...
         return operators.convolution(axes, *tensors, *settings)
     name, settings = operators.stock_form(axes, *settings)
     ours, stock = globals()[name], getattr(torch, name)
-    if torch.compiler.is_compiling() or torch_state.under_transform():
+    if torch.compiler.is_compiling() or torch_state.needs_stock_operators():
         return stock(*tensors, *settings)
     opaque = [type(tensor).__name__ for tensor in tensors if torch_state.dispatches_itself(tensor)]
     if not opaque:

@@ -15,6 +15,7 @@ from torch_miconv.chain.ops.bias import Bias
 from torch_miconv.chain.ops.conv import Conv
 from torch_miconv.chain.ops.prelu import PReLU
 from torch_miconv.chain.plan import CompiledPlan
+from torch_miconv.support.notices import refuse_script
 from torch_miconv.support.torch_modules import ConvBase, has_hooks
 
 __all__ = [
@@ -60,6 +61,8 @@ class FusedConv(nn.Module):
 
     A module with hooks, or one that no kernel stands for, is called as usual.
     """
+
+    __prepare_scriptable__ = refuse_script
 
     def __init__(
         self,

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from torch_miconv import functional
-from torch_miconv.support.notices import warn_of_quantization
+from torch_miconv.support.notices import refuse_script, warn_of_quantization
 from torch_miconv.support.torch_modules import ConvBase, ConvForward, output_padding, padded
 
 
 class _Ours(ConvBase):
     _function: ClassVar[Callable[..., Tensor]]
+    __prepare_scriptable__ = refuse_script
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig" and value is not None:

@@ -62,7 +62,7 @@ def _decompose_stage(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     if first == "Conv":
         x, chain = autocast(x), ((first, values | {"weight": autocast(values["weight"])}), *others)
     count, flow = fit(x, chain)
-    if not count or torch_state.under_transform():
+    if not count or torch_state.needs_stock_operators():
         return run_formulas(x, chain)
     tensors, settings = split(x, chain[:count])
     wanted = wanted_of(tensors)

@@ -29,6 +29,7 @@ from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.selection.options import current_options
 from torch_miconv.support import torch_state
+from torch_miconv.support.notices import warn_of_aot_inductor, warn_of_quantization
 
 library = torch.library.Library("miconv", "FRAGMENT")
 
@@ -42,6 +43,8 @@ RESOLVED = (
 _TRACEABLE_TYPES = (Tensor, torch.nn.Parameter, type(None), *torch_state.TRACING_TENSOR_TYPES)
 # What each operator that does not decompose runs.
 KERNELS: dict[Any, Callable[..., Any]] = {}
+# It skips our operators in an exported program, and offers no hook. Only a program that quantizes imports it.
+_GRAPH_QUANTIZER = "torchao.quantization.pt2e"
 
 _flop_formulas: dict[Any, Callable[..., int]] = {}
 
@@ -54,7 +57,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 def takes(input: Tensor, *others: Tensor | None) -> bool:
     """Whether a call that cannot run eagerly belongs here, and not with PyTorch's own convolution."""
     traceable = all(type(tensor) in _TRACEABLE_TYPES for tensor in (input, *others))
-    return traceable and has_kernels(input) and not torch_state.under_transform()
+    return traceable and has_kernels(input) and not torch_state.needs_stock_operators()
 
 
 def convolution(axes: int, input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -94,8 +97,14 @@ def _list(value: Any) -> list[int]:
 def define_composite(name: str, schema: str, function: Callable[..., Any]) -> None:
     """An operator that decomposes into others. Under autocast, `function` makes its own casts."""
     library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
+
+    def called(*arguments: Any) -> Any:
+        if _GRAPH_QUANTIZER in sys.modules:
+            warn_of_quantization()
+        return function(*arguments)
+
     for key in ("CompositeImplicitAutograd", "AutocastCPU", "AutocastCUDA"):
-        library.impl(name, function, key)
+        library.impl(name, called, key)
 
 
 def define_kernel(
@@ -108,7 +117,13 @@ def define_kernel(
     library.define(name + schema, tags=torch.Tag.pt2_compliant_tag)
     for key in ("CPU", "CUDA"):
         library.impl(name, real, key)
-    torch.library.register_fake(f"miconv::{name}", fake, lib=library)
+
+    def traced(*arguments: Any) -> Any:
+        if torch_state.compiling_ahead_of_time():
+            warn_of_aot_inductor()
+        return fake(*arguments)
+
+    torch.library.register_fake(f"miconv::{name}", traced, lib=library)
     packet = getattr(torch.ops.miconv, name)
     KERNELS[packet.default] = real
     if flops:
@@ -155,7 +170,7 @@ def convolve(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = No
 def _decompose(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
     input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     call = resolve_call(input, weight, bias, *settings)
-    if torch_state.under_transform():  # of an exported program; our operators would drop the tangents
+    if torch_state.needs_stock_operators():  # for a program that was exported earlier
         name, arguments = stock_form(input.dim() - 2, *unlisted(*settings))
         return getattr(torch, name)(input, weight, bias, *arguments)
     if call.geometry.c == 0:  # PyTorch gives no output channels for no input channels

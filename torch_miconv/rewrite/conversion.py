@@ -1,8 +1,9 @@
 """Swapping torch.nn's convolutions for ours, and back."""
 
+import contextlib
 import difflib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import MethodType
 from typing import TypeVar
 
@@ -66,6 +67,37 @@ def revert(model: Model) -> Model:
     for module in model.modules():
         revert_one(module)
     return model
+
+
+@contextlib.contextmanager
+def reverted(model: Model) -> Iterator[Model]:
+    """Stock modules for a while, so that a pickle, a script or an export made inside needs no torch_miconv.
+
+    Afterwards each module is as it was: converted, fused, frozen or excluded. Edits made inside are kept.
+    """
+    require_module(model)
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(_one_reverted(module))
+        yield model
+
+
+@contextlib.contextmanager
+def _one_reverted(module: nn.Module) -> Iterator[None]:
+    ours, before = class_of(module), dict(vars(module))
+    revert_one(module)
+    stock, after = class_of(module), dict(vars(module))
+    changed = [name for name in before if name not in after or after[name] is not before[name]]
+    try:
+        yield
+    finally:
+        if class_of(module) is stock:
+            if ours is not stock:
+                set_class(module, ours)
+            untouched = [name for name in changed if vars(module).get(name) is after.get(name)]
+            vars(module).update({name: before[name] for name in untouched})
+        elif class_of(module) is getattr(stock, "cls_to_become", None):  # it was lazy, and has been called
+            set_class(module, before.get("cls_to_become", class_of(module)))
 
 
 def require_module(model: object) -> None:

@@ -20,6 +20,7 @@ from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_
 from torch_miconv.rewrite.graph.plan import Plan, make_plan
 from torch_miconv.rewrite.graph.stretch import Stretch, add_stretches
 from torch_miconv.support import torch_state
+from torch_miconv.support.notices import refuse_script
 from torch_miconv.support.torch_modules import MOVING_AND_LOADING, BatchNormBase
 
 KEPT_PLANS = 8
@@ -113,7 +114,7 @@ class Plans:
     def run(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool = False
     ) -> tuple[Any, ...]:
-        if torch_state.under_transform():  # which our kernels leave to PyTorch's
+        if torch_state.needs_stock_operators():
             return ()
         inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
         plans = self.kept[inference, own]
@@ -207,6 +208,7 @@ def fused_class(original: Any) -> type:
 
     members = {
         "forward": forward,
+        "__prepare_scriptable__": refuse_script,
         "__setattr__": __setattr__,
         "__setstate__": __setstate__,
         "train": thawing("train", lambda mode=True, *args, **kwargs: mode),

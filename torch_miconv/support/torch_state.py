@@ -102,6 +102,24 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def exporting_onnx() -> bool:
+    """Dynamo hides this from the code that it traces, so our operators ask again as they decompose."""
+    if torch.compiler.is_dynamo_compiling() or not recording():
+        return False
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def needs_stock_operators() -> bool:
+    """Transforms would drop their tangents in ours, and ONNX has no form of them."""
+    return under_transform() or exporting_onnx()
+
+
+def compiling_ahead_of_time() -> bool:
+    """Whether AOTInductor is running."""
+    state = sys.modules.get("torch._inductor.virtualized")
+    return state is not None and state.V.aot_compilation is True
+
+
 def tf32_switched_on() -> bool:
     """`cudnn.allow_tf32` writes through to this setting, whereas reading it fails once both APIs are used."""
     return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
