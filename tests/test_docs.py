@@ -19,7 +19,7 @@ def test_examples_run(tmp_path, empty_database):
     assert len(lines) > 5
     script = tmp_path / "examples.py"
     script.write_text("\n".join(["import torch, torch_miconv as mc", *lines]), encoding="utf-8")
-    python(script, PYTHONPATH=str(ROOT))
+    python(script, cwd=tmp_path, PYTHONPATH=str(ROOT))
 
 
 def anchors(page):
