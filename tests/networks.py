@@ -148,10 +148,12 @@ def assert_same_state(model, stock, bound):
 
 
 def operators(function, *args, **kwargs):
-    """The names of the operators that a call runs, in order, without allocations."""
+    """The names of the operators that a call runs, in order, without allocations or what a capture fakes."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function(*args, **kwargs)
-    names = [event.name for event in profile.events() if event.name.startswith(("aten::", "miconv::"))]
+    captures = [event.time_range for event in profile.events() if event.name.startswith("fullgraph_capture")]
+    ran = [e for e in profile.events() if not any(c.start <= e.time_range.start <= c.end for c in captures)]
+    names = [event.name for event in ran if event.name.startswith(("aten::", "miconv::"))]
     return [name for name in names if "empty" not in name]
 
 

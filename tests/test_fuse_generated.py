@@ -11,6 +11,7 @@ from reference import assert_close
 from torch import nn
 
 import torch_miconv as mc
+from torch_miconv.rewrite import capturing
 
 # {a} and {b} are tensors that exist, and {new} is one to come. {conv} and the like are the model's layers.
 PLAIN = [
@@ -131,8 +132,11 @@ def outcome(model, x, backward):
     return [*results, given]
 
 
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("first_seed", range(0, 240, 30))
-def test_a_generated_forward_behaves_as_in_stock(device, first_seed):
+def test_a_generated_forward_behaves_as_in_stock(device, first_seed, dynamo, monkeypatch):
+    if first_seed and not dynamo:  # which takes most of the time
+        monkeypatch.setattr(capturing, "CAPTURES_PER_KIND", 0)
     fused = 0
     for seed in range(first_seed, first_seed + 30):
         chance, scope = (

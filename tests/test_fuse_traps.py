@@ -345,18 +345,12 @@ FUSED = {
     "statistics_by_another_name": lambda self, x: self.head(x) + x * self.seen_mean.clone()[:, None, None],
     "cached_property": lambda self, x: self.head(x) / self.gain,
 }  # fmt: skip
-REFUSED = {
+CAPTURED = {
     **named(
-        without_grad, with_autocast, asks_for_a_type, logs, counts, reads_what_a_child_wrote,
-        gets_none_from_a_child, gets_none_from_attention, lends_a_list, catches, extends_a_list,
+        without_grad, with_autocast, asks_for_a_type, gets_none_from_attention, extends_a_list,
         repeats_a_list, gets_none_from_a_function, seeks_none_in_a_generator, seeks_none_on_either_side,
-        formats_a_dtype,
+        formats_a_dtype, catches,
     ),
-    "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
-    "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),
-    "python_random_in_an_enum": lambda self, x: self.head(x) * self.style.gain(),
-    "python_random_in_getattr": lambda self, x: self.head(x) * self.lookup.gain,
-    "branches_on_values": lambda self, x: F.relu(self.head(x)) if x.mean() > 0 else self.other(x),
     "dtype_in_a_set": lambda self, x: self.head(x) if x.dtype in {torch.float64} else x,
     "flag_by_identity": lambda self, x: self.head(x) if x.is_contiguous() is True else x,
     "type_of_the_device": lambda self, x: self.head(x) * (2 if x.device.type in ("cpu", "cuda") else 3),
@@ -368,7 +362,15 @@ REFUSED = {
     "none_in_a_helper": lambda self, x: self.head(x) * _or_else(x.device.index, 2),
     "name_of_the_class": lambda self, x: self.head(x) * (2 if x.__class__.__name__ == "Tensor" else 3),
 }  # fmt: skip
-TRAPS = FUSED | REFUSED
+REFUSED = {
+    **named(logs, counts, reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list),
+    "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
+    "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),
+    "python_random_in_an_enum": lambda self, x: self.head(x) * self.style.gain(),
+    "python_random_in_getattr": lambda self, x: self.head(x) * self.lookup.gain,
+    "branches_on_values": lambda self, x: F.relu(self.head(x)) if x.mean() > 0 else self.other(x),
+}
+TRAPS = FUSED | CAPTURED | REFUSED
 
 
 @pytest.mark.parametrize("name", TRAPS)
@@ -376,7 +378,8 @@ def test_a_trap_behaves_as_in_stock(device, name):
     model, stock = build(TRAPS[name], device)
     assert_alike(model, stock, device)
     x = torch.rand(2, 4, 5, 5, device=device).double()
-    assert runs_fused(model, -x if name == "gets_none_from_a_child" else x) == (name in FUSED)
+    model(x.clone())  # a forward that never settles is given up after its second capture
+    assert runs_fused(model, -x if name == "gets_none_from_a_child" else x) == (name not in REFUSED)
 
 
 @torch.no_grad()
@@ -616,7 +619,7 @@ def test_an_add_in_place_keeps_the_dtype_that_autocast_gave(device):
         ("without_grad", "has a `with` or `try` statement"),
         ("python_random_in_a_helper", "calls Random.random"),
         ("logs", "changes a list or dict"),
-        ("branches_on_values", "backend='miconv'"),
+        ("branches_on_values", "branches on a tensor's values"),
         ("second_user", "its result has a second user"),
     ],
 )

@@ -116,12 +116,13 @@ def _given(output_padding: PerAxis) -> PerAxis:
 def _indirect(axes: int, tensors: tuple[Any, Any, Any], settings: tuple[Any, ...]) -> Tensor:
     """A call that is being traced or transformed, or whose tensors the kernels cannot read as they are."""
     input, weight, _ = tensors
-    if input is not None and weight is not None and operators.takes(*tensors):
+    if not torch_state.capturing() and input is not None and weight is not None and operators.takes(*tensors):
         return operators.convolution(axes, *tensors, *settings)
     name, settings = operators.stock_form(axes, *settings)
-    ours, stock = globals()[name], getattr(torch, name)
+    stock = getattr(torch, name)
     if torch.compiler.is_compiling() or torch_state.needs_stock_operators():
         return stock(*tensors, *settings)
+    ours = globals()[name]
     opaque = [type(tensor).__name__ for tensor in tensors if torch_state.dispatches_itself(tensor)]
     if not opaque:
         if isinstance(input, torch.fx.Proxy) and "quantization" in type(input.tracer).__module__:

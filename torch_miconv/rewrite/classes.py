@@ -73,6 +73,15 @@ def own_forward(module: nn.Module) -> Any:
     return method.__func__ if isinstance(method, MethodType) and method.__self__ is module else None
 
 
+def stock_forward(module: nn.Module, own: bool) -> Any:
+    """The function that the module's plans stand for: its class's forward, or its `own`."""
+    if own:
+        return unplanned(own_forward(module))
+    return next(
+        original for cls in type(module).__mro__ if (original := original_class(cls)) is not cls
+    ).forward  # type: ignore[attr-defined]
+
+
 def blank(derive: Derive, original: type) -> object:
     """Pickles refer to this function by name."""
     return object.__new__(derive(original))

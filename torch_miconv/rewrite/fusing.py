@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from torch_miconv.fusion import FusedConv
-from torch_miconv.rewrite.capture.survey import holds_layers, trace_with_tensors
-from torch_miconv.rewrite.capture.tracer import trace
+from torch_miconv.rewrite.capture.survey import holds_layers, is_whole, trace_with_tensors
+from torch_miconv.rewrite.capture.tracer import Trace, trace
 from torch_miconv.rewrite.capture.values import NotYet
+from torch_miconv.rewrite.capturing import Captures
 from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.graph.plan import Plan, make_plan
@@ -47,15 +48,15 @@ def _fuse(module: nn.Module, freeze: "Freeze", traced: set[nn.Module]) -> None:
     if EXCLUDED in vars(module) or not holds_layers(module):
         return
     if not (is_converted(module) or isinstance(module, FusedConv | fx.GraphModule | torch.jit.ScriptModule)):
-        wanted = module in traced
-        if not wanted:
+        traces = module in traced
+        if not traces:
             result = trace_with_tensors(module)
             traced.update(result.inlined)
-            wanted = result.graph is not None or isinstance(result.refusal, NotYet)
-        if wanted and PLANS not in vars(module) and not _is_bare_norm(module):
+            traces = result.graph is not None or isinstance(result.refusal, NotYet)
+        if (traces or _may_be_captured(module)) and PLANS not in vars(module) and not _is_bare_norm(module):
             if not getattr(type(module).forward, "runs_plans", False):
                 set_class(module, fused_class(class_of(module)))
-            vars(module)[PLANS] = Plans(freeze)
+            vars(module)[PLANS] = Plans(freeze, traces)
             _plan_own_forward(module)
     for child in module.children():
         _fuse(child, freeze, traced)
@@ -66,6 +67,11 @@ def _plan_own_forward(module: nn.Module) -> None:
     function = own_forward(module)
     if function and not getattr(function, "runs_plans", False):
         vars(module)["forward"] = MethodType(planned(unplanned(function)), module)
+
+
+def _may_be_captured(module: nn.Module) -> bool:
+    """Of PyTorch's own modules that the tracer refuses, the others are wrappers such as DDP, or lists."""
+    return isinstance(module, nn.Sequential) or not str(type(module).forward.__module__).startswith("torch.")
 
 
 def _is_bare_norm(module: nn.Module) -> bool:
@@ -95,8 +101,10 @@ class Freeze:
 class Plans:
     """A module's cache of plans. They are made when first needed, so a copy or a pickle holds none."""
 
-    def __init__(self, freeze: Freeze) -> None:
+    def __init__(self, freeze: Freeze, traces: bool = True) -> None:
         self.freeze = freeze
+        self.traces = traces  # whether the tracer took it at first, and so is worth asking while compiling
+        self.captures: Captures | None = None  # from the first call that the tracer did not take whole
         freeze.members.add(self)
         self.kept: dict[tuple[bool, bool], list[Plan]] = collections.defaultdict(list)
         self.stretches: weakref.WeakSet[Stretch] = weakref.WeakSet()
@@ -104,7 +112,7 @@ class Plans:
         self.misses = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plans, (self.freeze,)
+        return Plans, (self.freeze, self.traces)
 
     def release(self) -> None:
         """Free the packed weights and the scratch memory. A plan that is still in use takes them anew."""
@@ -116,43 +124,58 @@ class Plans:
     ) -> tuple[Any, ...]:
         if torch_state.needs_stock_operators():
             return ()
+        return self._run_captured(module, args, kwargs, own) or self._run_traced(module, args, kwargs, own)
+
+    def _run_captured(self, *call: Any) -> tuple[Any, ...]:
+        return self.captures.run(call, _traces_whole, self._run_traced) if self.captures else ()
+
+    def _run_traced(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool
+    ) -> tuple[Any, ...]:
         inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
         plans = self.kept[inference, own]
         for plan in plans:
             if (outcome := plan(module, args, kwargs)) is not None:
                 return outcome
-        if self.freeze.active and any(each.training for each in module.modules()):
-            self.freeze.end()
         self.misses += 1
-        if len(plans) >= KEPT_PLANS and (self.misses % MISSES_PER_TRACE or _may_be_checkpointed()):
+        if len(plans) >= KEPT_PLANS and (self.misses % MISSES_PER_TRACE or torch_state.may_be_checkpointed()):
+            self._notice_training(module)
             return ()
-        plan = _hidden_from_dynamo(self._make)(module, args, kwargs, inference, own)
+        plan, news = _hidden_from_dynamo(self._trace)(module, args, kwargs, inference, own)
         plans[:] = [plan, *plans[: KEPT_PLANS - 1]]
-        return plan(module, args, kwargs) or ()
+        return (news and self._run_captured(module, args, kwargs, own)) or plan(module, args, kwargs) or ()
 
-    def _make(
+    def _trace(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool, own: bool
-    ) -> Plan:
+    ) -> tuple[Plan, bool]:
+        """The plan, and whether Dynamo should now be asked."""
+        result, news = trace(module, args, kwargs, own), False
+        if not is_whole(result):
+            news, self.captures = not self.captures, self.captures or Captures(self._make)
+            for kind in list(self.captures.kinds.values()):
+                news, kind.traces = news or kind.traces, False
+        return self._make(module, result, inference), news
+
+    def _make(self, module: nn.Module, result: Trace, inference: bool) -> Plan:
+        self._notice_training(module)
         if inference:
             self.release()
-        merge = self._merge if inference else None
-        return make_plan(type(module).__name__, trace(module, args, kwargs, own), merge, self.apart)
+        return make_plan(type(module).__name__, result, self._merge if inference else None, self.apart)
+
+    def _notice_training(self, module: nn.Module) -> None:
+        if self.freeze.active and any(each.training for each in module.modules()):
+            self.freeze.end()
 
     def _merge(self, graph: fx.Graph) -> None:
         freeze = self.freeze
         self.stretches.update(add_stretches(graph, lambda: freeze.active))
 
 
-def _may_be_checkpointed() -> bool:
-    """A recomputation must save what its first run saved, so no plan may come or go between the two."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which fails if some are in use
-            return False
-    except RuntimeError:
-        return True
+def _traces_whole(*call: Any) -> bool:
+    return is_whole(trace(*call))
 
 
-def _hidden_from_dynamo(function: Callable[..., Plan]) -> Callable[..., Plan]:
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function) if torch_state.dynamo_is_loaded() else function
 
 
@@ -179,7 +202,9 @@ def fused_class(original: Any) -> type:
         if (plans := self._miconv_plans) is not None:  # a slice of a Sequential has the class but no plans
             if not torch.compiler.is_dynamo_compiling():
                 outcome = plans.run(self, args, kwargs)
-            elif not kwargs and all(isinstance(each, Tensor) for each in args):
+            elif torch_state.capturing():
+                pass
+            elif plans.traces and not kwargs and all(isinstance(each, Tensor) for each in args):
                 name = _plan_for_dynamo(id(self), len(args), self.training)
                 outcome = getattr(plans, name)(self, args, kwargs)
         return outcome[0] if outcome else original.forward(self, *args, **kwargs)

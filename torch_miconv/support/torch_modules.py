@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrizations, parametrize
 
 ConvBase = nn.modules.conv._ConvNd
 BatchNormBase = nn.modules.batchnorm._BatchNorm
+InstanceNormBase = nn.modules.instancenorm._InstanceNorm
+weight_norm = torch._weight_norm
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
@@ -40,6 +44,15 @@ def calls_itself(cls: type[nn.Module]) -> bool:
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or else the module itself."""
     return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+
+
+def is_weight_normed(module: Any, name: str) -> bool:
+    """For a tensor that is parametrized."""
+    return list(map(type, module.parametrizations[name])) == [parametrizations._WeightNorm]
+
+
+def caches_parametrizations() -> bool:
+    return parametrize._cache_enabled > 0
 
 
 def check_rank(norm: Any, x: Tensor) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -89,6 +90,50 @@ def constant_under_dynamo(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+_listeners: dict[int, Callable[[], None]] = {}  # by thread
+
+
+@contextlib.contextmanager
+def capture_heard_by(listener: Callable[[], None]) -> Iterator[None]:
+    _listeners[threading.get_ident()] = listener
+    try:
+        yield
+    finally:
+        del _listeners[threading.get_ident()]
+
+
+@constant_under_dynamo
+def capturing() -> bool:
+    """Whether Dynamo is tracing for `fuse`, which wants to see stock code."""
+    if listener := _listeners.get(threading.get_ident()):
+        listener()
+    return listener is not None
+
+
+def may_capture() -> bool:
+    """Whether nothing compiles, traces or watches this thread's calls."""
+    return not (
+        torch.compiler.is_compiling()
+        or recording()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def records_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def may_be_checkpointed() -> bool:
+    """A recomputation must save what its first run saved, so no plan may come or go between the two."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # which fails if some are in use
+            return False
+    except RuntimeError:
+        return True
 
 
 def running_flop_registries() -> list[dict[Any, Any]]:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from torch_miconv.chain.ops.batch_norm import batch_norm_layer, layer_arguments
 from torch_miconv.support import torch_state
-from torch_miconv.support.torch_modules import BATCH_NORM_FORWARD, TRACEABLE, check_rank
+from torch_miconv.support.torch_modules import BATCH_NORM_FORWARD, TRACEABLE, check_rank, weight_norm
 
 # Functions of plain values: recorded when an argument is symbolic, and otherwise run.
 ARITHMETIC = frozenset(
@@ -105,9 +105,10 @@ def qualified_name(function: FunctionType) -> str:
 
 def is_operation(function: Any) -> bool:
     """Whether this is a function of tensors that depends on its arguments alone, or draws random numbers."""
-    if (
-        isinstance(function, FunctionType) and qualified_name(function) in _OTHER_OPERATIONS
-    ) or function is torch_state.check_that:
+    if (isinstance(function, FunctionType) and qualified_name(function) in _OTHER_OPERATIONS) or function in (
+        torch_state.check_that,
+        weight_norm,
+    ):
         return True
     if not isinstance(function, BuiltinFunctionType | FunctionType) or function.__name__.startswith("_"):
         return False

@@ -1,12 +1,18 @@
 """Looking at a model ahead of any call."""
 
 import inspect
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torch_miconv.rewrite.capture.tracer import Trace, trace
-from torch_miconv.rewrite.conversion import is_convolution
-from torch_miconv.support.torch_modules import BatchNormBase
+from torch_miconv.rewrite.capture.tracer import Trace, is_inert, trace
+from torch_miconv.rewrite.conversion import EXCLUDED, is_converted, is_convolution, obstacle
+from torch_miconv.support.torch_modules import CHILDREN, WRAPPERS, BatchNormBase, InstanceNormBase
+
+# Dynamo takes about 15 ms for each module, on one core. A larger model is captured part by part.
+MOST_MODULES = 500
+# With more layers than this for each convolution, a model is of another kind, and has a convolutional part.
+LAYERS_PER_CONVOLUTION = 8
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -25,3 +31,51 @@ def trace_with_tensors(module: nn.Module) -> Trace:
     parameters = inspect.signature(module.forward).parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     return trace(module, (Tensor(),) * max(len(required), 1), {}, own=True)
+
+
+def is_whole(result: Trace) -> bool:
+    """Whether its graph leaves out no code of the user's, and no norm that asks for its input's rank."""
+    return result.graph is not None and all(
+        is_inert(each) and (EXCLUDED in vars(each) or not isinstance(each, InstanceNormBase))
+        for each in result.called
+    )
+
+
+def too_much_else(module: nn.Module) -> str | None:
+    """Why capturing the module would take too long for what it gains."""
+    modules = list(module.modules())
+    if len(modules) > MOST_MODULES:
+        return f"has over {MOST_MODULES} modules"
+    layers = [each for each in modules if list(each.parameters(recurse=False))]
+    convs = sum(any(weight.dim() > 2 for weight in each.parameters(recurse=False)) for each in layers)
+    own = any(is_convolution(child) or is_norm(child) for child in module.children())
+    return (
+        None if own or len(layers) <= LAYERS_PER_CONVOLUTION * convs else "has few convolutions for its size"
+    )
+
+
+class Blocker(NamedTuple):
+    """A module that must be called as usual, which Dynamo would not do."""
+
+    path: list[str]
+    reason: str
+
+    def remains_in(self, module: Any) -> bool:
+        for name in self.path:
+            if (module := getattr(module, CHILDREN).get(name)) is None:
+                return False
+        return _why_called(module) == self.reason
+
+
+def find_blocker(root: nn.Module) -> Blocker | None:
+    reasons = ((name, _why_called(module)) for name, module in root.named_modules() if name)
+    return next((Blocker(name.split("."), reason) for name, reason in reasons if reason), None)
+
+
+def _why_called(module: nn.Module) -> str | None:
+    if any(getattr(module, each) for each in WRAPPERS):
+        return "has a hook"
+    if EXCLUDED in vars(module):
+        return "is excluded"
+    unseen = is_convolution(module) and not is_converted(module) and not obstacle(module)
+    return "is not converted" if unseen else None

@@ -189,7 +189,7 @@ class Tracer:
         cls = None if _is_code(real) else _defining_class(type(real), name, after)
         member = vars(cls)[name] if cls else None
         if isinstance(real, nn.Module) and parametrize.is_parametrized(real, name):
-            return self.recorder.record(Presence.WHOLE, getattr, self._itself(source), name)
+            return self._parametrized(source, name)
         is_method = isinstance(member, FunctionType) and (after or not self._has_own(source, name))
         if is_method or type(member) is property:
             guards = self.code_guards
@@ -218,6 +218,14 @@ class Tracer:
                 if name in vars(real)[table] and not cls and name not in vars(real):
                     expression = f"{owner}.{table}[{name!r}]"
         return self._read_plain(expression, value)
+
+    def _parametrized(self, source: Source, name: str) -> Value:
+        """Other parametrizations may have a state, and are left to the module."""
+        if torch_modules.is_weight_normed(source.real, name):
+            caches = torch_modules.caches_parametrizations
+            if not self.guards.expect(f"{self.guards.name(caches)}()", caches()):
+                return StandIn(source._replace(after=None)).parametrizations[name]()
+        return self.recorder.record(Presence.WHOLE, getattr, self._itself(source), name)
 
     def _check_lookup(self, source: Source, name: str, defining: type | None) -> None:
         """Refuse an attribute that Python code would compute, outside the sandbox."""
@@ -366,9 +374,9 @@ class Tracer:
         what, given = f"a {type(module).__name__} that {reason}", (*args, *kwargs.values())
         if not all(map(_is_immutable, given)):
             raise Untraceable(f"passes a list or dict to {what}")
-        inert, guards = _is_inert(module), self.code_guards
+        inert, guards = is_inert(module), self.code_guards
         if inert:
-            guards.forbid(f"not {guards.name(_is_inert)}({source.expression})")
+            guards.forbid(f"not {guards.name(is_inert)}({source.expression})")
         elif len(recorder.modules) > 1:
             raise Untraceable(f"calls {what}")
         elif self._holds_container:
@@ -398,12 +406,12 @@ def _is_code(value: Any) -> bool:
     return isinstance(value, type | ModuleType | FunctionType)
 
 
-def _is_library(module_name: str) -> bool:
+def _is_library(module_name: str | None) -> bool:
     """Whether code there is known not to change a model's attributes, nor to have its own changed."""
-    return module_name.startswith(("torch.nn.modules.", "torch_miconv."))
+    return str(module_name).startswith(("torch.nn.modules.", "torch_miconv."))
 
 
-def _is_inert(module: nn.Module) -> bool:
+def is_inert(module: nn.Module) -> bool:
     """Whether calling it runs no code but the library's: no hook, however deep, and no user's function."""
     members = vars(module)
     return (
@@ -411,7 +419,7 @@ def _is_inert(module: nn.Module) -> bool:
         and _is_library(type(module).__module__)
         and not any(map(members.get, WRAPPERS))
         and all(map(known.is_operation, filter(callable, members.values())))
-        and all(map(_is_inert, module.children()))
+        and all(map(is_inert, module.children()))
     )
 
 

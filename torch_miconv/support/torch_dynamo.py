@@ -1,0 +1,130 @@
+"""The private parts of Dynamo, which takes a second to import.
+
+A call is captured as `torch.compile` does it ahead of time: nothing runs, and no frame is intercepted. So a
+failure has no side effects, and Dynamo's caches, with their limits for each code object, take no part.
+"""
+
+import builtins
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._dynamo import config, convert_frame, exc, utils
+from torch._dynamo.guards import CheckFunctionManager
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._ops import HigherOrderOperator
+from torch.fx.experimental import _config as shapes_config
+
+from torch_miconv.support import torch_state
+
+lock = convert_frame.compile_lock
+
+_SETTINGS: dict[str, Any] = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # which would miss an assignment to `.data`
+    "specialize_float": True,
+    "automatic_dynamic_shapes": False,
+    "trace_numpy": False,  # which would round, and draw random numbers, as PyTorch does
+    "record_runtime_overhead": False,
+    "replay_side_effects": True,
+}
+
+
+class Captured(NamedTuple):
+    holds: Callable[[dict[str, Any]], bool]  # takes the arguments of `run` by name
+    run: Callable[..., Any]  # as `_call`
+
+
+def _call(function: Callable[..., Any], self: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(self, *args, **kwargs)
+
+
+class _Checks(CheckFunctionManager):
+    """Keeps whatever it knows by its address, which another object could take otherwise."""
+
+    def __init__(self, kept: list[object], *args: Any) -> None:
+        self.kept = kept
+        super().__init__(*args)
+
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        self.kept.append(obj)
+        return id(obj)
+
+
+def record(
+    arguments: tuple[Any, ...],
+    dynamic: bool,
+    on_call: Callable[[int, int], None],
+    build: Callable[[fx.Graph, Sequence[Any], Sequence[CodeType]], Callable[..., Any]],
+) -> Captured:
+    """Capture `_call(*arguments)` as one graph, or raise.
+
+    `build` gets the graph, its inputs and the code that it came from, and returns what runs in its place.
+    `on_call` hears the id of each module that asks `torch_state.capturing`, and how often it ran before.
+    """
+    scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}
+    code, kept = _call.__code__.replace(), list[object]()
+
+    def listen() -> None:
+        stack = InstructionTranslator.current_tx().output.current_tx.nn_module_stack
+        for address, _, earlier in [key.partition("@") for key in stack][-1:]:
+            if address.isdigit():
+                on_call(int(address), int(earlier or 0))
+
+    with (
+        lock,
+        warnings.catch_warnings(action="ignore"),
+        config.patch(_SETTINGS | {"assume_static_by_default": not dynamic}),
+        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        utils.get_metrics_context(),
+        utils.dynamo_timed("fullgraph_capture"),
+        torch_state.capture_heard_by(listen),
+        contextlib.ExitStack() as undo,
+    ):
+        undo.callback(random.setstate, random.getstate())
+        output = convert_frame.fullgraph_capture(FunctionType(code, scope), arguments)
+        frame, given = output.graph_capture_output, output.backend_input
+        if given is None:
+            raise ValueError("it computes no tensor")
+        if any(name.startswith("__gen_rand_values") for name in scope):  # which it would round to float32
+            raise ValueError("it draws one of Python's random numbers")
+        scope[given.backend_id] = build(given.graph_module.graph, given.example_inputs, frame.traced_code)
+        checks = _Checks(kept, code, frame.output_graph).guard_manager
+    run = FunctionType(frame.bytecode, scope)
+    vars(run).update(kept=kept, checks=checks)
+    return Captured(checks.root.check, run)
+
+
+def describe(error: BaseException) -> str:
+    """Why a capture failed, in a line."""
+    stack = exc.get_real_stack(error)  # type: ignore[arg-type]
+    what = str(error).strip().partition("\n")[0][:100] or type(error).__name__
+    return f"{what}, in {stack[-1].name}" if stack else what
+
+
+def callers(node: fx.Node) -> Iterator[int]:
+    """The ids of the modules that were running, innermost first."""
+    addresses = (key.partition("@")[0] for key in reversed(node.meta.get("nn_module_stack", {})))
+    return map(int, filter(str.isdigit, addresses))
+
+
+def needs_compiler(node: fx.Node) -> bool:
+    """Whether it stands for a checkpoint, an autograd Function or a collective, which it only resembles."""
+    collective = "c10d" in getattr(node.target, "__module__", "") if node.op == "call_function" else False
+    return (
+        node.op in ("get_attr", "call_module") or isinstance(node.target, HigherOrderOperator) or collective
+    )
+
+
+def switches_mode(node: fx.Node) -> bool:
+    """Whether it enters or leaves a region such as `no_grad` or `autocast`."""
+    return node.target in (
+        torch._C._set_grad_enabled,
+        torch.amp.autocast_mode._enter_autocast,
+        torch.autograd.grad_mode._enter_inference_mode,
+    )
