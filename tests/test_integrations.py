@@ -34,6 +34,8 @@ def stay_offline(event, arguments):
 sys.addaudithook(stay_offline)
 
 def names_of(call):
+    for _ in range(2):  # Dynamo's traces would show in the profile
+        call()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
     return {event.name for event in profile.events()}
@@ -41,7 +43,7 @@ def names_of(call):
 def assert_ours(call, fused=()):
     names = names_of(call)
     assert any(name.startswith("miconv::") for name in names)
-    assert not names & {f"aten::{name}" for name in ("convolution", *fused)}, names
+    assert not (stock := names & {f"aten::{name}" for name in ("convolution", *fused)}), stock
 """
 
 # For each section: the libraries that it needs, and what is checked after each of its examples.
