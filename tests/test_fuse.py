@@ -186,8 +186,8 @@ def test_hooks_for_all_modules_fire_and_fusion_resumes(pair):
         model(x)
     assert set(seen) == set(model.modules())
     with model.norm.register_forward_hook(lambda *args: None):
-        assert "has a hook" in mc.report(model) and not is_fused(model, x)
-    assert "has a hook" not in mc.report(model) and is_fused(model, x)
+        assert not is_fused(model, x) and "has a hook" in mc.report(model)
+    assert is_fused(model, x) and "has a hook" not in mc.report(model)
 
 
 def test_a_patched_class_counts(pair, monkeypatch):
@@ -219,7 +219,7 @@ def test_excluded_modules_and_sync_batch_norm_stay_stock():
     names = operators(mc.fuse(mc.fuse(model), exclude=["stem"]), x)
     assert (names.count("aten::conv2d"), names.count("aten::batch_norm")) == (1, 2)
     assert_close(model(x), stock(x))
-    assert mc.report(model).splitlines()[1:] == [
+    assert mc.report(model).splitlines()[-4:] == [
         "stem.0  stock: excluded",
         "stem.1  stock: excluded",
         "conv    converted",

@@ -81,12 +81,12 @@ def hugging_face_resnet50():
 )
 def test_resnet50_has_every_add_fused(device, make):
     model, x = mc.fuse(make().to(device)), torch.randn(2, 3, 8, 8, device=device)
-    assert mc.report(model).startswith(
-        "53 of 53 convolutions converted; fused: 53 of 53 batch norms, 16 adds, 49 activations"
-    )
     for training in (False, True):
         names = operators(seeded, model.train(training), x)
         assert not {"aten::add", "aten::add_", "aten::relu", "aten::relu_", "aten::batch_norm"} & set(names)
+        assert mc.report(model).startswith(
+            "53 of 53 convolutions converted; fused: 53 of 53 norms, 16 adds, 49 activations"
+        )
 
 
 def test_the_pooling_after_a_stem_is_ours(device):

@@ -349,7 +349,7 @@ CAPTURED = {
     **named(
         without_grad, with_autocast, asks_for_a_type, gets_none_from_attention, extends_a_list,
         repeats_a_list, gets_none_from_a_function, seeks_none_in_a_generator, seeks_none_on_either_side,
-        formats_a_dtype, catches,
+        formats_a_dtype,
     ),
     "dtype_in_a_set": lambda self, x: self.head(x) if x.dtype in {torch.float64} else x,
     "flag_by_identity": lambda self, x: self.head(x) if x.is_contiguous() is True else x,
@@ -363,7 +363,7 @@ CAPTURED = {
     "name_of_the_class": lambda self, x: self.head(x) * (2 if x.__class__.__name__ == "Tensor" else 3),
 }  # fmt: skip
 REFUSED = {
-    **named(logs, counts, reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list),
+    **named(logs, counts, reads_what_a_child_wrote, gets_none_from_a_child, lends_a_list, catches),
     "python_random": lambda self, x: F.relu(self.head(x)) * random.random(),
     "python_random_in_a_helper": lambda self, x: F.relu(self.head(x)) * self.noise(),
     "python_random_in_an_enum": lambda self, x: self.head(x) * self.style.gain(),

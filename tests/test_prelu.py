@@ -95,7 +95,7 @@ def test_a_model_has_it_fused(device, route):
     if route == "backend":
         run = torch.compile(model, backend=Capture(lower=True), fullgraph=True)
     else:
-        assert mc.report(mc.fuse(model, freeze=route == "frozen")).count("prelu") == 3
+        assert mc.report(mc.fuse(model, freeze=route == "frozen")).partition("\n\n")[2].count("prelu") == 3
     if route == "export":
         program = torch.export.export(model, (x,))
         assert operator_counts(program.graph)["miconv.chain"] == 3

@@ -7,12 +7,15 @@ import torch
 from torch import fx
 
 from torch_miconv.chain.ops.activation import Activation
+from torch_miconv.rewrite.compiled import Observer
 from torch_miconv.rewrite.graph.lowering import lower, poolings, run_fused
 from torch_miconv.rewrite.graph.matcher import DROPOUTS, find_chains
 from torch_miconv.rewrite.inductor import pooling
 from torch_miconv.rewrite.inductor.batching import batch_updates
 from torch_miconv.rewrite.inductor.last_pass import LastPass
+from torch_miconv.support import torch_dynamo
 from torch_miconv.support.torch_inductor import compile_fx, config, list_mode_options
+from torch_miconv.support.torch_modules import uncompiled
 
 
 def compile_graph(
@@ -26,10 +29,12 @@ def compile_graph(
     patches = {**list_mode_options(mode or "default"), **(options or {})}
     if config.post_grad_custom_post_pass is None:  # the user's own pass has priority
         patches.setdefault("post_grad_custom_post_pass", LastPass())
-    return compile_fx(lower_graph(module), example_inputs, config_patches=patches)  # type: ignore[return-value]
+    observer = Observer(list(map(uncompiled, torch_dynamo.modules_in_scope())), torch_dynamo.callers)
+    run: Any = compile_fx(lower_graph(module, observer), example_inputs, config_patches=patches)
+    return observer.watching(run)
 
 
-def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
+def lower_graph(module: fx.GraphModule, observer: Observer | None = None) -> fx.GraphModule:
     """Fuse the chains of a graph from Dynamo, where a training batch norm is still one node."""
     for part in module.modules():  # a checkpointed region or a branch is a graph of its own
         if isinstance(part, fx.GraphModule):
@@ -37,7 +42,10 @@ def lower_graph(module: fx.GraphModule) -> fx.GraphModule:
                 n for n in part.graph.nodes if n.target in DROPOUTS or n.target in Activation.readers
             ]:
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _specialized)
-            for match in find_chains(part.graph):
+            matches = find_chains(part.graph)
+            if observer:
+                observer(part.graph, matches)
+            for match in matches:
                 lower(match)
             for node in poolings(part.graph):  # after anything else, Inductor can fuse the two
                 if any(source.target is run_fused for source in node.all_input_nodes):

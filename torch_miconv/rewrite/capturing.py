@@ -2,16 +2,20 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from torch_miconv.rewrite.capture.survey import Blocker, find_blocker, too_much_else
-from torch_miconv.rewrite.capture.tracer import Trace
-from torch_miconv.rewrite.capture.values import Untraceable
+from torch_miconv.conv.operators import is_ordinary
+from torch_miconv.rewrite.capture import carriers
+from torch_miconv.rewrite.capture.survey import Blocker, find_blocker, is_whole, too_much_else
+from torch_miconv.rewrite.capture.tracer import Trace, trace
+from torch_miconv.rewrite.capture.values import Uncapturable
 from torch_miconv.rewrite.classes import stock_forward
+from torch_miconv.rewrite.conversion import PLANS
+from torch_miconv.rewrite.findings import Findings
 from torch_miconv.rewrite.graph.plan import Plan
 from torch_miconv.support import torch_state
 from torch_miconv.support.torch_modules import GLOBAL_HOOKS
@@ -19,16 +23,22 @@ from torch_miconv.support.torch_modules import GLOBAL_HOOKS
 # A capture takes seconds. After this many for one kind of call, something changes too often.
 CAPTURES_PER_KIND = 8
 MISSES_PER_CAPTURE = 10_000
+# Each value of a float argument needs a capture of its own.
+FLOATS_PER_KIND = 2
 
 Call = tuple[nn.Module, tuple[Any, ...], dict[str, Any], bool]  # the last: whether it is of its own forward
+Outcome = tuple[Any, ...]  # as of a plan
+State = dict[nn.Module, list[Any]]
 
 
 @dataclasses.dataclass
 class Kind:
     """The calls that have the same mode, and arguments of the same types."""
 
-    recordings: list[Any] = dataclasses.field(default_factory=list)
+    carries: bool  # whether one of those is a tensor with metadata
+    captures: list[tuple[Any, Findings]] = dataclasses.field(default_factory=list)
     sizes: set[Hashable] = dataclasses.field(default_factory=set)  # of the calls that were captured
+    floats: set[Hashable] = dataclasses.field(default_factory=set)
     attempts: int = 0
     misses: int = 0
     restless: int = 0  # how many captures changed what they depend on
@@ -36,100 +46,171 @@ class Kind:
     refusal: str | None = None  # why no further capture is made
 
 
-class Captures:
-    def __init__(self, make_plan: Callable[[nn.Module, Trace, bool], Plan]) -> None:
-        self.kinds: dict[Hashable, Kind] = {}
-        self.blocker: Blocker | None = None
-        self._make_plan = make_plan
+class Planner(Protocol):
+    """A module's plans."""
 
-    def run(self, call: Call, traces: Callable[..., bool], otherwise: Callable[..., Any]) -> tuple[Any, ...]:
-        """The outcome of a plan, which is () where the call is not captured. Both functions take the call."""
+    latest: Findings | None
+
+    def make(self, module: nn.Module, result: Trace, inference: bool, /) -> tuple[Plan, Findings]: ...
+    def run_traced(self, module: nn.Module, args: Any, kwargs: Any, own: bool, /) -> Outcome: ...
+
+
+class Captures:
+    def __init__(self) -> None:
+        self.kinds: dict[Hashable, Kind] = {}
+        self.wanted = False  # until there is a call that the tracer does not take whole
+        self.ruled_out: dict[
+            Hashable, str
+        ] = {}  # by mode: what stopped the capture of a module above, in here
+        # Why the latest call was not captured.
+        self.blocker: Blocker | None = None
+        self.reason: str | None = None
+
+    def want(self) -> bool:
+        """Hear that the tracer did not take a call whole. Returns whether that call has passed us by."""
+        passed, self.wanted = not self.wanted, True
+        for kind in list(self.kinds.values()):
+            passed, kind.traces = passed or kind.traces, False
+        return passed
+
+    def run(self, plans: Planner, call: Call) -> Outcome:
+        """() where the call is not captured."""
         module, args, kwargs, own = call
+        self.reason = None
         if any(GLOBAL_HOOKS) or not torch_state.may_capture():
             return ()
-        key = (own, module.training, torch.is_grad_enabled(), *map(type, (*args, *kwargs.values())), *kwargs)
-        kind = self.kinds.get(key) or self.kinds.setdefault(key, Kind())
+        given = (*args, *kwargs.values())
+        key = (own, _mode(module), *map(type, given), *kwargs)
+        kind = self.kinds.get(key) or self.kinds.setdefault(key, Kind(any(map(carriers.is_carrier, given))))
         function = stock_forward(module, own)
         scope = {"function": function, "self": module, "args": args, "kwargs": kwargs}
-        for holds, run in kind.recordings:
+        if kind.carries:
+            scope.update(carriers.unwrapped(args, kwargs))
+        for (holds, run), findings in kind.captures:
             if holds(scope):
+                plans.latest = findings
                 return (run(function, module, args, kwargs),)
-        if not self._is_due(kind, module):
+        if kind.traces:
             return ()
-        if traces(*call):
+        self.reason = kind.refusal or self.ruled_out.get(_mode(module)) or self._why_not_now(kind, scope)
+        if self.reason:
+            return ()
+        if is_whole(trace(*call)):
             kind.traces = True
             return ()
-        if reason := too_much_else(module):
-            kind.refusal = reason
+        kind.floats.add(tuple(each for each in given if type(each) is float))
+        restless = len(kind.floats) > FLOATS_PER_KIND
+        self.reason = kind.refusal = (
+            "is given a number that keeps changing" if restless else too_much_else(module)
+        )
+        if self.reason:
             return ()
-        return self._capture(kind, scope, lambda: otherwise(*call))
+        return self._capture(plans, call, kind, scope)
 
-    def _is_due(self, kind: Kind, module: nn.Module) -> bool:
-        if kind.traces or kind.refusal or torch_state.records_cuda_graph():
-            return False
-        if kind.attempts >= CAPTURES_PER_KIND:
-            kind.misses += 1
-            if kind.misses % MISSES_PER_CAPTURE or torch_state.may_be_checkpointed():
-                return False
+    def _why_not_now(self, kind: Kind, scope: dict[str, Any]) -> str | None:
+        module = scope["self"]
         if not (self.blocker and self.blocker.remains_in(module)):
+            self.blocker = None
+            if not all(map(is_ordinary, torch_state.tensors_in((scope["args"], scope["kwargs"])))):
+                return "is given a tensor that the fused kernels do not take"
+            if torch_state.records_cuda_graph():
+                return "was first called while a CUDA graph was recorded"
+            if kind.attempts >= CAPTURES_PER_KIND:
+                kind.misses += 1
+                if kind.misses % MISSES_PER_CAPTURE or torch_state.may_be_checkpointed():
+                    return f"has been captured {CAPTURES_PER_KIND} times, as what it reads keeps changing"
             self.blocker = find_blocker(module)
-        return self.blocker is None
+        return f"holds a module that {self.blocker.reason}" if self.blocker else None
 
-    def _capture(self, kind: Kind, scope: dict[str, Any], otherwise: Callable[[], Any]) -> tuple[Any, ...]:
+    def _capture(self, plans: Planner, call: Call, kind: Kind, scope: dict[str, Any]) -> Outcome:
         from torch_miconv.rewrite.capture.dynamo import capture
         from torch_miconv.support.torch_dynamo import lock
 
-        function, module, args, kwargs = arguments = tuple(scope.values())
-        sizes, failure = _sizes(args, kwargs), None
+        (module, args, kwargs, _), function = call, scope["function"]
+        sizes, made, failure = _sizes(args, kwargs), list[Findings](), None
 
         def build(trace: Trace, steady: bool) -> Callable[..., Any]:
-            plan: Any = self._make_plan(module, trace, steady and not torch.is_grad_enabled())
+            plan: Any
+            plan, findings = plans.make(module, trace, steady and not torch.is_grad_enabled())
+            made.append(findings)
             return lambda *inputs: plan(None, inputs, None)[0]
 
         with lock:  # another thread may have been here first
-            recording = next((each for each in kind.recordings if each.holds(scope)), None)
-            if recording is None and not kind.refusal:
+            entry = next((each for each in kind.captures if each[0].holds(scope)), None)
+            if entry is None and not kind.refusal:
                 kind.attempts += 1
                 try:
-                    recording = capture(arguments, bool(kind.sizes - {sizes}), build)
-                except Untraceable as error:
-                    failure = str(error)
+                    entry = capture(scope, bool(kind.sizes - {sizes}), build, (args, kwargs)), made[0]
+                except Uncapturable as error:
+                    failure = error.with_traceback(None)
                 else:
                     kind.sizes.add(sizes)
                     # The oldest comes first, so that a checkpoint's recomputation meets the same one.
-                    kind.recordings = [*kind.recordings[1 - CAPTURES_PER_KIND :], recording]
-        if recording is None:
+                    kind.captures = [*kind.captures[1 - CAPTURES_PER_KIND :], entry]
+        if entry is None:
+            if failure is None:
+                return ()
             return self._fail(
-                kind, module, failure, lambda: otherwise() or (function(module, *args, **kwargs),)
+                kind, module, failure, lambda: plans.run_traced(*call) or (function(module, *args, **kwargs),)
             )
-        before = scope | {
-            "args": torch_state.map_tensors(_itself, args),
-            "kwargs": torch_state.map_tensors(_itself, kwargs),
-        }
-        result = recording.run(*arguments)
-        if not recording.holds(before) and not torch_state.may_be_checkpointed():
+        (holds, run), plans.latest = entry
+        before = scope | {name: torch_state.map_tensors(_itself, scope[name]) for name in ("args", "kwargs")}
+        state, result = _state(module), run(function, module, args, kwargs)
+        if not holds(before) and not torch_state.may_be_checkpointed():
+            kind.captures = [each for each in kind.captures if each is not entry]
             kind.restless += 1
             if kind.restless > 1:  # once may be a cache that it fills
                 kind.refusal = "changes its own settings from call to call"
+                _rule_out(_holders(module, _changed(state)), kind.refusal)
         return (result,)
 
-    def _fail(self, kind: Kind, module: nn.Module, failure: str | None, run: Callable[[], Any]) -> Any:
+    def _fail(
+        self, kind: Kind, module: nn.Module, failure: Uncapturable, run: Callable[[], Outcome]
+    ) -> Outcome:
         """A call that raises had bad input. A first call may fill a cache, in code that no other one runs."""
-        state = _state(module)
-        outcome = run()
-        after = _state(module)
-        changed = len(state) != len(after) or not all(map(operator.is_, state, after))
-        if failure and not (changed and kind.attempts == 1 and not torch_state.may_be_checkpointed()):
-            kind.refusal = failure
-        return outcome
+        state, self.reason = _state(module), str(failure)
+        marks = _rule_out(failure.within, self.reason)
+        try:
+            outcome = run()
+            if failure.lasts or kind.attempts > 1 or torch_state.may_be_checkpointed() or not _changed(state):
+                kind.refusal, marks = str(failure), []
+            return outcome
+        finally:
+            for ruled_out, mode in marks:
+                ruled_out.pop(mode, None)
+
+
+def _mode(module: nn.Module) -> Hashable:
+    return module.training, torch.is_grad_enabled()
+
+
+def _rule_out(modules: Iterable[nn.Module], reason: str) -> list[tuple[dict[Hashable, str], Hashable]]:
+    """Spare them an attempt that would end in the same way. Returns the tables and keys that say so."""
+    marks = [(vars(each)[PLANS].captures.ruled_out, _mode(each)) for each in modules if PLANS in vars(each)]
+    for ruled_out, mode in marks:
+        ruled_out[mode] = reason
+    return marks
 
 
 def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _state(module: nn.Module) -> list[Any]:
-    return [value for each in module.modules() for value in vars(each).values()]
+def _state(root: nn.Module) -> State:
+    return {module: list(vars(module).values()) for module in root.modules()}
+
+
+def _changed(state: State) -> set[nn.Module]:
+    return {
+        module
+        for module, values in state.items()
+        if len(values) != len(vars(module)) or not all(map(operator.is_, values, vars(module).values()))
+    }
+
+
+def _holders(root: nn.Module, modules: set[nn.Module]) -> list[nn.Module]:
+    """Those, and the modules between them and the root."""
+    return [each for each in root.modules() if each is not root and not modules.isdisjoint(each.modules())]
 
 
 def _sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

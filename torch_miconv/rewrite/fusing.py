@@ -4,7 +4,8 @@ import collections
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
+from copy import deepcopy
 from types import MethodType
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch_miconv.rewrite.capture.values import NotYet
 from torch_miconv.rewrite.capturing import Captures
 from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
+from torch_miconv.rewrite.findings import Findings
 from torch_miconv.rewrite.graph.plan import Plan, make_plan
 from torch_miconv.rewrite.graph.stretch import Stretch, add_stretches
 from torch_miconv.support import torch_state
@@ -47,17 +49,14 @@ def _fuse(module: nn.Module, freeze: "Freeze", traced: set[nn.Module]) -> None:
     """Top down, because a module that traces vouches for all that it inlines."""
     if EXCLUDED in vars(module) or not holds_layers(module):
         return
-    if not (is_converted(module) or isinstance(module, FusedConv | fx.GraphModule | torch.jit.ScriptModule)):
+    if not (is_converted(module) or isinstance(module, FusedConv | torch.jit.ScriptModule)):
         traces = module in traced
         if not traces:
             result = trace_with_tensors(module)
             traced.update(result.inlined)
             traces = result.graph is not None or isinstance(result.refusal, NotYet)
         if (traces or _may_be_captured(module)) and PLANS not in vars(module) and not _is_bare_norm(module):
-            if not getattr(type(module).forward, "runs_plans", False):
-                set_class(module, fused_class(class_of(module)))
-            vars(module)[PLANS] = Plans(freeze, traces)
-            _plan_own_forward(module)
+            _with_plans(module, Plans(freeze, traces))
     for child in module.children():
         _fuse(child, freeze, traced)
 
@@ -71,7 +70,9 @@ def _plan_own_forward(module: nn.Module) -> None:
 
 def _may_be_captured(module: nn.Module) -> bool:
     """Of PyTorch's own modules that the tracer refuses, the others are wrappers such as DDP, or lists."""
-    return isinstance(module, nn.Sequential) or not str(type(module).forward.__module__).startswith("torch.")
+    return isinstance(module, nn.Sequential | fx.GraphModule) or not str(
+        type(module).forward.__module__
+    ).startswith("torch.")
 
 
 def _is_bare_norm(module: nn.Module) -> bool:
@@ -104,12 +105,12 @@ class Plans:
     def __init__(self, freeze: Freeze, traces: bool = True) -> None:
         self.freeze = freeze
         self.traces = traces  # whether the tracer took it at first, and so is worth asking while compiling
-        self.captures: Captures | None = None  # from the first call that the tracer did not take whole
         freeze.members.add(self)
-        self.kept: dict[tuple[bool, bool], list[Plan]] = collections.defaultdict(list)
+        self.kept: dict[tuple[bool, bool], list[tuple[Plan, Findings]]] = collections.defaultdict(list)
+        self.captures = Captures()
         self.stretches: weakref.WeakSet[Stretch] = weakref.WeakSet()
-        self.apart: set[Hashable] = set()  # as in `make_plan`
         self.misses = 0
+        self.latest: Findings | None = None  # of what served the latest call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Plans, (self.freeze, self.traces)
@@ -124,43 +125,44 @@ class Plans:
     ) -> tuple[Any, ...]:
         if torch_state.needs_stock_operators():
             return ()
-        return self._run_captured(module, args, kwargs, own) or self._run_traced(module, args, kwargs, own)
+        captured = self.captures.wanted and self.captures.run(self, (module, args, kwargs, own))
+        return captured or self.run_traced(module, args, kwargs, own)
 
-    def _run_captured(self, *call: Any) -> tuple[Any, ...]:
-        return self.captures.run(call, _traces_whole, self._run_traced) if self.captures else ()
-
-    def _run_traced(
+    def run_traced(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool
     ) -> tuple[Any, ...]:
         inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
         plans = self.kept[inference, own]
-        for plan in plans:
+        for plan, findings in plans:
             if (outcome := plan(module, args, kwargs)) is not None:
+                self.latest = findings
                 return outcome
         self.misses += 1
         if len(plans) >= KEPT_PLANS and (self.misses % MISSES_PER_TRACE or torch_state.may_be_checkpointed()):
             self._notice_training(module)
+            self.latest = Findings(
+                refusal=f"has been traced {KEPT_PLANS} times, as what it reads keeps changing"
+            )
             return ()
-        plan, news = _hidden_from_dynamo(self._trace)(module, args, kwargs, inference, own)
-        plans[:] = [plan, *plans[: KEPT_PLANS - 1]]
-        return (news and self._run_captured(module, args, kwargs, own)) or plan(module, args, kwargs) or ()
+        plan, findings, passed = _hidden_from_dynamo(self._trace)(module, args, kwargs, inference, own)
+        plans[:], self.latest = [(plan, findings), *plans[: KEPT_PLANS - 1]], findings
+        captured = passed and self.captures.run(self, (module, args, kwargs, own))
+        return captured or plan(module, args, kwargs) or ()
 
     def _trace(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool, own: bool
-    ) -> tuple[Plan, bool]:
-        """The plan, and whether Dynamo should now be asked."""
-        result, news = trace(module, args, kwargs, own), False
-        if not is_whole(result):
-            news, self.captures = not self.captures, self.captures or Captures(self._make)
-            for kind in list(self.captures.kinds.values()):
-                news, kind.traces = news or kind.traces, False
-        return self._make(module, result, inference), news
+    ) -> tuple[Plan, Findings, bool]:
+        """The last is whether Dynamo has yet to be asked for this call."""
+        result = trace(module, args, kwargs, own)
+        passed = not is_whole(result) and self.captures.want()
+        return *self.make(module, result, inference), passed
 
-    def _make(self, module: nn.Module, result: Trace, inference: bool) -> Plan:
+    def make(self, module: nn.Module, result: Trace, inference: bool) -> tuple[Plan, Findings]:
         self._notice_training(module)
         if inference:
             self.release()
-        return make_plan(type(module).__name__, result, self._merge if inference else None, self.apart)
+        findings, enter = Findings.of(module, result)
+        return make_plan(type(module).__name__, result, self._merge if inference else None, enter), findings
 
     def _notice_training(self, module: nn.Module) -> None:
         if self.freeze.active and any(each.training for each in module.modules()):
@@ -169,10 +171,6 @@ class Plans:
     def _merge(self, graph: fx.Graph) -> None:
         freeze = self.freeze
         self.stretches.update(add_stretches(graph, lambda: freeze.active))
-
-
-def _traces_whole(*call: Any) -> bool:
-    return is_whole(trace(*call))
 
 
 def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -187,7 +185,9 @@ def _plan_for_dynamo(address: int, tensors: int, training: bool) -> str:
     `training` makes Dynamo call it for each mode even where a graph break hides the plan's guards.
     """
     module: Any = ctypes.cast(address, ctypes.py_object).value
-    plan = make_plan(type(module).__name__, trace(module, (Tensor(),) * tensors, {}, for_dynamo=True))
+    result = trace(module, (Tensor(),) * tensors, {}, for_dynamo=True)
+    module._miconv_plans.latest, enter = Findings.of(module, result)
+    plan = make_plan(type(module).__name__, result, None, lambda matches: enter(matches, False))
     name = f"plan_{id(plan)}"
     setattr(module._miconv_plans, name, plan)
     return name
@@ -240,4 +240,43 @@ def fused_class(original: Any) -> type:
         **{name: thawing(name) for name in MOVING_AND_LOADING},
         PLANS: None,
     }
+    if issubclass(original, fx.GraphModule):
+        members |= _graph_module_members(original)
     return derived_class(original, (original,), fused_class, **members)
+
+
+def _graph_module_members(original: Any) -> dict[str, Any]:
+    """A GraphModule has a class of its own, and writes its forward there. Each copy gets a new one."""
+
+    def as_stock(self: Any, name: str, *args: Any) -> Any:
+        ours, self.__class__ = type(self), original
+        try:
+            return getattr(self, name)(*args)
+        finally:
+            self.__class__ = ours
+
+    def copy(self: Any, name: str, *args: Any) -> Any:
+        plans = self._miconv_plans
+        return _with_plans(as_stock(self, name, *args), deepcopy(plans, *args) if args else plans)
+
+    return {
+        "recompile": lambda self: as_stock(self, "recompile"),
+        "__copy__": lambda self: copy(self, "__copy__"),
+        "__deepcopy__": lambda self, memo: copy(self, "__deepcopy__", memo),
+        "__reduce__": lambda self: (loaded_graph_module, (*as_stock(self, "__reduce__"), self._miconv_plans)),
+    }
+
+
+def loaded_graph_module(
+    load: Callable[..., nn.Module], arguments: tuple[Any, ...], plans: Plans
+) -> nn.Module:
+    """Pickles refer to this function by name."""
+    return _with_plans(load(*arguments), plans)
+
+
+def _with_plans(module: nn.Module, plans: Plans) -> nn.Module:
+    if not getattr(type(module).forward, "runs_plans", False):
+        set_class(module, fused_class(class_of(module)))
+    vars(module)[PLANS] = plans
+    _plan_own_forward(module)
+    return module

@@ -1,123 +1,109 @@
-"""What in a model runs on this package's kernels, what does not, and why."""
+"""`report`: what in a model ran on this package's kernels, what did not, and why."""
 
-import itertools
+import collections
+from collections.abc import Iterator
 
-from torch import fx, nn
+from torch import nn
 
-from torch_miconv.chain.ops import OPS, module_reader
-from torch_miconv.fusion import FusedConv
-from torch_miconv.rewrite.capture.survey import is_norm, trace_with_tensors
-from torch_miconv.rewrite.capture.values import NotYet
-from torch_miconv.rewrite.classes import own_forward
-from torch_miconv.rewrite.conversion import (
-    EXCLUDED,
-    PLANS,
-    is_converted,
-    is_convolution,
-    obstacle,
-    require_module,
-)
-from torch_miconv.rewrite.graph.matcher import Match, find_chains, keyed
+from torch_miconv.rewrite.accounting import NORMS, Account, Advice, Reason
+from torch_miconv.rewrite.conversion import is_converted, is_convolution, require_module
+from torch_miconv.rewrite.findings import ChainRun
+from torch_miconv.selection.options import allowed_solvers, current_options
+from torch_miconv.support.torch_modules import uncompiled
+
+# With three lines at the top, and a heading and a last line for each list, a summary has at most 40.
+MOST_PATTERNS = 13
+MOST_REASONS = 10  # of two lines each
 
 
-def report(model: nn.Module) -> str:
-    """Describe what a call of `model` would run now: a line for each chain, and for each layer in none."""
+def report(model: nn.Module, *, details: bool = True) -> str:
+    """Describe the latest call of `model`, under `fuse` or the compile backend.
+
+    A summary of at most 40 lines says what was fused, by pattern, and what was not, by reason. With
+    `details`, a line follows for each chain, and for each convolution or norm that is in none.
+    """
     require_module(model)
-    names = {module: name or type(module).__name__ for name, module in model.named_modules()}
-    matches: list[Match] = []
-    unfused: dict[nn.Module, str] = {}
-    _survey(model, "", names, matches, unfused, set())
+    account = Account(uncompiled(model))
+    lines = [*_headline(account), *_patterns(account), *_reasons(account)]
+    if details and (rows := list(_rows(account))):
+        lines += ["", *rows]
+    return "\n".join(map(_one_line, lines))
 
-    rows = [(match.nodes[0].meta["module"], _describe(match)) for match in matches]
-    in_chains = {node.meta["module"] for match in matches for node in match.nodes}
-    for block in (module for module in names if type(module).forward is FusedConv.forward):
-        conv = block.conv if is_converted(block.conv) or not obstacle(block.conv) else None
-        parts = [part for part in (conv, block.norm) if part is not None and module_reader(part)]
-        rows += [(part, "fused: FusedConv") for part in parts]
-        in_chains.update(parts)
-    for module, why in unfused.items():
-        if module not in in_chains and (is_convolution(module) or is_norm(module)):
-            rows.append((module, _describe_layer(module, why)))
-    order = {module: index for index, module in enumerate(names)}
-    rows = sorted((row for row in rows if row[0] in order), key=lambda row: order[row[0]])
-    width = max((len(names[module]) for module, _ in rows), default=0)
 
-    convs, norms = [list(filter(kind, names)) for kind in (is_convolution, is_norm)]
-    summary = (
-        f"{sum(is_converted(conv) or conv in in_chains for conv in convs)} of {len(convs)} convolutions "
-        f"converted; fused: {len(in_chains.intersection(norms))} of {len(norms)} batch norms, "
-        f"{sum(bool(m.values('add')) for m in matches)} adds, "
-        f"{sum(bool(m.values('activation')) for m in matches)} activations"
+def _headline(account: Account) -> Iterator[str]:
+    modules, taken = account.modules, account.taken
+    convs = [is_converted(each) or name in taken for name, each in modules.items() if is_convolution(each)]
+    norms = [name in taken for name, each in modules.items() if isinstance(each, NORMS)]
+    slots = collections.Counter(slot for chain in account.chains for slot, _ in chain.steps)
+    yield (
+        f"{sum(convs)} of {len(convs)} convolutions converted; fused: {sum(norms)} of {len(norms)} norms, "
+        f"{slots['add']} adds, {slots['activation']} activations"
+        + "; frozen"
+        * any(each.freeze.active for each in account.plans.values())
     )
-    if any(vars(module)[PLANS].freeze.active for module in names if PLANS in vars(module)):
-        summary += "; frozen"
-    return "\n".join([summary, *(f"{names[module]:{width}}  {text}" for module, text in rows)])
+    if account.has_run:
+        yield "This is what the latest call ran" + ", through the compile backend" * account.is_compiled + "."
+    elif account.plans:
+        yield "This is a forecast: the model has not been called."
+    if "torch" in allowed_solvers(current_options()):
+        yield "The `torch` solver is on: a convolution with nothing fused may run on PyTorch's kernels."
 
 
-def _survey(
-    module: nn.Module,
-    why: str,
-    names: dict[nn.Module, str],
-    matches: list[Match],
-    unfused: dict[nn.Module, str],
-    inlined: set[nn.Module],
-) -> None:
-    """Collect the chains of the outermost plans, and for every module the reason that it may be in none."""
-    if module not in inlined and PLANS in vars(module):
-        result = trace_with_tensors(module)
-        if "forward" in vars(module) and not own_forward(module):
-            why = f"the forward of {names[module]} was replaced"
-        elif result.graph is not None:
-            found = keyed(find_chains(result.graph))
-            for key in found.keys() & vars(module)[PLANS].apart:
-                _cut_before_add(found[key])
-            # A forward may call the children of a Sequential itself, which then never runs its own plan.
-            matches += [m for m in found.values() if m.nodes[0].meta["module"] not in inlined]
-            inlined.update(result.inlined)
-            unfused.update({child: f"it {reason}" for child, reason in result.called.items()})
-            why = f"{names[module]} does not call it in this mode"
-        elif isinstance(result.refusal, NotYet):
-            why = f"{names[module]} {result.refusal}, and is traced when it is called"
-        else:
-            why = f"{names[module]} {result.refusal}"
-    elif module not in inlined and any(is_convolution(c) or is_norm(c) for c in _direct_layers(module)):
-        refusal = None if isinstance(module, fx.GraphModule) else trace_with_tensors(module).refusal
-        why = f"{names[module]} {refusal}; torch.compile(backend='miconv') may fuse it" if refusal else ""
-    unfused.setdefault(module, why)
-    for child in module.children():
-        _survey(child, why, names, matches, unfused, inlined)
+def _pattern(chain: ChainRun) -> str | None:
+    words = [word for _, word in chain.steps]
+    return None if words == ["conv"] else " + ".join(words)
 
 
-def _cut_before_add(match: Match) -> None:
-    if match.values("add"):
-        match.chain = list(itertools.takewhile(lambda link: link[0] != "Add", match.chain))
-        match.obstacle = "its add broadcast, or changed the dtype or the strides"
+def _patterns(account: Account) -> Iterator[str]:
+    counts = collections.Counter(filter(None, map(_pattern, account.chains))).most_common()
+    if counts:
+        yield "Fused:"
+    for pattern, count in counts[:MOST_PATTERNS]:
+        yield f"{count:6}  {pattern}"
+    if rest := counts[MOST_PATTERNS:]:
+        yield f"{sum(count for _, count in rest):6}  in {len(rest)} other patterns"
 
 
-def _direct_layers(module: nn.Module) -> list[nn.Module]:
-    """The children that its forward calls itself, those in a ModuleList or the like included."""
-    if type(module).forward is nn.Module.forward:
-        return []
-    layers = list(module.children())
-    for layer in layers:
-        if type(layer).forward is nn.Module.forward:
-            layers += layer.children()
-    return layers
+def _reasons(account: Account) -> Iterator[str]:
+    groups: dict[Reason, list[str]] = collections.defaultdict(list)
+    for name, reason in account.reasons.items():
+        groups[reason].append(name)
+    for name, reason in account.as_written.items():
+        if reason not in account.reasons.values():
+            groups[reason].append(name)
+    for chain in account.chains:
+        if chain.obstacle:
+            groups[Reason(f"a chain ends, as {chain.obstacle}", Advice.NOTHING)].append(chain.places[0])
+        elif not _pattern(chain):
+            groups[Reason("a convolution has nothing to fuse with", Advice.NOTHING)].append(chain.places[0])
+    ranked = sorted(groups.items(), key=lambda item: (item[0].advice is Advice.NOTHING, -len(item[1])))
+    if ranked:
+        yield "Not fused:"
+    for (text, advice), names in ranked[:MOST_REASONS]:
+        yield f"{len(names):6}  {text} ({_shown(account, names[0])}{', ...' * (len(names) > 1)})"
+        yield f"{'':6}  {advice}"
+    if rest := ranked[MOST_REASONS:]:
+        yield f"{sum(len(names) for _, names in rest):6}  for {len(rest)} other reasons"
 
 
-def _describe(match: Match) -> str:
-    words = [OPS[name].word.format(**values) for name, values in match.chain]
-    text = "converted" if words == ["conv"] else "fused: " + " + ".join(words)
-    return f"{text}; no further, as {match.obstacle}" if match.obstacle else text
+def _rows(account: Account) -> Iterator[str]:
+    texts: dict[str, list[str]] = {name: [] for name in account.modules}
+    for chain in account.chains:
+        text = f"fused: {pattern}" if (pattern := _pattern(chain)) else "converted"
+        texts[chain.places[0]].append(f"{text}; no further, as {chain.obstacle}" if chain.obstacle else text)
+    for name, reason in account.as_written.items():
+        texts[name].append(f"ran as written: {reason.text}")
+    for name, reason in account.reasons.items():
+        state = "converted; not fused" if is_converted(account.modules[name]) else "stock"
+        texts[name].append(f"{state}: {reason.text}")
+    rows = [(_shown(account, name), text) for name in texts for text in texts[name]]
+    width = max((len(name) for name, _ in rows), default=0)
+    return (f"{name:{width}}  {text}" for name, text in rows)
 
 
-def _describe_layer(module: nn.Module, why: str) -> str:
-    if EXCLUDED in vars(module):
-        return "stock: excluded"
-    if is_converted(module):
-        return f"converted; not fused: {why}" if why else "converted"
-    if is_convolution(module):
-        return f"stock: {obstacle(module) or 'convert has not seen it'}"
-    if isinstance(module, nn.SyncBatchNorm):
-        return "stock: its statistics are shared between processes"
-    return f"stock: {why or 'fuse has not seen it'}"
+def _shown(account: Account, name: str) -> str:
+    return _one_line(name or type(account.modules[name]).__name__)
+
+
+def _one_line(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -6,17 +6,19 @@ failure has no side effects, and Dynamo's caches, with their limits for each cod
 
 import builtins
 import contextlib
+import logging
 import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
+from traceback import FrameSummary
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch._dynamo import config, convert_frame, exc, utils
 from torch._dynamo.guards import CheckFunctionManager
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental import _config as shapes_config
 
@@ -33,6 +35,12 @@ _SETTINGS: dict[str, Any] = {
     "record_runtime_overhead": False,
     "replay_side_effects": True,
 }
+# A number that is read from a tensor needs no symbol, as the graph runs as it is.
+_SHAPE_SETTINGS = {"use_duck_shape": False, "soft_pending_unbacked_not_found_error": True}
+# These would log that, and the errors of bad input, which the original forward then raises.
+_LOGGERS = list(
+    map(logging.getLogger, ("torch.fx.experimental.symbolic_shapes", "torch._subclasses.fake_tensor"))
+)
 
 
 class Captured(NamedTuple):
@@ -59,34 +67,37 @@ class _Checks(CheckFunctionManager):
 def record(
     arguments: tuple[Any, ...],
     dynamic: bool,
-    on_call: Callable[[int, int], None],
+    on_call: Callable[[list[int], int], None],
     build: Callable[[fx.Graph, Sequence[Any], Sequence[CodeType]], Callable[..., Any]],
 ) -> Captured:
     """Capture `_call(*arguments)` as one graph, or raise.
 
     `build` gets the graph, its inputs and the code that it came from, and returns what runs in its place.
-    `on_call` hears the id of each module that asks `torch_state.capturing`, and how often it ran before.
+    When code asks `torch_state.capturing`, `on_call` hears the ids of the modules that are running, outermost
+    first, and how often the last ran before.
     """
     scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}
     code, kept = _call.__code__.replace(), list[object]()
 
     def listen() -> None:
         stack = InstructionTranslator.current_tx().output.current_tx.nn_module_stack
-        for address, _, earlier in [key.partition("@") for key in stack][-1:]:
-            if address.isdigit():
-                on_call(int(address), int(earlier or 0))
+        if calls := [parts for key in stack if (parts := key.partition("@"))[0].isdigit()]:
+            on_call([int(parts[0]) for parts in calls], int(calls[-1][2] or 0))
 
     with (
         lock,
         warnings.catch_warnings(action="ignore"),
         config.patch(_SETTINGS | {"assume_static_by_default": not dynamic}),
-        shapes_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        shapes_config.patch(_SHAPE_SETTINGS),  # type: ignore[attr-defined]
         utils.get_metrics_context(),
         utils.dynamo_timed("fullgraph_capture"),
         torch_state.capture_heard_by(listen),
         contextlib.ExitStack() as undo,
     ):
         undo.callback(random.setstate, random.getstate())
+        for logger in _LOGGERS:
+            logger.addFilter(_is_asked_for)
+            undo.callback(logger.removeFilter, _is_asked_for)
         output = convert_frame.fullgraph_capture(FunctionType(code, scope), arguments)
         frame, given = output.graph_capture_output, output.backend_input
         if given is None:
@@ -100,11 +111,23 @@ def record(
     return Captured(checks.root.check, run)
 
 
-def describe(error: BaseException) -> str:
-    """Why a capture failed, in a line."""
-    stack = exc.get_real_stack(error)  # type: ignore[arg-type]
+def _is_asked_for(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.WARNING
+
+
+def describe(error: Exception) -> tuple[str, Sequence[FrameSummary]]:
+    """Why a capture failed, in a line, and the frames of the code that was being captured."""
     what = str(error).strip().partition("\n")[0][:100] or type(error).__name__
-    return f"{what}, in {stack[-1].name}" if stack else what
+    return what, exc.get_real_stack(error) or ()
+
+
+def modules_in_scope() -> list[nn.Module]:
+    """For a backend: those among the variables of the code that Dynamo is compiling."""
+    if (translator := getattr(tls, "current_tx", None)) is None:
+        return []
+    values = [*translator.output.local_scope.values(), *translator.output.global_scope.values()]
+    values += [each.__self__ for each in values if type(each) is MethodType]
+    return [each for each in values if issubclass(type(each), nn.Module)]
 
 
 def callers(node: fx.Node) -> Iterator[int]:

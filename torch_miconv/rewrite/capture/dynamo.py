@@ -1,7 +1,10 @@
 """Capturing what the tracer refuses. Dynamo gives guards, and a graph that becomes a trace."""
 
+import dis
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
@@ -11,9 +14,10 @@ from torch import Tensor, fx, nn
 from torch_miconv.chain.op import arguments_of
 from torch_miconv.chain.ops.batch_norm import batch_norm_layer
 from torch_miconv.conv.checks import PLAIN_TYPES
+from torch_miconv.rewrite.capture import carriers
 from torch_miconv.rewrite.capture.guards import Guards
 from torch_miconv.rewrite.capture.tracer import Trace
-from torch_miconv.rewrite.capture.values import Untraceable
+from torch_miconv.rewrite.capture.values import Uncapturable, Untraceable
 from torch_miconv.rewrite.conversion import is_convolution
 from torch_miconv.support import torch_dynamo
 
@@ -22,33 +26,93 @@ LARGE_CHILD = 8
 
 
 def capture(
-    arguments: tuple[Any, ...], dynamic: bool, build: Callable[[Trace, bool], Callable[..., Any]]
+    scope: dict[str, Any],
+    dynamic: bool,
+    build: Callable[[Trace, bool], Callable[..., Any]],
+    given: tuple[tuple[Any, ...], dict[str, Any]],
 ) -> torch_dynamo.Captured:
-    """`arguments` are a forward, its module, args and kwargs. Raises Untraceable, and has no side effects.
+    """Capture `function(self, *args, **kwargs)` of `scope`, with no side effects, or raise Uncapturable.
 
     `build` gets the trace, which reads its inputs from `args`, and whether it keeps one mode throughout.
+    `given` are the args and kwargs as they came, with their metadata.
     """
-    root: nn.Module = arguments[1]
-    modules, repeated = {id(module): module for module in root.modules()}, list[nn.Module]()
+    root: nn.Module = scope["self"]
+    modules, running = {id(module): module for module in root.modules()}, list[nn.Module]()
+    pairs = zip((*scope["args"], *scope["kwargs"].values()), (*given[0], *given[1].values()), strict=True)
+    wrapped = {id(plain): carrier for plain, carrier in pairs if plain is not carrier}
+    repeats: list[Uncapturable] = []  # Dynamo wraps what is raised inside it
 
-    def on_call(address: int, earlier: int) -> None:
-        child = modules.get(address)
-        if earlier and child and sum(map(is_convolution, child.modules())) >= LARGE_CHILD:
-            repeated.append(child)
+    def on_call(addresses: list[int], earlier: int) -> None:
+        running[:] = [modules[each] for each in addresses if modules.get(each, root) is not root]
+        if earlier and running and sum(map(is_convolution, running[-1].modules())) >= LARGE_CHILD:
+            repeats.append(Uncapturable(f"calls a {type(running[-1]).__name__} repeatedly", running[:-1]))
             raise Untraceable
 
     def build_from(graph: fx.Graph, inputs: Sequence[Any], codes: Sequence[CodeType]) -> Callable[..., Any]:
+        handled = [line for code in set(codes) for line in _lines_with_handlers(code)]
+        for node in graph.nodes:
+            if objection := _objection(node, handled):
+                callers = (modules.get(each, root) for each in torch_dynamo.callers(node))
+                raise Uncapturable(objection, (each for each in callers if each is not root))
+        for carrier in wrapped.values():
+            carriers.check_unnoticed(carrier, codes)
+        origins = carriers.origins(graph, [at for at, each in enumerate(inputs) if id(each) in wrapped])
         steady = not any(map(torch_dynamo.switches_mode, graph.nodes))
         run = build(_as_trace(root, modules, graph, inputs), steady)
-        return run if steady else functools.partial(_restoring_modes, run)
+        run = run if steady else functools.partial(_restoring_modes, run)
+        return functools.partial(carriers.carrying, run, origins) if wrapped else run
 
     try:
-        return torch_dynamo.record(arguments, dynamic, on_call, build_from)
+        return torch_dynamo.record(tuple(scope.values()), dynamic, on_call, build_from)
     except Untraceable as error:
-        reason = str(error)
+        failure = Uncapturable(str(error), getattr(error, "within", ()))
     except Exception as error:  # the original forward will raise it again, if it is a real one
-        reason = f"stops Dynamo: {torch_dynamo.describe(error)}"
-    raise Untraceable(f"calls a {type(repeated[0]).__name__} repeatedly" if repeated else reason)
+        what, frames = torch_dynamo.describe(error)
+        where = f", in {frames[-1].name}" if frames else ""
+        failure = Uncapturable(f"stops Dynamo{where}: {what}", _still_running(running, frames), lasts=False)
+    raise repeats[0] if repeats else failure
+
+
+def _still_running(modules: list[nn.Module], frames: Sequence[FrameSummary]) -> Iterator[nn.Module]:
+    """Of modules that ran one inside another, those whose forwards the frames are in."""
+    places = ((frame.filename, frame.lineno) for frame in frames)
+    for module in modules:
+        code = getattr(inspect.unwrap(module.forward), "__code__", None)
+        if not code or not any(
+            map({(code.co_filename, at) for *_, at in code.co_lines()}.__contains__, places)
+        ):
+            return
+        yield module
+
+
+def _lines_with_handlers(code: CodeType) -> Iterator[str]:
+    """The lines of each `try` with an `except`, as a stack trace names them."""
+    if not code.co_exceptiontable:
+        return
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    lines = {each.offset: each.positions.lineno for each in instructions}
+    for start, first in enumerate(instructions):
+        if first.opname == "PUSH_EXC_INFO":
+            rest = (each.opname for each in instructions[start + 1 :])
+            if next(name for name in rest if not name.startswith(("LOAD_", "BUILD_"))) in (
+                "CHECK_EXC_MATCH",
+                "POP_TOP",
+            ):
+                covered = [
+                    lines[each.start] for each in bytecode.exception_entries if each.target == first.offset
+                ]
+                end = instructions[start + 1].positions.lineno
+                for line in range(min(filter(None, covered), default=end), end):
+                    yield f'File "{code.co_filename}", line {line},'
+
+
+def _objection(node: fx.Node, handled: list[str]) -> str | None:
+    if torch_dynamo.needs_compiler(node):
+        return "uses a checkpoint, an autograd Function or a collective"
+    if node.op != "placeholder" and any(line in (node.stack_trace or "") for line in handled):
+        return "computes inside a `try`, whose `except` a graph would lose"
+    return None
 
 
 def _as_trace(
@@ -65,8 +129,6 @@ def _as_trace(
                 raise Untraceable(f"uses a {type(value).__name__}, which the fused kernels do not take")
             copy.meta.update(tensor=True, stored=value if id(value) in stored else None)
     for node in given.nodes:
-        if torch_dynamo.needs_compiler(node):
-            raise Untraceable("uses a checkpoint, an autograd Function or a collective")
         if node.op != "placeholder":
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = copy = graph.create_node(node.op, node.target, args, kwargs, name="t")

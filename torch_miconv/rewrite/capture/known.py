@@ -34,6 +34,9 @@ AMBIENT = frozenset(
     (torch.is_grad_enabled, torch.is_autocast_enabled, torch.jit.is_scripting, torch.jit.is_tracing)
 )
 
+# As in carriers.py.
+CARRIERS = frozenset(("monai.data.meta_tensor.MetaTensor",))
+
 _OPERATION_MODULES = ("torch.nn.functional", "torch.functional", "torch_miconv.functional")
 _OTHER_OPERATIONS = (
     "timm.layers.padding.pad_same",

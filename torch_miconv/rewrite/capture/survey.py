@@ -77,5 +77,7 @@ def _why_called(module: nn.Module) -> str | None:
         return "has a hook"
     if EXCLUDED in vars(module):
         return "is excluded"
+    if isinstance(module, nn.SyncBatchNorm) and module.training:
+        return "shares its statistics between processes"
     unseen = is_convolution(module) and not is_converted(module) and not obstacle(module)
     return "is not converted" if unseen else None

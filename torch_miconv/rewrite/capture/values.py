@@ -26,6 +26,15 @@ class NotYet(Untraceable):
     """The code may trace once the model is called: it takes a list, or reads a property that is cached."""
 
 
+class Uncapturable(Untraceable):
+    """Dynamo does not take it either."""
+
+    def __init__(self, reason: str, within: Iterable[Any] = (), lasts: bool = True) -> None:
+        super().__init__(reason)
+        self.within = list(within)  # the modules that were running, but for the outermost
+        self.lasts = lasts  # whether a later call is sure to fail too
+
+
 class Recorder:
     def __init__(self) -> None:
         self.graph = fx.Graph()

@@ -4,11 +4,8 @@ A chain runs where its last op stood. So each of its values may have no other us
 ops may change what it reads or see what it changes.
 """
 
-import collections
 import dataclasses
-import itertools
 import operator
-from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, fx
@@ -53,13 +50,6 @@ def find_chains(graph: fx.Graph) -> list[Match]:
     for match in sorted(matches, key=lambda match: match.nodes[-1], reverse=True):
         matcher.extend(match, adds=True)
     return matches
-
-
-def keyed(matches: list[Match]) -> dict[Hashable, Match]:
-    """Under keys that another trace of the same call would repeat."""
-    counts: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
-    places = (id(match.nodes[0].meta["module"]) for match in matches)
-    return {(place, next(counts[place])): match for place, match in zip(places, matches, strict=True)}
 
 
 def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:

@@ -1,9 +1,8 @@
 """A plan is a generated function: a trace's guards, and then its graph with the chains fused."""
 
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -13,7 +12,7 @@ from torch_miconv.rewrite.capture.guards import Guards, is_constant
 from torch_miconv.rewrite.capture.resuming import check_again
 from torch_miconv.rewrite.capture.tracer import Trace
 from torch_miconv.rewrite.graph.lowering import fork, lower, poolings
-from torch_miconv.rewrite.graph.matcher import find_chains, keyed
+from torch_miconv.rewrite.graph.matcher import Match, find_chains
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
 # otherwise (result,).
@@ -24,19 +23,17 @@ def make_plan(
     name: str,
     trace: Trace,
     merge: Callable[[fx.Graph], None] | None = None,
-    apart: set[Hashable] | None = None,
+    observe: Callable[[list[Match]], None] = lambda matches: None,
 ) -> Plan:
     """A plan that may `merge` chains is for inference: gradients are off, and nothing traces it.
 
-    `apart` collects the keys of the chains whose add turns out to need an operator of its own.
+    `observe` sees the chains before they are lowered, for `report`.
     """
     guards, graph = trace.guards, trace.graph
     stages, body = {guards: ["self"]}, ["return ()"]
     if graph is not None:
-        matches = find_chains(graph)
-        for key, match in keyed(matches).items():
-            if apart is not None and (add := match.values("add")):
-                add["notice"] = functools.partial(apart.add, key)
+        observe(matches := find_chains(graph))
+        for match in matches:
             lower(match)
         if merge:
             merge(graph)

@@ -1,0 +1,68 @@
+"""What a plan or a compiled graph does with a module's layers, for `report`.
+
+Layers are known by their paths from that module, so findings keep no model alive and also fit its replicas.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+
+from torch import nn
+
+from torch_miconv.chain.ops import OPS
+from torch_miconv.rewrite.capture.tracer import Trace
+from torch_miconv.rewrite.graph.matcher import Match
+
+
+@dataclasses.dataclass
+class ChainRun:
+    """A chain."""
+
+    places: list[str]  # the modules in which its ops stood
+    steps: list[tuple[str, str]]  # each op's slot and word
+    obstacle: str | None
+
+    @classmethod
+    def of(cls, match: Match, places: list[str]) -> "ChainRun":
+        steps = [(OPS[name].slot, OPS[name].word.format(**values)) for name, values in match.chain]
+        return cls(places, steps, match.obstacle)
+
+    def end_before_add(self) -> None:
+        self.steps = list(itertools.takewhile(lambda step: step[0] != "add", self.steps))
+        self.obstacle = "its add broadcast, or changed the dtype or the strides"
+
+
+@dataclasses.dataclass
+class Findings:
+    chains: list[ChainRun] = dataclasses.field(default_factory=list)
+    inlined: list[str] = dataclasses.field(default_factory=list)  # as in a trace
+    called: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    refusal: str | None = None
+
+    @classmethod
+    def of(cls, root: nn.Module, trace: Trace) -> tuple["Findings", Callable[..., None]]:
+        """Also a function to enter the chains with, before they are lowered: their calls may correct them."""
+        paths = {module: path for path, module in root.named_modules()}
+        findings = cls(
+            inlined=[paths[module] for module in trace.inlined if module in paths],
+            called={paths[module]: why for module, why in trace.called.items() if module in paths},
+            refusal=None if trace.refusal is None else str(trace.refusal),
+        )
+
+        def enter(matches: list[Match], hears: bool = True) -> None:
+            for match in matches:
+                places = [paths.get(node.meta.get("module", root), "") for node in match.nodes]
+                findings.chains.append(fused := ChainRun.of(match, places))
+                if hears and (add := match.values("add")):
+                    add["notice"] = fused.end_before_add
+
+        return findings, enter
+
+    def within(self, child: str) -> "Findings":
+        """The part that is about that child."""
+
+        def inside(paths: list[str]) -> list[str]:
+            return [path[len(child) + 1 :] for path in paths if f"{path}.".startswith(f"{child}.")]
+
+        chains = (dataclasses.replace(each, places=inside(each.places)) for each in self.chains)
+        return Findings([each for each in chains if each.places], inside(self.inlined))
