@@ -82,3 +82,18 @@ def empty_database(tmp_path, monkeypatch):
     yield
     database.clear()
     dispatch.forget_launches()
+
+
+@pytest.fixture
+def attempts(monkeypatch):
+    """The class of each module that Dynamo is asked to capture."""
+    from torch_miconv.rewrite.capture import dynamo
+
+    names, capture = [], dynamo.capture
+
+    def counted(scope, *rest):
+        names.append(type(scope["self"]).__name__)
+        return capture(scope, *rest)
+
+    monkeypatch.setattr(dynamo, "capture", counted)
+    return names

@@ -14,6 +14,7 @@ from torch_miconv.support.torch_modules import uncompiled
 # With three lines at the top, and a heading and a last line for each list, a summary has at most 40.
 MOST_PATTERNS = 13
 MOST_REASONS = 10  # of two lines each
+_HARMLESS = (Advice.NOTHING, Advice.PARTS)
 
 
 def report(model: nn.Module, *, details: bool = True) -> str:
@@ -70,13 +71,13 @@ def _reasons(account: Account) -> Iterator[str]:
         groups[reason].append(name)
     for name, reason in account.as_written.items():
         if reason not in account.reasons.values():
-            groups[reason].append(name)
+            groups[reason._replace(advice=Advice.PARTS)].append(name)
     for chain in account.chains:
         if chain.obstacle:
             groups[Reason(f"a chain ends, as {chain.obstacle}", Advice.NOTHING)].append(chain.places[0])
         elif not _pattern(chain):
             groups[Reason("a convolution has nothing to fuse with", Advice.NOTHING)].append(chain.places[0])
-    ranked = sorted(groups.items(), key=lambda item: (item[0].advice is Advice.NOTHING, -len(item[1])))
+    ranked = sorted(groups.items(), key=lambda item: (item[0].advice in _HARMLESS, -len(item[1])))
     if ranked:
         yield "Not fused:"
     for (text, advice), names in ranked[:MOST_REASONS]:

@@ -29,6 +29,8 @@ lock = convert_frame.compile_lock
 _SETTINGS: dict[str, Any] = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # which would miss an assignment to `.data`
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     "specialize_float": True,
     "automatic_dynamic_shapes": False,
     "trace_numpy": False,  # which would round, and draw random numbers, as PyTorch does

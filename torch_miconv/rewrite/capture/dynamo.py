@@ -3,7 +3,8 @@
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from traceback import FrameSummary
 from types import CodeType
 from typing import Any
@@ -18,6 +19,7 @@ from torch_miconv.rewrite.capture import carriers
 from torch_miconv.rewrite.capture.guards import Guards
 from torch_miconv.rewrite.capture.tracer import Trace
 from torch_miconv.rewrite.capture.values import Uncapturable, Untraceable
+from torch_miconv.rewrite.classes import original_class
 from torch_miconv.rewrite.conversion import is_convolution
 from torch_miconv.support import torch_dynamo
 
@@ -63,7 +65,8 @@ def capture(
         return functools.partial(carriers.carrying, run, origins) if wrapped else run
 
     try:
-        return torch_dynamo.record(tuple(scope.values()), dynamic, on_call, build_from)
+        holds, run = torch_dynamo.record(tuple(scope.values()), dynamic, on_call, build_from)
+        return torch_dynamo.Captured(_unless_patched(holds, modules.values()), run)
     except Untraceable as error:
         failure = Uncapturable(str(error), getattr(error, "within", ()))
     except Exception as error:  # the original forward will raise it again, if it is a real one
@@ -71,6 +74,14 @@ def capture(
         where = f", in {frames[-1].name}" if frames else ""
         failure = Uncapturable(f"stops Dynamo{where}: {what}", _still_running(running, frames), lasts=False)
     raise repeats[0] if repeats else failure
+
+
+def _unless_patched(holds: Callable[..., bool], modules: Iterable[nn.Module]) -> Callable[..., bool]:
+    """Dynamo trusts the classes of torch.nn to stay as they are."""
+    classes = list({original_class(type(module)) for module in modules})
+    read = operator.attrgetter("forward")
+    forwards = list(map(read, classes))
+    return lambda scope: holds(scope) and list(map(read, classes)) == forwards
 
 
 def _still_running(modules: list[nn.Module], frames: Sequence[FrameSummary]) -> Iterator[nn.Module]:
