@@ -16,6 +16,41 @@ LARGE = [
     depthwise(1, 65_544, (3, 3), 3, padding=1),
 ]
 
+# For the CPU's `winograd`: each pair of rules, with ragged tiles, chunks and panels.
+TOOM_COOK = [
+    conv(2, 24, 40, (25, 27), 3, padding=1),
+    conv(1, 19, 17, (23, 30), 3, padding=(2, 5), dilation=(2, 3)),
+    conv(1, 16, 24, (9, 10, 37), 3, padding=1),
+    conv(2, 21, 10, (5, 7, 6), 3, padding=(1, 0, 2), dilation=(1, 1, 2)),
+    conv(2, 32, 24, (39, 70), 3, stride=2, padding=1),
+    conv(1, 75, 13, (12, 9), 3, stride=2),
+    conv(1, 16, 20, (19, 11, 18), 3, stride=2, padding=1),
+    conv(1, 16, 16, (3, 9, 9), (1, 3, 3), stride=(1, 2, 2), padding=(0, 1, 1)),
+    conv(2, 24, 40, (26, 44), 4, stride=2, padding=1),
+    conv(1, 36, 34, (21, 13), 4, stride=2, padding=(0, 3), groups=2),
+    conv(1, 12, 16, (17, 40), (6, 8), stride=(3, 4), padding=(2, 4)),
+    conv(1, 16, 16, (9, 12), 2, padding=1),
+    conv(2, 24, 40, (1203,), 16, stride=8, padding=4),
+    conv(1, 17, 70, (95,), 10, stride=5, padding=3),
+    conv(1, 16, 16, (50,), 2, dilation=4),
+    conv(2, 32, 32, (2100,), 3, padding=3, dilation=3),
+    conv(1, 16, 16, (3, 41), (1, 4), padding=(1, 2)),
+    conv(1, 70, 37, (333,), 7, padding=27, dilation=9),
+    conv(2, 32, 24, (1500,), 11, padding=5),
+    conv(1, 272, 16, (90,), 12, padding=3, dilation=2),
+]
+# For the CPU's `planar`: long strides whose phases differ, long filters, and groups that share a block.
+FEW_COLUMNS = [
+    conv(1, 1, 70, (1400,), 256, stride=64),
+    conv(2, 2, 37, (500,), 45, stride=19, padding=7),
+    conv(1, 3, 16, (40, 50), 5, stride=(7, 2), padding=2, dilation=(1, 3)),
+    conv(1, 70, 3, (40, 45), 3, padding=1),
+    conv(1, 200, 15, (33, 35), 1, groups=5),
+    conv(40, 9, 2, (1, 1), 1),
+    depthwise(1, 3, (70, 40), (41, 1), padding=(20, 0)),
+    depthwise(2, 19, (2500,), 12, stride=2),
+]
+
 FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "square_depthwise", "stem")
 
 

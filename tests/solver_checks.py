@@ -1,5 +1,6 @@
 """What a forced solver's output must be. Each `*_check` prepares one problem for any number of solvers."""
 
+import dataclasses
 import itertools
 import math
 
@@ -10,6 +11,7 @@ from forcing import (
     assert_equal,
     exact,
     guarded,
+    make_problem,
     operands,
     place,
     run,
@@ -19,6 +21,7 @@ from forcing import (
 )
 from reference import BOUNDS, TF32_BOUND, assert_close
 
+from torch_miconv.problem import Direction
 from torch_miconv.problem.epilogue import ACTIVATIONS, Epilogue, Scalars
 from torch_miconv.solvers.registry import SOLVERS
 
@@ -272,3 +275,30 @@ def check_integers(trials, solver, problem, configs):
 
 def check_epilogue(solver, problem, config):
     epilogue_check(problem)(solver, config)
+
+
+def check_shapes(trials, solver, device, direction, precision, shapes):
+    """On the CPU, in both layouts: every config, then one with a NaN, an epilogue and packed weights."""
+    for turn, (geometry, layout) in enumerate(itertools.product(shapes, (LAST, FIRST))):
+        where = device._replace(cores=(1, 2, 5)[turn % 3])
+        problem = make_problem(direction, geometry, precision, where, layout)
+        if solver.refusal(problem):
+            continue
+        configs = all_configs(solver, problem)
+        check_integers(trials, solver, problem, configs)
+        config = configs[-1 - turn // 2 % len(configs)]
+        with trials(solver, problem, config):
+            (first, second), _ = placed_sample(problem, integers=False)
+            first[tuple(size // 2 for size in first.shape)] = math.nan
+            result, expected = (
+                run(solver, problem, config, (first, second))[0],
+                exact(direction, geometry, first, second),
+            )
+            assert_equal(result.isnan(), expected.isnan())
+            assert_close(result.nan_to_num(), expected.nan_to_num())
+            if packing := solver.packing(problem, config):
+                assert_equal(packing.bind(second, {})((first, second))[0].nan_to_num(), result.nan_to_num())
+            if direction is not Direction.BACKWARD_WEIGHTS:
+                forms = epilogues(problem.dtype)
+                fused = dataclasses.replace(problem, epilogue=forms[turn % len(forms)])
+                check_epilogue(solver, fused, config)

@@ -8,8 +8,11 @@ import dataclasses
 import pytest
 import torch
 from forcing import Trials, assert_equal, exact, sample
+from geometries import FEW_COLUMNS, TOOM_COOK
 from reference import assert_close
+from solver_checks import check_shapes
 
+from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.edge_shapes import EDGES, conv, depthwise
@@ -21,6 +24,7 @@ from torch_miconv.solvers.registry import solvers_for
 
 NAMES = ("igemm", "winograd", "depthwise", "grouped")
 TYPED = [*((name, "float32") for name in NAMES), ("igemm", "bfloat16")]
+AVX2 = Device("cpu", "", "x86_64", 2, "avx2")
 GATHERS = (Direction.FORWARD, Direction.BACKWARD_DATA)
 # For each solver, a layer of several blocks, chunks and boxes.
 WIDE = {
@@ -90,6 +94,38 @@ def test_packed_weights_give_the_same_bits(name, dtype, direction):
                 frozen = solver.packing(problem, config).bind(weight, {})
                 assert_equal(frozen((first, torch.full_like(weight, torch.nan)))[0], expected)
     trials.verdict()
+
+
+@pytest.mark.parametrize("direction", GATHERS)
+@pytest.mark.parametrize(("name", "shapes"), [("winograd", TOOM_COOK), ("planar", FEW_COLUMNS)])
+def test_rules_and_phases(name, shapes, direction):
+    trials, cpu = Trials(), Device.of(torch.device("cpu"))
+    check_shapes(trials, solver_named(name), cpu, direction, "float32", shapes)
+    trials.verdict()
+
+
+def test_every_pair_of_rules_is_tested():
+    solver = solver_named("winograd")
+    problems = [problem_for(direction, g, device=AVX2) for g in TOOM_COOK for direction in GATHERS]
+    steps = [
+        solver.program(p, c).steps[0] for p in problems if not solver.refusal(p) for c in solver.configs(p)
+    ]
+    reached = {arguments["rules"] for _, kernel, arguments in steps if kernel == "toom_cook"}
+    assert reached == set(extension.variants("cpu/toom_cook_rules.inc"))
+
+
+@pytest.mark.parametrize("device", [AVX2, AVX2._replace(isa="avx512")], ids=str)
+@pytest.mark.parametrize(
+    ("direction", "geometry"),
+    [
+        (Direction.BACKWARD_DATA, conv(1, 1, 514, (30208,), 512, stride=128)),
+        (Direction.FORWARD, depthwise(1, 3, (300, 300), (99, 1))),
+        (Direction.FORWARD, conv(1, 384, 3, (80, 80), 1)),
+    ],
+)
+def test_few_result_channels_put_pixels_in_the_lanes(direction, geometry, device):
+    problem = problem_for(direction, geometry, last=False, device=device)
+    assert offers(problem, Options())[0].solver.name == "planar"
 
 
 def test_input_sizes_share_a_packed_weight():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.support.torch_state import has_bf16_dot
+from torch_miconv.support.torch_state import has_bf16_dot, request_amx
 
 CPU_ISAS = ("avx512", "avx2", "portable")  # widest first
 
@@ -19,13 +19,15 @@ class Device(NamedTuple):
     cores: int = 1  # PyTorch's thread count, or a GPU's multiprocessors
     isa: str = ""  # one of CPU_ISAS
     bf16_dot: bool = False  # whether that instruction set has a bfloat16 dot product here
+    amx: bool = False  # whether AMX's tiles may be used
 
     @staticmethod
     def of(device: torch.device) -> "Device":
         if device.type == "cpu":
             isa = cpu_isa()
             bf16_dot = isa == "avx512" and has_bf16_dot()
-            return Device("cpu", "", platform.machine(), torch.get_num_threads(), isa, bf16_dot)
+            amx = bf16_dot and wants_amx() and request_amx()
+            return Device("cpu", "", platform.machine(), torch.get_num_threads(), isa, bf16_dot, amx)
         if device.type == "cuda":
             return _gpu(torch.cuda.current_device() if device.index is None else device.index)
         return Device(device.type)
@@ -48,6 +50,13 @@ def cpu_isa() -> str:
     if wanted not in supported:
         raise ValueError(f"MICONV_CPU_ISA={wanted!r}: valid on this processor are {', '.join(supported)}")
     return wanted
+
+
+def wants_amx() -> bool:
+    value = os.environ.get("MICONV_CPU_AMX", "").strip()
+    if value not in ("", "0", "1"):
+        raise ValueError(f"MICONV_CPU_AMX={value!r}: valid are 0 and 1")
+    return value == "1"
 
 
 @functools.cache

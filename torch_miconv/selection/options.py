@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.problem.device import cpu_isa
+from torch_miconv.problem.device import cpu_isa, wants_amx
 from torch_miconv.solvers.registry import solver_names
 from torch_miconv.support import torch_state
 
@@ -70,6 +70,7 @@ def check_environment() -> None:
     find_mode(Options())
     logs_commands()
     cpu_isa()
+    wants_amx()
 
 
 @contextlib.contextmanager

@@ -6,8 +6,10 @@ from torch_miconv.native.extension import BINDING, Unit
 from torch_miconv.passes.frame import pass_units
 from torch_miconv.problem.device import Device
 from torch_miconv.solvers.base import Solver
+from torch_miconv.solvers.cpu.amx import Amx
 from torch_miconv.solvers.cpu.depthwise import CpuDepthwise, CpuGrouped
 from torch_miconv.solvers.cpu.igemm import Igemm
+from torch_miconv.solvers.cpu.planar import Planar
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.winograd import Winograd
 from torch_miconv.solvers.gpu.depthwise import Depthwise
@@ -29,6 +31,8 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Winograd(),
     CpuDepthwise(),
     CpuGrouped(),
+    Planar(),
+    Amx(),
     HopperPointwise(),
     IgemmSm90(),
     Stem(),

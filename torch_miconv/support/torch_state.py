@@ -26,6 +26,7 @@ without_autocast = torch._C._DisableAutocast
 without_transforms = temporarily_clear_interpreter_stack
 has_storage = torch._C._has_storage
 has_bf16_dot = torch.cpu._is_avx512_bf16_supported
+request_amx = torch.cpu._init_amx  # asks Linux for the use of the tiles; False if it or the processor says no
 check_that = torch._assert
 multiply_each, add_to_each, copy_each = torch._foreach_mul_, torch._foreach_add_, torch._foreach_copy_
 stall_gpu = torch.cuda._sleep

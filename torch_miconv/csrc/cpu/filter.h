@@ -72,7 +72,10 @@ class Filter {
   // Packs a chunk of `count` columns, `lanes` to a plane.
   __attribute__((noinline)) void pack(const Call& call, int64_t index, int64_t column, int64_t count,
                                       int lanes, float* to) const {
-    const int64_t rows = channels_in(index), slot_floats = ceil_div(rows, kTermsPerLane) * kLanes;
+    const int64_t rows = channels_in(index),
+                  slot_floats = ceil_div(rows, kTermsAtOnce) * (kTermsAtOnce / kTermsPerLane) * kLanes;
+    if (kTermsAtOnce > kTermsPerLane && rows % kTermsAtOnce)
+      std::fill_n(to, ceil_div(count, lanes) * plane, 0.f);
     const Element* w = w_.data<Element>(call) + index * chunk * channel_stride_;
     const auto put = [=, plane = plane](int64_t slot, int64_t channel, int64_t v, Floats values) {
       store_term(to + v * plane + slot * slot_floats + uint64_t(channel) / kTermsPerLane * kLanes, values,

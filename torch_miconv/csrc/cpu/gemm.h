@@ -6,12 +6,11 @@
 // the other way round. Each product starts from zero and is added to C at the end, which blocks long sums.
 #pragma once
 
-#include "cpu/matrix.h"
 #include "cpu/prefetch.h"
+#include "cpu/schedule.h"
 
 namespace miconv {
 
-constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
 constexpr int kUnrolledSteps = kVectorBytes == 32 ? 4 : 1;  // AVX2's short steps feel the loop's own cost
 
 struct Product {
@@ -83,8 +82,8 @@ template <class P = Product>
 class Tiles {
  public:
   explicit Tiles(int64_t vectors) {
-#define VARIANT(registers, width, rows)        \
-  if constexpr (registers == kVectorRegisters) \
+#define VARIANT(registers, lanes, width, rows)                                \
+  if constexpr (registers == kVectorRegisters && (!lanes || lanes == kLanes)) \
     if (vectors == width) choose<width>(std::make_integer_sequence<int, rows>{});
 #include "cpu/gemm_tiles.inc"
 #undef VARIANT
@@ -96,10 +95,7 @@ class Tiles {
   // Cuts rows into tiles of nearly equal height, and calls visit(first row, rows) for each.
   template <class Visit>
   MICONV_INLINE void for_each(int64_t rows, Visit visit) const {
-    if (!rows) return;
-    const int64_t tiles = count(rows), height = rows / tiles, taller = rows % tiles;
-    for (int64_t tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
-      visit(first, height + (tile < taller));
+    for_each_part(rows, most_rows_, visit);
   }
 
   MICONV_INLINE void multiply_one(P& p, int64_t rows) const { kernels_[rows - 1](p); }

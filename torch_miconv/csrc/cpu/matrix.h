@@ -10,15 +10,24 @@ namespace miconv {
 using Element = MICONV_ELEMENT;
 
 // With the bfloat16 dot product, each 32-bit lane holds two terms of a sum. Otherwise it holds one float.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512BF16__) || defined(MICONV_AMX)
 constexpr int kTermsPerLane = 2;
-using Term = BFloat16;
+#else
+constexpr int kTermsPerLane = 1;
+#endif
+
+// A product takes this many terms of a sum at once, so packed ones are padded with zeros to a multiple.
+#if defined(MICONV_AMX)
+constexpr int kTermsAtOnce = 32;
+#else
+constexpr int kTermsAtOnce = kTermsPerLane;
+#endif
+
+#if defined(__AVX512BF16__)
 MICONV_INLINE Floats dot_add(Floats a, Floats b, Floats c) {
   return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
 }
 #else
-constexpr int kTermsPerLane = 1;
-using Term = float;
 MICONV_INLINE Floats dot_add(Floats a, Floats b, Floats c) { return multiply_add(a, b, c); }
 #endif
 

@@ -13,6 +13,15 @@ inline std::vector<int64_t> multiples(int64_t count, int64_t stride) {
   return offsets;
 }
 
+// Cuts `count` things into the fewest, nearly equal parts of at most `most`, and calls visit(first, size).
+template <class Visit>
+MICONV_INLINE void for_each_part(int64_t count, int64_t most, Visit visit) {
+  if (!count) return;
+  const int64_t parts = ceil_div(count, most), size = count / parts, larger = count % parts;
+  for (int64_t part = 0, first = 0; part < parts; first += size + (part++ < larger))
+    visit(first, size + (part < larger));
+}
+
 // Along the batch, depth, height and width.
 struct Box {
   int64_t first[4], size[4];

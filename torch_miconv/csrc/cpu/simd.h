@@ -9,16 +9,25 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 namespace miconv {
 
-#if defined(__AVX512F__)
+// MICONV_STAND_IN gives any processor AVX-512's sizes and AMX's tiles, in plain C++, to test their logic.
+#if defined(__AVX512F__) || defined(MICONV_STAND_IN)
 constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
+#endif
+
+#if defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
 #endif
 
 template <class S, int lanes>
@@ -48,6 +57,8 @@ MICONV_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && !defined(MICONV_STAND_IN)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -153,6 +164,16 @@ MICONV_INLINE Vector<T> load(const T* from, int count) {
 #endif
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// In pieces, since AMD's cores take long over a masked store.
+__attribute__((noinline)) inline void store_part(float* to, Floats v, int count) {
+  __m128 part = _mm256_castps256_ps128(v);
+  if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(v, 1), to += 4;
+  if (count & 2) _mm_storeu_si64(to, __m128i(part)), part = _mm_movehl_ps(part, part), to += 2;
+  if (count & 1) _mm_storeu_si32(to, __m128i(part));
+}
+#endif
+
 template <class T>
 MICONV_INLINE void store(T* to, Vector<T> v, int count) {
 #if defined(__AVX512F__)
@@ -162,6 +183,9 @@ MICONV_INLINE void store(T* to, Vector<T> v, int count) {
   if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, mask, v);
 #else
   if (count == kLanesOf<T>) return store(to, v);
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) return store_part(to, v, count);
+#endif
   const Stored<T> stored = narrow_lanes<T>(v);
   memcpy(to, &stored, count * sizeof(T));
 #endif

@@ -110,21 +110,27 @@ class Slab {
   int64_t pixels = 1;     // of a full box
   Addressing addressing;  // in pixels
 
-  Slab(const View& source, const Axes& axes, const Box& full) : source_(source) {
+  // With `adjacent`, the cells of a row are adjacent pixels whatever the stride.
+  Slab(const View& source, const Axes& axes, const Box& full, bool adjacent = false) : source_(source) {
     std::vector<int64_t> tap_offsets[3];
     for (int a = 2; a >= 0; --a) {
       const Axis& axis = axes[a];
       const int64_t cells = full.size[a + 1], lowest = axis.lowest(), reach = axis.highest() - lowest + 1;
       // Where the taps or the cells lie far apart, one segment per tap is shorter than the range that they
       // span.
-      const bool by_tap = cells * axis.taps() < (cells - 1) * axis.stride + reach;
+      const int64_t step = adjacent && a == 2 ? axis.stride : 1, segments = std::min(step, reach);
       Line& line = lines_[a];
-      line = by_tap ? Line{axis.shift, axis.stride, axis.stride, 1, 1}
-                    : Line{{lowest}, axis.stride, 1, cells > 1 ? axis.stride : 1, reach};
+      line = {{}, axis.stride, step, cells > 1 ? axis.stride / step : 1, ceil_div(reach, step)};
+      const bool by_tap = ceil_div(cells * axis.taps() + 1, segments) <= line.length(cells);
+      if (by_tap) line = {axis.shift, axis.stride, axis.stride, 1, 1};
+      for (int64_t i = 0; !by_tap && i < segments; ++i) line.origins.push_back(lowest + i);
       line.pitch = pixels;
       line.segment_pitch = line.length(cells) * pixels;
-      for (int64_t r = 0; r < axis.taps(); ++r)
-        tap_offsets[a].push_back(by_tap ? r * line.segment_pitch : (axis.shift[r] - lowest) * pixels);
+      for (int64_t r = 0; r < axis.taps(); ++r) {
+        const int64_t at = axis.shift[r] - lowest;
+        tap_offsets[a].push_back(by_tap ? r * line.segment_pitch
+                                        : at % step * line.segment_pitch + at / step * pixels);
+      }
       addressing.cell[a + 1] = line.cell_step * pixels;
       pixels = line.origins.size() * line.segment_pitch;
     }
@@ -182,6 +188,25 @@ class Slab {
         std::fill(row + end, row + run.length * width, 0.f);
       });
     }
+  }
+
+  // Stages a plane of floats for each channel. Each needs a vector's room after its last pixel.
+  __attribute__((noinline)) void stage_planes(const Element* data, const Box& box, int64_t channels,
+                                              float* to, int64_t plane) const {
+    for_each_run(box, [&](const Run& run) {
+      const auto pad = [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; i += kLanes)
+          for (int64_t c = 0; c < channels; ++c) store(to + c * plane + run.pixel + i, Floats{});
+      };
+      pad(0, run.begin);
+      if (run.end > run.begin) {
+        read_matrix({data + run.offset, channels, source_.stride[1], run.end - run.begin, run.stride}, kLanes,
+                    [plane, row = to + run.pixel + run.begin](int64_t c, int64_t v, Floats values) {
+                      store(row + c * plane + v * kLanes, values);
+                    });
+      }
+      pad(run.end, run.length);
+    });
   }
 
   // What a box reads, unless that lies in several segments.

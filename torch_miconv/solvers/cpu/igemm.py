@@ -33,19 +33,19 @@ _TILE_CYCLES = 40
 
 
 @functools.cache
-def tile_rows(lanes: int) -> dict[int, int]:
+def tile_rows(registers: int, lanes: int) -> dict[int, int]:
     """The rows of each register tile, by its vectors."""
-    registers = 32 if lanes == 16 else 16
+    table = extension.variants("cpu/gemm_tiles.inc")
     return {
-        vectors: rows for held, vectors, rows in extension.variants("cpu/gemm_tiles.inc") if held == registers
+        vectors: rows for held, width, vectors, rows in table if held == registers and width in (0, lanes)
     }
 
 
-def panel_for(vectors: int, lanes: int) -> int:
+def panel_for(vectors: int, layer: Layer) -> int:
     """The fastest panel, unless another leaves a narrow row fewer vectors over."""
-    if vectors in tile_rows(lanes):
+    if vectors in tile_rows(layer.registers, layer.lanes):
         return vectors
-    fastest = 4 if lanes == 16 else 2
+    fastest = layer.registers // 8
     return even_part(vectors, fastest) if vectors < 3 * fastest else fastest
 
 
@@ -55,9 +55,9 @@ def even_block(vectors: int, most: int, panel: int) -> int:
     return whole if -vectors % whole < panel // 2 + 1 else even_part(vectors, max(most, panel))
 
 
-def product_cycles(rows: float, vectors: float, depth: float, panel: int, lanes: int) -> float:
+def product_cycles(rows: float, vectors: float, depth: float, panel: int, layer: Layer) -> float:
     """Of one product in csrc/cpu/gemm.h. A tile of few sums waits for its loads and its latencies."""
-    tiles = math.ceil(rows / tile_rows(lanes)[panel])
+    tiles = math.ceil(rows / tile_rows(layer.registers, layer.lanes)[panel])
     height = rows / tiles
     step = max(height * panel / 2, (height + panel + 1) / 2, 4)
     return tiles * vectors / panel * (depth * step + _TILE_CYCLES)
@@ -141,7 +141,7 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     """Either a block's weights stay in the cache while small boxes pass, or a large box's sums do."""
     g, lanes = layer.geometry, layer.lanes
     vectors, cells, phases = ceil_div(layer.columns, lanes), math.prod(layer.cells), math.prod(layer.phases)
-    panel = panel_for(vectors, lanes)
+    panel = panel_for(vectors, layer)
     steps = _DEPTH * terms * phases // max(g.taps, phases)
     vector_bytes = 4 * lanes
     cached = CACHE_BYTES * terms // (g.taps * layer.channels * vector_bytes)
@@ -166,7 +166,7 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
         for block in (even_block(vectors, most, panel), even_block(vectors, min(most, per_core), panel)):
             blocks = g.groups * ceil_div(vectors, block)
             yield Tiling(
-                panel_for(block, lanes),
+                panel_for(block, layer),
                 block,
                 chunk,
                 shared_evenly(layer, cells, max(target // phases, 24), blocks),
@@ -190,7 +190,7 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
     keep = boxes_per_worker > 1 and chunks * block * plane * 4 * lanes <= CACHE_BYTES * 5 // 4
 
     depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
-    cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, lanes)
+    cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, layer)
     cycles += chunks * slab * terms * copy_cycles(layer.first_last)
     # Each panel reads the source again, and only a small box of it stays near. Where a group takes just a few
     # lines of each pixel, a narrow core also feels the pixels that a stride puts between the cells.
@@ -233,7 +233,7 @@ def gradient_tilings(
 
 def _gradient_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     lanes = layer.lanes
-    panel = panel_for(ceil_div(layer.columns, lanes), lanes)
+    panel = panel_for(ceil_div(layer.columns, lanes), layer)
     cells = ceil_div(layer.cells[0], terms) * math.prod(layer.cells[1:])
     blocks = (128 // lanes, 256 // lanes, 512 // lanes)
     return gradient_tilings(
@@ -280,7 +280,7 @@ def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool,
         _staged_vectors(layer, reading, boxes.box, chunk),
         block * (1 if y_in_place else boxes.size | 1),
     )
-    cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, lanes)
+    cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, layer)
     cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
     return gradient_plan(
         layer,

@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     dtype: torch.dtype
     cores: int
     lanes: int
+    registers: int  # for vectors
     narrow_core: (
         bool  # AVX-512 without its bfloat16 part: an Intel core that issues 4 or 5 instructions at once
     )
@@ -36,6 +37,18 @@ class Layer(NamedTuple):
     def slab_pixels(self, box: Sizes) -> int:
         axes = zip(box[1:], self.strides, self.reach, self.geometry.filter, strict=True)
         return box[0] * math.prod(min((size - 1) * u + reach, size * taps) for size, u, reach, taps in axes)
+
+    def adjacent_rows(self, box: Sizes) -> tuple[int, int]:
+        """At most how many rows a slab has whose cells are adjacent, and how long they are."""
+        stride, reach, taps = self.strides[2], self.reach[2], self.geometry.filter[2]
+        by_step = min(stride, reach), box[3] + (reach - 1) // stride
+        segments, length = min(by_step, (taps, box[3]), key=math.prod)
+        return self.slab_pixels((*box[:3], 1)) // min(reach, taps) * segments, length
+
+    def spans(self, box: Sizes) -> int:
+        """At most how many cover a box; see csrc/cpu/spans.h."""
+        by_rows = math.prod(box[:3]) * ceil_div(box[3], self.lanes)
+        return min(by_rows, ceil_div(math.prod(self.adjacent_rows(box)), self.lanes))
 
     def addressable(self, strides: Sizes) -> bool:
         """Whether a kernel can count its way through the padding of a tensor without overflow."""
@@ -101,6 +114,7 @@ def layer_of(problem: Problem) -> Layer:
         problem.dtype,
         problem.device.cores,
         LANES[problem.device.isa],
+        32 if problem.device.isa == "avx512" or problem.device.architecture in ("aarch64", "arm64") else 16,
         problem.device.isa == "avx512" and not problem.device.bf16_dot,
         columns // g.groups,
         channels // g.groups,

@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
     chunk: int  # channels at a time
     box: int  # cells per item, roughly
     splits: int = 1  # parts that the weight gradient's sum over the boxes is cut into
-    tile: int = 0  # results along a side of a Winograd tile, or along a depthwise one
+    tile: int = 0  # the size of a tile, or of a row of a box, as the solver counts it
 
 
 class Columns(NamedTuple):
@@ -110,6 +110,7 @@ class TiledSolver(NativeSolver[Tiling]):
     device_types = ("cpu",)
 
     kernel: str  # of csrc/cpu/{kernel}.cpp; the weight gradient's is {kernel}_weights
+    directions: tuple[Direction, ...] = tuple(Direction)
 
     @abc.abstractmethod
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
@@ -122,6 +123,9 @@ class TiledSolver(NativeSolver[Tiling]):
         """Why the solver cannot take this geometry, if it cannot."""
         return None
 
+    def kernel_for(self, problem: Problem, config: Tiling) -> str:
+        return self.kernel + "_weights" * (problem.direction is Direction.BACKWARD_WEIGHTS)
+
     def terms(self, problem: Problem) -> int:
         """How many terms of a sum share a lane."""
         return 1
@@ -129,6 +133,8 @@ class TiledSolver(NativeSolver[Tiling]):
     def limits(self, problem: Problem) -> str | None:
         if problem.dtype not in _DTYPES:
             return f"has no kernel for {problem.dtype}"
+        if problem.direction not in self.directions:
+            return f"has no kernel for {problem.direction}"
         if reason := self.shape_limits(problem):
             return reason
         layer = layer_of(problem)
@@ -170,10 +176,9 @@ class TiledSolver(NativeSolver[Tiling]):
             **plan.arguments,
         }
         if problem.direction is Direction.BACKWARD_WEIGHTS:
-            kernel = f"{self.kernel}_weights"
             arguments.update(x=layer.shaped(operands.x), y=layer.shaped(operands.y))
         else:
-            kernel, epilogue = self.kernel, problem.epilogue
+            epilogue = problem.epilogue
             arguments.update(
                 operands.epilogue,
                 source=layer.shaped(operands.first),
@@ -184,6 +189,7 @@ class TiledSolver(NativeSolver[Tiling]):
             # The moments are taken before the residual and the activation, which no batch norm follows.
             if epilogue.statistics and not epilogue.add and epilogue.activation == "identity":
                 arguments["moments"] = operands.moments(plan.workers)
+        kernel = self.kernel_for(problem, config)
         program.step(unit_of(kernel, problem.device, problem.dtype, self.terms(problem)), kernel, **arguments)
 
     def packing(self, problem: Problem, config: Tiling) -> Packing | None:
@@ -207,7 +213,9 @@ class TiledSolver(NativeSolver[Tiling]):
         return Packing(key, pack.load(f"{self.name}.pack"), program.load(f"{self.name}.{problem.direction}"))
 
     def units(self, device: Device) -> Sequence[Unit]:
-        kernels = (self.kernel, f"{self.kernel}_weights")
+        kernels = (self.kernel, f"{self.kernel}_weights")[
+            : 1 + (Direction.BACKWARD_WEIGHTS in self.directions)
+        ]
         return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in _DTYPES]
 
 

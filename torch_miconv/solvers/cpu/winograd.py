@@ -1,12 +1,17 @@
 """Winograd's F(2×2, 3×3) and F(4×4, 3×3), which need 2.25 and 4 times fewer multiplications."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import torch
+
+from torch_miconv.native.extension import Unit
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import Sizes, ceil_div, even_part
+from torch_miconv.solvers.cpu import toom_cook
 from torch_miconv.solvers.cpu.igemm import gradient_plan, gradient_tilings, panel_for, product_cycles
-from torch_miconv.solvers.cpu.layer import Layer
+from torch_miconv.solvers.cpu.layer import Layer, layer_of
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
     Boxes,
@@ -17,6 +22,7 @@ from torch_miconv.solvers.cpu.tiled import (
     copy_cycles,
     share,
     shared_evenly,
+    unit_of,
 )
 
 _TILES = (4, 2)
@@ -32,21 +38,49 @@ class Winograd(TiledSolver):
 
     def shape_limits(self, problem: Problem) -> str | None:
         g = problem.geometry
-        if g.filter[-2:] != (3, 3):
-            return f"needs a filter that ends in 3×3, got {'×'.join(map(str, g.filter))}"
-        if max(*g.stride, *g.dilation) > 1:
-            return "needs a stride and a dilation of 1"
+        if not _is_plain(problem) and not toom_cook.takes(problem):
+            filter_, stride, dilation = (
+                "×".join(map(str, each)) for each in (g.filter, g.stride, g.dilation)
+            )
+            return f"has no rule here for filter {filter_}, stride {stride} and dilation {dilation}"
         channels = g.c // g.groups
         return None if channels > 8 else f"needs more than 8 input channels per group, got {channels}"
 
+    def kernel_for(self, problem: Problem, config: Tiling) -> str:
+        return super().kernel_for(problem, config) if config.tile in _TILES else "toom_cook"
+
+    def units(self, device: Device) -> Sequence[Unit]:
+        return [*super().units(device), unit_of("toom_cook", device, torch.float32, 1)]
+
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
-        tilings = _gradient_tilings if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_tilings
-        return (tiling._replace(tile=tile) for tile in _TILES for tiling in tilings(layer, tile))
+        if _is_plain(problem):
+            tilings = _gradient_tilings if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_tilings
+            yield from (tiling._replace(tile=tile) for tile in _TILES for tiling in tilings(layer, tile))
+        if _by_toom_cook(problem):
+            yield from toom_cook.tilings(layer)
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
-        return (_gradient_plan if layer.direction is Direction.BACKWARD_WEIGHTS else _gather_plan)(
-            layer, tiling
-        )
+        if tiling.tile not in _TILES:
+            return toom_cook.plan(problem, layer, tiling)
+        if layer.direction is Direction.BACKWARD_WEIGHTS:
+            return _gradient_plan(layer, tiling)
+        plan = _gather_plan(layer, tiling)
+        return plan._replace(cycles=plan.cycles * 1.3) if _by_toom_cook(problem) else plan
+
+
+def _is_plain(problem: Problem) -> bool:
+    g = problem.geometry
+    return g.filter[-2:] == (3, 3) and max(*g.stride, *g.dilation) == 1
+
+
+def _by_toom_cook(problem: Problem) -> bool:
+    """On plain 2-D layers it is faster only for many channels-last pixels, and is unmeasured with AVX-512."""
+    if _is_plain(problem) and problem.geometry.taps == 9:
+        layer = layer_of(problem)
+        suits = layer.first_last and layer.other_last and math.prod(layer.cells) >= 1024
+        if problem.device.isa == "avx512" or not suits:
+            return False
+    return toom_cook.takes(problem)
 
 
 def _copy_cycles(layer: Layer, channels_last: bool) -> float:
@@ -74,7 +108,8 @@ def _gather_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     # A narrow panel lets its weights and its products, at every position, share the cache. But its loads take
     # more issue slots than a narrow core has to spare.
     wide = layer.narrow_core and vectors % 4 == 0 and (kept or tiles <= 64)
-    panel = panel_for(vectors, lanes) if vectors <= 3 else 4 if wide else 2
+    wide |= layer.registers > 4 * lanes  # NEON's vectors are short
+    panel = panel_for(vectors, layer) if vectors <= 3 else 4 if wide else 2
     chunk = even_part(layer.channels, (128 if kept else 64) // (g.filter[0] << wide), lanes)
     for block in (vectors, even_part(vectors, ceil_div(vectors * g.groups, layer.cores), panel)):
         box = shared_evenly(layer, tiles, 32 if kept else 64, g.groups * ceil_div(vectors, block))
@@ -95,7 +130,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
     keep = boxes_per_worker > 1 and kept * 4 * lanes <= _KEPT_BYTES * 9 // 8
 
     transform = positions * _TRANSFORM_CYCLES
-    cycles = positions * chunks * product_cycles(boxes.mean_size, width, depth / chunks, panel, lanes)
+    cycles = positions * chunks * product_cycles(boxes.mean_size, width, depth / chunks, panel, layer)
     if not keep:
         cycles *= 1.25  # the patches come from the last-level cache for every panel
     elif layer.narrow_core and kept * 4 * lanes > 3 * CACHE_BYTES:
@@ -122,7 +157,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
 
 def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     lanes = layer.lanes
-    panel = panel_for(ceil_div(layer.columns, lanes), lanes)
+    panel = panel_for(ceil_div(layer.columns, lanes), layer)
     return gradient_tilings(
         layer, panel, (256 // lanes,), 5 * CACHE_BYTES // (4 * lanes), math.prod(_tiles(layer, tile)), 64
     )
@@ -141,7 +176,7 @@ def _gradient_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
         positions
         * depth_taps
         * x_vectors
-        * product_cycles(channels / x_vectors, width, boxes.mean_size, panel, lanes)
+        * product_cycles(channels / x_vectors, width, boxes.mean_size, panel, layer)
     )
     cycles += x_vectors * (
         slab * _copy_cycles(layer, layer.first_last) + boxes.mean_size * depth_taps * transform

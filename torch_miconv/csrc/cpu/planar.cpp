@@ -1,0 +1,257 @@
+// Forward and backward-data for groups with too few columns to fill a vector. The lanes hold cells instead.
+//
+// The source is staged with a plane for each channel, so that adjacent cells are adjacent under every tap.
+// The phases of a stride whose taps have the same shifts share their loads, as a group's columns do: together
+// they are the rows of a product, whose steps are taps and channels.
+#include "cpu/gather.h"
+#include "cpu/spans.h"
+
+namespace miconv {
+namespace {
+
+// sums[row][span] (+)= sum over s of weights[s][row] * (the vector at source + spans[span] + steps[s])
+struct PlanarProduct {
+  const float* source;
+  const int64_t *spans, *steps;
+  int64_t depth;
+  const float* weights;
+  int64_t weights_pitch;
+  float* sums;
+  const int64_t* row_sums;
+  bool accumulate;
+  Region* next;
+};
+
+template <int rows, int spans>
+void multiply_spans(const PlanarProduct& p) {
+  const float* from[spans];
+  Floats sums[rows][spans];
+#pragma GCC unroll 8
+  for (int j = 0; j < spans; ++j) {
+    from[j] = p.source + p.spans[j];
+    asm("" : "+r"(from[j]));
+#pragma GCC unroll 4
+    for (int i = 0; i < rows; ++i) sums[i][j] = Floats{};
+  }
+  const float* w = p.weights;
+  const int64_t pitch = p.weights_pitch;
+  for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, w += pitch) {
+    Floats weights[rows];
+#pragma GCC unroll 4
+    for (int i = 0; i < rows; ++i) weights[i] = broadcast(w[i]);
+#pragma GCC unroll 8
+    for (int j = 0; j < spans; ++j) {
+      Floats x = load(from[j] + *step);
+      if constexpr (rows > 1) in_register(x);
+#pragma GCC unroll 4
+      for (int i = 0; i < rows; ++i) sums[i][j] = multiply_add(x, weights[i], sums[i][j]);
+    }
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < rows; ++i) {
+    float* to = p.sums + p.row_sums[i];
+#pragma GCC unroll 8
+    for (int j = 0; j < spans; ++j, to += kLanes)
+      store(to, p.accumulate ? sums[i][j] + load(to) : sums[i][j]);
+  }
+}
+
+// As _tile_cycles in solvers/cpu/planar.py.
+constexpr int kMostRows = 3;
+constexpr int most_spans(int rows) { return std::min(8, (kVectorRegisters - 1 - rows) / rows); }
+
+template <int rows, int... span>
+void multiply_in_tiles(PlanarProduct p, int64_t spans, std::integer_sequence<int, span...>) {
+  static constexpr void (*kKernels[])(const PlanarProduct&) = {multiply_spans<rows, span + 1>...};
+  for_each_part(spans, sizeof...(span), [&](int64_t, int64_t count) {
+    p.next->tick();
+    kKernels[count - 1](p);
+    p.spans += count, p.sums += count * kLanes;
+  });
+}
+
+template <int rows>
+void multiply_rows(const PlanarProduct& p, int64_t spans) {
+  multiply_in_tiles<rows>(p, spans, std::make_integer_sequence<int, most_spans(rows)>{});
+}
+
+// Phases whose taps have the same shifts. A row is one column of one of them.
+struct Kin {
+  std::vector<int64_t> taps;                  // in the slab, for each slot
+  std::vector<int64_t> row_sums;              // for each row
+  std::vector<std::vector<int64_t>> weights;  // in the filter, for each slot and row
+  std::vector<int64_t> steps[2];              // of a whole chunk and of the last one
+  int64_t pitch, weights_at;                  // of its packed weights [channel][slot][row]
+  bool adjacent = true;                       // whether the rows' weights lie side by side
+};
+
+// Sizes and strides are in floats.
+struct PlanarPlan : GatherPlan {
+  View w;
+  Slab slab;
+  bool keep;  // whether a worker packs its block's weights once, or anew for every box
+  int64_t group_columns, group_stride, channel_stride;
+  int64_t plane, phase_sums, column_sums, chunk_weights = 0;
+  std::vector<Kin> kins;
+  int64_t slab_at, weights_at, sums_at, squares_at;
+
+  explicit PlanarPlan(const Arguments& arguments)
+      : GatherPlan(arguments),
+        w(arguments.view("w")),
+        slab(source, axes, grid.full, true),
+        keep(arguments.integer("keep")),
+        group_columns(columns.per_group / arguments.geometry().groups),
+        group_stride(w.size[0] / arguments.geometry().groups * w.stride[0]),
+        channel_stride(w.stride[!arguments.integer("backward")]),
+        plane(plane_floats(ceil_div(slab.pixels, kLanes) + 1)),
+        phase_sums(arguments.integer("spans") * kLanes),
+        column_sums(plane_floats(filter.phases.size() * phase_sums / kLanes)) {
+    sort_phases(w.stride[arguments.integer("backward")]);
+    for (Kin& kin : kins) {
+      const int64_t rows = kin.row_sums.size();
+      kin.pitch = rows > 16 ? (ceil_div(rows, 16) | 1) * 16 : rows;  // an odd number of cache lines
+      kin.weights_at =
+          std::exchange(chunk_weights, chunk_weights + filter.chunk * kin.taps.size() * kin.pitch);
+      for (int last = 0; last < 2; ++last) {
+        for (int64_t c = 0; c < filter.channels_in(last ? filter.chunks - 1 : 0); ++c)
+          for (int64_t tap : kin.taps) kin.steps[last].push_back(c * plane + tap);
+      }
+    }
+    const int64_t groups = columns.lanes / group_columns;
+    slab_at = scratch.reserve((filter.chunks > 1 ? 1 : groups) * filter.chunk * plane);
+    weights_at = scratch.reserve((keep ? groups * filter.chunks : 1) * chunk_weights);
+    sums_at = scratch.reserve(columns.lanes * column_sums + kLanes);
+    squares_at = scratch.reserve((columns.lanes > 1) * column_sums * kLanes);
+  }
+
+ private:
+  void sort_phases(int64_t column_stride) {
+    std::vector<int64_t> in_filter;
+    for_each_tap(axes,
+                 [&](int64_t t, int64_t r, int64_t s) { in_filter.push_back(offset_of(w, 0, t, r, s)); });
+    std::map<std::vector<int64_t>, size_t> numbers;
+    for (size_t index = 0; index < filter.phases.size(); ++index) {
+      const int64_t *slots = filter.taps.data() + filter.phases[index].first_slot,
+                    count = filter.phases[index].slots;
+      std::vector<int64_t> taps(count);
+      for (int64_t slot = 0; slot < count; ++slot) taps[slot] = slab.addressing.taps[slots[slot]];
+      if (numbers.emplace(taps, kins.size()).second)
+        kins.push_back({taps, {}, std::vector<std::vector<int64_t>>(count)});
+      Kin& kin = kins[numbers[taps]];
+      for (int64_t column = 0; column < group_columns; ++column) {
+        kin.row_sums.push_back(column * column_sums + index * phase_sums);
+        for (int64_t slot = 0; slot < count; ++slot) {
+          std::vector<int64_t>& rows = kin.weights[slot];
+          rows.push_back(column * column_stride + in_filter[slots[slot]]);
+          kin.adjacent &= rows.back() == rows[0] + int64_t(rows.size()) - 1;
+        }
+      }
+    }
+  }
+};
+
+struct PlanarWorker {
+  const PlanarPlan& plan;
+  const Call& call;
+  float* scratch;
+  Writer& writer;
+
+  Spans spans;
+  Region next;  // what will be staged next
+
+  void compute(const Item& item) {
+    const Filter& filter = plan.filter;
+    spans.cover(item.box, plan, plan.slab, plan.phase_sums, plan.columns.lanes > 1 ? kLanes : 1);
+    const int64_t first_group = item.block.first / plan.group_columns,
+                  groups = item.block.count / plan.group_columns;
+    const auto stage = [&](int64_t channel, int64_t channels) {
+      plan.slab.stage_planes(plan.source_channel(call, first_group * filter.channels + channel), item.box,
+                             channels, scratch + plan.slab_at, plan.plane);
+      const bool more = channel + channels < groups * filter.channels;
+      next = more ? region(first_group * filter.channels + channel + channels, item.box, channels)
+                  : region(item.next_block.first / plan.group_columns * filter.channels, item.next_box,
+                           channels);
+      next.pace(ceil_div(spans.starts.size(), 8) * (filter.chunks > 1 ? 1 : groups) * plan.kins.size());
+    };
+    const bool whole = filter.chunks == 1;
+    if (whole) stage(0, groups * filter.channels);
+    float* weights = scratch + plan.weights_at;
+    for (int64_t group = 0; group < groups; ++group) {
+      for (int64_t chunk = 0; chunk < filter.chunks; ++chunk, weights += plan.keep * plan.chunk_weights) {
+        if (!whole) stage(group * filter.channels + chunk * filter.chunk, filter.channels_in(chunk));
+        if (item.fresh || !plan.keep) pack(first_group + group, chunk, weights);
+        multiply(scratch + plan.slab_at + whole * group * filter.channels * plan.plane, weights, chunk,
+                 scratch + plan.sums_at + group * plan.group_columns * plan.column_sums);
+      }
+    }
+    write(item.block.count);
+  }
+
+  Region region(int64_t channel, const Box& box, int64_t channels) const {
+    return plan.slab.region(plan.source_channel(call, channel), box, channels);
+  }
+
+  void pack(int64_t group, int64_t chunk, float* weights) const {
+    for (const Kin& kin : plan.kins) {
+      const Element* from = plan.w.data<Element>(call) + group * plan.group_stride +
+                            chunk * plan.filter.chunk * plan.channel_stride;
+      const int64_t rows = kin.row_sums.size();
+      float* to = weights + kin.weights_at;
+      for (int64_t c = 0; c < plan.filter.channels_in(chunk); ++c, from += plan.channel_stride) {
+        for (const std::vector<int64_t>& offsets : kin.weights) {
+          int64_t row = 0;
+          for (; kin.adjacent && row + kLanes <= rows; row += kLanes)
+            store(to + row, load(from + offsets[row]));
+          for (; row < rows; ++row) to[row] = widen(from[offsets[row]]);
+          to += kin.pitch;
+        }
+      }
+    }
+  }
+
+  void multiply(const float* source, const float* weights, int64_t chunk, float* sums) {
+    for (const Kin& kin : plan.kins) {
+      const std::vector<int64_t>& steps = kin.steps[chunk == plan.filter.chunks - 1];
+      for_each_part(kin.row_sums.size(), kMostRows, [&](int64_t row, int64_t rows) {
+        const PlanarProduct product{source,
+                                    spans.starts.data(),
+                                    steps.data(),
+                                    int64_t(steps.size()),
+                                    weights + kin.weights_at + row,
+                                    kin.pitch,
+                                    sums,
+                                    &kin.row_sums[row],
+                                    chunk > 0,
+                                    &next};
+        (rows == 1   ? multiply_rows<1>
+         : rows == 2 ? multiply_rows<2>
+                     : multiply_rows<3>)(product, spans.starts.size());
+      });
+    }
+  }
+
+  // The writer takes the columns along the lanes. It ignores what follows a single one.
+  void write(int64_t columns) const {
+    const float* sums = scratch + plan.sums_at;
+    if (plan.columns.lanes > 1) {
+      Floats* squares = reinterpret_cast<Floats*>(scratch + plan.squares_at);
+      for (size_t phase = 0; phase < plan.filter.phases.size(); ++phase) {
+        for (size_t span = 0; span < spans.starts.size(); ++span) {
+          const int64_t at = phase * plan.phase_sums + span * kLanes;
+          transpose([&](int i) { return i < columns ? load(sums + i * plan.column_sums + at) : Floats{}; },
+                    squares + at);
+        }
+      }
+      sums = scratch + plan.squares_at;
+    }
+    writer.write(spans.sums(sums, columns), 0);
+  }
+};
+
+}  // namespace
+}  // namespace miconv
+
+MICONV_KERNELS(kernels) {
+  using namespace miconv;
+  kernels["planar"] = gather_step<PlanarPlan, PlanarWorker>;
+}

@@ -1,0 +1,62 @@
+// The cells of a box, for a kernel that can load only kLanes adjacent pixels of a slab. A span is such a
+// load. It may run on into the next row, and then also takes in pixels that are no cell, whose sums nobody
+// reads.
+#pragma once
+
+#include "cpu/gather.h"
+
+namespace miconv {
+
+class Spans {
+ public:
+  std::vector<int64_t> starts;  // each span's first pixel
+
+  // The box's sums will be [phase][span][pixel], with room for `phase_pixels` in a phase and `pitch` floats
+  // for a pixel.
+  void cover(const Box& cells, const GatherPlan& plan, const Slab& slab, int64_t phase_pixels,
+             int64_t pitch) {
+    const Axes& axes = plan.axes;
+    const Box box = result_box(cells, axes, plan.output.result);
+    offset_ = offset_of(plan.output.result, box);
+    if (box.same_size(std::exchange(results_, box))) return;
+    const std::vector<int64_t> firsts = place_rows(cells, slab);
+    pixels_.clear();
+    for_each_position(
+        {1, box.size[0], box.size[1], box.size[2]}, [&](int64_t, int64_t n, int64_t d, int64_t h) {
+          int64_t place =
+              firsts[(n * cells.size[1] + d / axes[0].phases) * cells.size[2] + h / axes[1].phases] +
+              (d % axes[0].phases * axes[1].phases + h % axes[1].phases) * axes[2].phases * phase_pixels;
+          for (int64_t w = 0; w < box.size[3]; ++place) {
+            for (int64_t phase = 0; phase < axes[2].phases && w < box.size[3]; ++phase, ++w)
+              pixels_.push_back(
+                  {(place + phase * phase_pixels) * pitch, offset_of(plan.output.result, n, d, h, w)});
+          }
+        });
+  }
+
+  PixelSums sums(const float* data, int64_t channels) const {
+    return {data, pixels_.data(), int64_t(pixels_.size()), channels, offset_};
+  }
+
+ private:
+  // Lists the spans, and returns where each row's first cell lies among their pixels.
+  std::vector<int64_t> place_rows(const Box& cells, const Slab& slab) {
+    std::vector<int64_t> firsts;
+    starts.clear();
+    for_each_position({1, cells.size[0], cells.size[1], cells.size[2]},
+                      [&](int64_t, int64_t n, int64_t d, int64_t h) {
+                        const int64_t row = slab.addressing.at(n, d, h, 0);
+                        if (starts.empty() || row >= starts.back() + kLanes) starts.push_back(row);
+                        firsts.push_back((starts.size() - 1) * kLanes + row - starts.back());
+                        while (starts.back() + kLanes < row + cells.size[3])
+                          starts.push_back(starts.back() + kLanes);
+                      });
+    return firsts;
+  }
+
+  Box results_{};
+  int64_t offset_ = 0;
+  std::vector<Pixel> pixels_;  // in the result's order
+};
+
+}  // namespace miconv
