@@ -130,9 +130,7 @@ def main() -> int:
                 print(f"{figure}  {layer}  {offers(problem, current_options())[0]}", flush=True)
     for kind, each in speeds.items():
         under = f"{sum(speed < arguments.least for speed in each)} of {len(each)} under"
-        print(
-            f"{kind:12} median {statistics.median(each):.2f}x, worst {min(each):.2f}x, {under}"
-        )
+        print(f"{kind:12} median {statistics.median(each):.2f}x, worst {min(each):.2f}x, {under}")
     return int(any(not speed or speed < arguments.least for each in speeds.values() for speed in each))
 
 

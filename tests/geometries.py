@@ -49,6 +49,15 @@ FEW_COLUMNS = [
     conv(40, 9, 2, (1, 1), 1),
     depthwise(1, 3, (70, 40), (41, 1), padding=(20, 0)),
     depthwise(2, 19, (2500,), 12, stride=2),
+    conv(2, 5, 59, (37, 41), 1),
+    conv(1, 4, 26, (300,), 4, stride=2, padding=1, groups=2),
+]
+# For `pointwise`, which reads the weights in place, and for `igemm`, which skips the padding.
+FEW_PIXELS = [conv(1, 77, 301, (1, 1), 1), conv(4, 130, 19, (1,), 1), conv(1, 3, 5, (1, 3, 1), 1)]
+MOSTLY_PADDING = [
+    conv(3, 40, 150, (4, 4), 4),
+    conv(2, 300, 36, (17, 19), 3, padding=12, dilation=12),
+    conv(2, 20, 24, (3, 4, 5), 5, stride=(1, 2, 3), padding=3, groups=2),
 ]
 
 FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "square_depthwise", "stem")

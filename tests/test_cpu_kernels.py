@@ -8,7 +8,7 @@ import dataclasses
 import pytest
 import torch
 from forcing import Trials, assert_equal, exact, sample
-from geometries import FEW_COLUMNS, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, MOSTLY_PADDING, TOOM_COOK
 from reference import assert_close
 from solver_checks import check_shapes
 
@@ -33,6 +33,7 @@ WIDE = {
     "depthwise": depthwise(2, 592, (23, 40), 5, padding=2),
     "grouped": conv(2, 272, 272, (19, 21), 3, padding=1, groups=68),
 }
+SPECIAL = {"winograd": TOOM_COOK, "planar": FEW_COLUMNS, "pointwise": FEW_PIXELS, "igemm": MOSTLY_PADDING}
 
 
 def problem_for(direction, geometry, dtype="float32", last=True, cores=2, **fields):
@@ -96,11 +97,11 @@ def test_packed_weights_give_the_same_bits(name, dtype, direction):
     trials.verdict()
 
 
-@pytest.mark.parametrize("direction", GATHERS)
-@pytest.mark.parametrize(("name", "shapes"), [("winograd", TOOM_COOK), ("planar", FEW_COLUMNS)])
-def test_rules_and_phases(name, shapes, direction):
+@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_shapes(name, direction):
     trials, cpu = Trials(), Device.of(torch.device("cpu"))
-    check_shapes(trials, solver_named(name), cpu, direction, "float32", shapes)
+    check_shapes(trials, solver_named(name), cpu, direction, "float32", SPECIAL[name])
     trials.verdict()
 
 
@@ -126,6 +127,24 @@ def test_every_pair_of_rules_is_tested():
 def test_few_result_channels_put_pixels_in_the_lanes(direction, geometry, device):
     problem = problem_for(direction, geometry, last=False, device=device)
     assert offers(problem, Options())[0].solver.name == "planar"
+
+
+@pytest.mark.parametrize("direction", Direction)
+def test_the_weights_of_one_pixel_are_not_packed(direction):
+    problem = problem_for(direction, conv(1, 960, 240, (1, 1), 1), device=AVX2)
+    assert [unit.source for unit in offers(problem, Options())[0].units(problem)[1:]] == [
+        "cpu/few_pixels.cpp"
+    ]
+
+
+def test_padding_costs_no_products():
+    """One pixel that is spread over 4×4 takes as many as a 1×1 layer with 16 times the channels."""
+    solver = solver_named("igemm")
+    shapes = conv(16, 256, 128, (4, 4), 4), conv(16, 16 * 256, 128, (1, 1), 1)
+    spread, plain = (problem_for(Direction.BACKWARD_DATA, g, device=AVX2) for g in shapes)
+    assert solver.cost(spread, solver.default_config(spread)) < 2 * solver.cost(
+        plain, solver.default_config(plain)
+    )
 
 
 def test_input_sizes_share_a_packed_weight():

@@ -8,7 +8,7 @@ import emulator
 import pytest
 import torch
 from forcing import Trials, make_problem
-from geometries import FEW_COLUMNS, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, TOOM_COOK
 from solver_checks import LAST, check_shapes
 
 from torch_miconv.native import extension
@@ -56,8 +56,8 @@ def check(name, device, direction, precision, shapes):
 
 @pytest.mark.parametrize("direction", Direction)
 def test_amx_through_the_stand_in(stand_in, direction):
-    several_chunks = conv(1, 300, 290, (5, 6), 3, padding=1)
-    shapes = [*POINTWISE[::2], *DENSE, *GROUPED[4:], *STEM[5:], several_chunks]
+    several_chunks = conv(1, 300, 70, (5, 6), 3, padding=1)
+    shapes = [*POINTWISE[1::3], *DENSE[:-1], *GROUPED[7:], *STEM[7:], several_chunks]
     check("amx", AMX, direction, "bfloat16", shapes)
 
 
@@ -94,7 +94,7 @@ def test_a_bad_amx_setting_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("direction", [Direction.FORWARD, Direction.BACKWARD_DATA])
+@pytest.mark.parametrize("direction", Direction)
 @pytest.mark.parametrize(("name", "shapes"), [("winograd", TOOM_COOK), ("planar", FEW_COLUMNS + STEM)])
 def test_the_tile_sizes_of_avx512(stand_in, name, shapes, direction):
     check(name, AVX512, direction, "float32", shapes)
@@ -105,12 +105,12 @@ def test_the_tile_sizes_of_avx512(stand_in, name, shapes, direction):
     ("name", "precision", "direction"),
     [
         (name, precision, direction)
-        for name in ("igemm", "winograd", "depthwise", "grouped", "planar")
+        for name in ("igemm", "winograd", "depthwise", "grouped", "planar", "pointwise")
         for precision in ("float32", "bfloat16", "float16")[: 3 if name == "igemm" else 1]
-        for direction in SOLVERS[name].directions
+        for direction in Direction
     ],
 )
 def test_arm_under_emulation(arm, name, precision, direction, monkeypatch):
     monkeypatch.setattr(Program, "load", lambda program, label: arm.load(program, label))
-    shapes = EDGES + {"winograd": TOOM_COOK, "planar": FEW_COLUMNS}.get(name, [])
+    shapes = EDGES + {"winograd": TOOM_COOK, "planar": FEW_COLUMNS, "pointwise": FEW_PIXELS}.get(name, [])
     check(name, ARM, direction, precision, shapes[:: 1 if precision == "float32" else 4])

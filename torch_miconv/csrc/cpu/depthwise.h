@@ -82,6 +82,7 @@ struct SourceTile {
   int64_t pixel_step, vector_step, vectors;
   int64_t ahead;  // from a pixel to the one that is prefetched with it
   const Reach *begin, *end;
+  int64_t origin;  // of the reaches' offsets
 };
 
 // Taps cut into pieces. Family<taps, step, cells, mixed>::run is the kernel for pieces of one length.
@@ -91,7 +92,9 @@ class Pieces {
   // `taps` are in the filter's numbering, and fill the slots from `first_slot` on.
   Pieces(const std::vector<int64_t>& taps, int64_t first_slot, const Axes& axes, const Addressing& addressing,
          int64_t tile, bool mixed, bool singly = false)
-      : stride_(axes[2].stride), cell_step_(addressing.cell[3]) {
+      : stride_(axes[2].stride), cell_step_(addressing.cell[3]), tile_(tile) {
+    for (int a = 0; a < 3; ++a) lowest_[a] = axes[a].lowest(), highest_[a] = axes[a].highest();
+    highest_[2] += (tile - 1) * stride_;
     std::vector<Piece> left;
     for (int64_t tap : taps) {
       const int64_t s = tap % axes[2].taps(), r = tap / axes[2].taps() % axes[1].taps(),
@@ -116,24 +119,14 @@ class Pieces {
   template <class Visit>
   MICONV_INLINE void for_each(const View& source, const int64_t (&position)[3], int64_t offset, int64_t cells,
                               Reach* room, SourceTile& tile, Visit visit) const {
+    bool interior = cells == tile_;
+    for (int a = 0; a < 3; ++a)
+      interior &= position[a] + lowest_[a] >= 0 && position[a] + highest_[a] < source.size[a + 2];
+    tile.origin = offset;
     for (const RowPass& pass : passes_) {
-      Reach* end = room;
-      const int64_t pixels = pass.step ? (cells - 1) * pass.step + pass.length : cells,
-                    gap = pass.step ? 1 : stride_;
-      for (const Piece& piece : pass.pieces) {
-        if (uint64_t(position[0] + piece.shift[0]) >= uint64_t(source.size[2]) ||
-            uint64_t(position[1] + piece.shift[1]) >= uint64_t(source.size[3]))
-          continue;
-        const auto below = [&, start = position[2] + piece.shift[2]](int64_t w) {
-          return 1u << std::clamp<int64_t>(gap == 1 ? w - start : ceil_div(w - start, gap), 0, pixels);
-        };
-        *end = {offset + piece.offset, piece.slot, below(source.size[4]) - below(0),
-                piece.leads && tile.ahead};
-        end += end->inside != 0;
-      }
       tile.pixel_step = pass.pixel_step;
-      tile.begin = room;
-      tile.end = end;
+      tile.begin = interior ? pass.whole.data() : room;
+      tile.end = interior ? tile.begin + pass.whole.size() : list(pass, source, position, cells, room);
       visit(pass.kernel, &pass == &passes_.front(), &pass == &passes_.back());
     }
   }
@@ -150,7 +143,28 @@ class Pieces {
     Kernel kernel;
     int64_t length, step, pixel_step;
     std::vector<Piece> pieces;
+    std::vector<Reach> whole;  // as a tile meets them that reads no padding
+
+    int64_t pixels(int64_t cells) const { return step ? (cells - 1) * step + length : cells; }
   };
+
+  // The pieces that reach the source from a tile at its edge. Returns their end.
+  MICONV_INLINE Reach* list(const RowPass& pass, const View& source, const int64_t (&position)[3],
+                            int64_t cells, Reach* end) const {
+    const int64_t pixels = pass.pixels(cells), gap = pass.step ? 1 : stride_;
+    for (const Piece& piece : pass.pieces) {
+      if (uint64_t(position[0] + piece.shift[0]) >= uint64_t(source.size[2]) ||
+          uint64_t(position[1] + piece.shift[1]) >= uint64_t(source.size[3]))
+        continue;
+      const auto below = [&, start = position[2] + piece.shift[2]](int64_t w) {
+        return 1u << std::clamp<int64_t>(gap == 1 || w <= start ? w - start : ceil_div(w - start, gap), 0,
+                                         pixels);
+      };
+      *end = {piece.offset, piece.slot, below(source.size[4]) - below(0), piece.leads};
+      end += end->inside != 0;
+    }
+    return end;
+  }
 
   // Takes every piece of this length out of the single taps that are `left`.
   void cut(std::vector<Piece>& left, size_t length, int step, Kernel kernel) {
@@ -170,10 +184,13 @@ class Pieces {
       first += run == length ? length : 1;
     }
     left = rest;
+    for (const Piece& piece : pass.pieces)
+      pass.whole.push_back({piece.offset, piece.slot, (1u << pass.pixels(tile_)) - 1, piece.leads});
     if (!pass.pieces.empty() || (!step && passes_.empty())) passes_.push_back(pass);
   }
 
-  int64_t stride_, cell_step_;
+  int64_t stride_, cell_step_, tile_;
+  int64_t lowest_[3], highest_[3];  // of the positions that a tile reads, from its first cell's
   std::vector<RowPass> passes_;
 };
 
@@ -195,8 +212,8 @@ MICONV_INLINE void slide(const Element* source, const Reach& reach, const Source
   constexpr int spacing = step ? step : 1, pixels = (cells - 1) * spacing + taps;
   const uint32_t inside = reach.inside;
   const int64_t pixel_step = tile.pixel_step;
-  int64_t offset = reach.offset;
-  if (reach.leads) prefetch_lines<cells * spacing>(source, offset + tile.ahead, pixel_step);
+  int64_t offset = tile.origin + reach.offset;
+  if (reach.leads && tile.ahead) prefetch_lines<cells * spacing>(source, offset + tile.ahead, pixel_step);
   const auto next = [&](int i) __attribute__((always_inline)) {
     const Floats v = __builtin_expect(inside >> i & 1, true) ? load(source + offset) : Floats{};
     offset += pixel_step;

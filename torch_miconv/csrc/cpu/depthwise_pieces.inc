@@ -3,6 +3,7 @@
 // clang-format off
 VARIANT(7, 1)
 VARIANT(5, 1)
+VARIANT(4, 1)
 VARIANT(3, 1)
 VARIANT(2, 1)
 VARIANT(1, 1)

@@ -3,6 +3,9 @@
 // An item goes through the summed channels a chunk at a time. It stages the chunk of its box, unless the
 // source can be read in place, and multiplies it by each panel of its block's weights. A tile of a
 // channels-last result is written as soon as its last chunk is added.
+//
+// Where most taps would read padding, the product goes tap by tap instead, over just the rows that each
+// reaches.
 #include "cpu/gather.h"
 #include "cpu/gemm.h"
 #include "cpu/operand.h"
@@ -15,17 +18,30 @@ struct WritingProduct : Product {
   const Shortcut* shortcut = nullptr;
   const Pixel* pixels;
   int last_lanes;
+  bool scatters = false;  // whether each row is added to its pixel's sums, counted from c
 
   template <int rows, int vectors>
   MICONV_INLINE void finish(const Floats (&sums)[rows][vectors]) const {
+    if (scatters) return scatter(sums);
     if (!shortcut) return Product::finish(sums);
     shortcut->put(sums, rows, 0, last_lanes, [places = pixels](int i) { return places[i].result; });
+  }
+
+  template <int rows, int vectors>
+  MICONV_INLINE void scatter(const Floats (&sums)[rows][vectors]) const {
+#pragma GCC unroll 16
+    for (int i = 0; i < rows; ++i) {
+      float* to = c + pixels[i].sums;
+#pragma GCC unroll 4
+      for (int j = 0; j < vectors; ++j) store(to + j * kLanes, load(to + j * kLanes) + sums[i][j]);
+    }
   }
 };
 
 struct IgemmPlan : GatherPlan {
   Operand<kTermsPerLane> operand;
   bool keep;  // whether a worker packs its block's weights once, or each panel anew for every box
+  bool by_tap;
   int64_t panel_vectors, pitch;
   std::vector<int64_t> steps[2];  // of a whole chunk and of the last one
   int64_t panel_sums, weights_at, sums_at;
@@ -34,6 +50,7 @@ struct IgemmPlan : GatherPlan {
       : GatherPlan(arguments),
         operand(arguments, source, axes, grid, filter.chunk, scratch),
         keep(arguments.integer("keep")),
+        by_tap(arguments.integer("tile")),
         panel_vectors(arguments.integer("panel")),
         pitch(panel_vectors * kLanes) {
     for (int last = 0; last < 2; ++last) {
@@ -60,6 +77,9 @@ struct IgemmWorker {
   Box results{};
   std::vector<int64_t> rows, phase_starts;
   std::vector<Pixel> pixels;  // in the rows' order if the result is channels-last, and else in the result's
+  // By tap: the rows that read the source, slot after slot, and their sums.
+  std::vector<int64_t> tap_rows, tap_starts;
+  std::vector<Pixel> tap_pixels;
   // While a block's weights are cached, the next item's source and result are prefetched. Until then, the
   // next panel's weights come first.
   bool cached = false;
@@ -69,6 +89,7 @@ struct IgemmWorker {
     const Filter& filter = plan.filter;
     const Block& block = item.block;
     list_rows(result_box(item.box, plan.axes, plan.output.result));
+    if (plan.by_tap) list_taps(item.box);
     const int64_t vectors = ceil_div(block.count, kLanes), panels = ceil_div(vectors, plan.panel_vectors);
     const int64_t ticks = Tiles<WritingProduct>(plan.panel_vectors).count(rows.size());
     const int64_t steps = ceil_div(plan.steps[0].size(), filter.phases.size());
@@ -105,7 +126,8 @@ struct IgemmWorker {
             writer.prefetch(for_panel, results, vector * kLanes,
                             std::min(plan.pitch, block.count - vector * kLanes));
         }
-        multiply_panel(product, chunk, block, vector * kLanes);
+        plan.by_tap ? multiply_by_tap(product, chunk, block, vector * kLanes)
+                    : multiply_panel(product, chunk, block, vector * kLanes);
       }
     }
   }
@@ -140,6 +162,57 @@ struct IgemmWorker {
       });
       phase_starts.push_back(rows.size());
     }
+  }
+
+  void list_taps(const Box& box) {
+    tap_rows.clear(), tap_pixels.clear(), tap_starts.assign(1, 0);
+    for (size_t index = 0; index < plan.filter.phases.size(); ++index) {
+      const Filter::FilterPhase& phase = plan.filter.phases[index];
+      for (int64_t slot = phase.first_slot; slot < phase.first_slot + phase.slots; ++slot) {
+        int64_t cells[3], first[3], count[4] = {box.size[0]}, tap = plan.filter.taps[slot];
+        for (int a = 2; a >= 0; tap /= plan.axes[a--].taps()) {
+          const Axis& axis = plan.axes[a];
+          const int64_t start = box.first[a + 1] * axis.stride + axis.shift[tap % axis.taps()];
+          cells[a] = ceil_div(results.size[a + 1] - phase.at[a], axis.phases);
+          const auto below = [&](int64_t at) {
+            return std::clamp<int64_t>(ceil_div(at - start, axis.stride), 0, cells[a]);
+          };
+          first[a] = below(0), count[a + 1] = below(plan.source.size[a + 2]) - first[a];
+        }
+        for_each_position(count, [&](int64_t n, int64_t d, int64_t h, int64_t w) {
+          const int64_t row = phase_starts[index] +
+                              ((n * cells[0] + first[0] + d) * cells[1] + first[1] + h) * cells[2] +
+                              first[2] + w;
+          tap_rows.push_back(rows[row]);
+          tap_pixels.push_back({row * plan.pitch, 0});
+        });
+        tap_starts.push_back(tap_rows.size());
+      }
+    }
+  }
+
+  void multiply_by_tap(WritingProduct& product, int64_t chunk, const Block& block, int64_t channel) {
+    const bool last = chunk == plan.filter.chunks - 1;
+    const int64_t channels = std::min(plan.pitch, block.count - channel);
+    const Tiles<WritingProduct> tiles(ceil_div(channels, kLanes));
+    product.scatters = true, product.accumulate = false;
+    product.c = scratch + plan.sums_at + channel / plan.pitch * plan.panel_sums;
+    product.steps = plan.steps[last].data();
+    product.depth = ceil_div(plan.filter.channels_in(chunk), kTermsPerLane);
+    if (!chunk) std::fill_n(product.c, rows.size() * plan.pitch, 0.f);
+    for (size_t slot = 0; slot < plan.filter.taps.size(); ++slot) {
+      tiles.for_each(tap_starts[slot + 1] - tap_starts[slot], [&](int64_t first, int64_t height) {
+        product.rows = &tap_rows[tap_starts[slot] + first];
+        product.pixels = &tap_pixels[tap_starts[slot] + first];
+        for_panel.aim(product.sweep);
+        tiles.multiply_one(product, height);
+      });
+      product.steps += product.depth, product.b += product.depth * kLanes;
+    }
+    if (last)
+      writer.write(
+          {product.c, pixels.data(), results.cells(), channels, offset_of(plan.output.result, results)},
+          channel);
   }
 
   // `channel` is the panel's first, within the block.

@@ -63,6 +63,14 @@ MICONV_INLINE int lanes_of(int64_t remaining, int lanes = kLanes) {
   return int(std::min<int64_t>(remaining, lanes));
 }
 
+// Calls visit(first) for each whole vector of a row, and visit(first, lanes) for the rest.
+template <class Visit>
+MICONV_INLINE void along_row(int64_t length, Visit visit) {
+  int64_t first = 0;
+  for (; first + kLanes <= length; first += kLanes) visit(first);
+  if (first < length) visit(first, int(length - first));
+}
+
 struct Matrix {
   const Element* data;
   int64_t rows, row_stride, columns, column_stride;

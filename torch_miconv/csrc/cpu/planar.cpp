@@ -1,4 +1,5 @@
-// Forward and backward-data for groups with too few columns to fill a vector. The lanes hold cells instead.
+// Forward and backward-data with cells in the lanes, for groups with too few columns to fill a vector, and
+// for channels-first results whose sums are too short to pay for a transpose.
 //
 // The source is staged with a plane for each channel, so that adjacent cells are adjacent under every tap.
 // The phases of a stride whose taps have the same shifts share their loads, as a group's columns do: together
@@ -56,7 +57,7 @@ void multiply_spans(const PlanarProduct& p) {
   }
 }
 
-// As _tile_cycles in solvers/cpu/planar.py.
+// As _product_cycles in solvers/cpu/planar.py.
 constexpr int kMostRows = 3;
 constexpr int most_spans(int rows) { return std::min(8, (kVectorRegisters - 1 - rows) / rows); }
 
@@ -75,9 +76,9 @@ void multiply_rows(const PlanarProduct& p, int64_t spans) {
   multiply_in_tiles<rows>(p, spans, std::make_integer_sequence<int, most_spans(rows)>{});
 }
 
-// Phases whose taps have the same shifts. A row is one column of one of them.
+// Phases whose taps have the same shifts. A row is one of them in one column; the columns are the outer axis.
 struct Kin {
-  std::vector<int64_t> taps;                  // in the slab, for each slot
+  std::vector<int64_t> taps, phases;          // in the slab, for each slot; and the phases' numbers
   std::vector<int64_t> row_sums;              // for each row
   std::vector<std::vector<int64_t>> weights;  // in the filter, for each slot and row
   std::vector<int64_t> steps[2];              // of a whole chunk and of the last one
@@ -85,29 +86,35 @@ struct Kin {
   bool adjacent = true;                       // whether the rows' weights lie side by side
 };
 
-// Sizes and strides are in floats.
+// A block is some whole groups, or a part of one. Sizes and strides are in floats.
 struct PlanarPlan : GatherPlan {
   View w;
   Slab slab;
   bool keep;  // whether a worker packs its block's weights once, or anew for every box
-  int64_t group_columns, group_stride, channel_stride;
+  int64_t group_columns, block_columns, group_stride, column_stride, channel_stride;
   int64_t plane, phase_sums, column_sums, chunk_weights = 0;
   std::vector<Kin> kins;
-  int64_t slab_at, weights_at, sums_at, squares_at;
+  int64_t slab_at, weights_at, sums_at, turned_at;
 
   explicit PlanarPlan(const Arguments& arguments)
       : GatherPlan(arguments),
         w(arguments.view("w")),
         slab(source, axes, grid.full, true),
         keep(arguments.integer("keep")),
-        group_columns(columns.per_group / arguments.geometry().groups),
+        group_columns(output.result.size[1] / arguments.geometry().groups),
+        block_columns(std::min(columns.block_vectors * columns.lanes, columns.per_group)),
         group_stride(w.size[0] / arguments.geometry().groups * w.stride[0]),
+        column_stride(w.stride[arguments.integer("backward")]),
         channel_stride(w.stride[!arguments.integer("backward")]),
         plane(plane_floats(ceil_div(slab.pixels, kLanes) + 1)),
         phase_sums(arguments.integer("spans") * kLanes),
         column_sums(plane_floats(filter.phases.size() * phase_sums / kLanes)) {
-    sort_phases(w.stride[arguments.integer("backward")]);
+    sort_phases();
+    std::vector<int64_t> in_filter;
+    for_each_tap(axes,
+                 [&](int64_t t, int64_t r, int64_t s) { in_filter.push_back(offset_of(w, 0, t, r, s)); });
     for (Kin& kin : kins) {
+      list_rows(kin, in_filter);
       const int64_t rows = kin.row_sums.size();
       kin.pitch = rows > 16 ? (ceil_div(rows, 16) | 1) * 16 : rows;  // an odd number of cache lines
       kin.weights_at =
@@ -117,32 +124,34 @@ struct PlanarPlan : GatherPlan {
           for (int64_t tap : kin.taps) kin.steps[last].push_back(c * plane + tap);
       }
     }
-    const int64_t groups = columns.lanes / group_columns;
+    const int64_t groups = ceil_div(block_columns, group_columns);
     slab_at = scratch.reserve((filter.chunks > 1 ? 1 : groups) * filter.chunk * plane);
     weights_at = scratch.reserve((keep ? groups * filter.chunks : 1) * chunk_weights);
-    sums_at = scratch.reserve(columns.lanes * column_sums + kLanes);
-    squares_at = scratch.reserve((columns.lanes > 1) * column_sums * kLanes);
+    sums_at = scratch.reserve(block_columns * column_sums + kLanes);
+    turned_at = scratch.reserve(column_sums * kLanes);
   }
 
  private:
-  void sort_phases(int64_t column_stride) {
-    std::vector<int64_t> in_filter;
-    for_each_tap(axes,
-                 [&](int64_t t, int64_t r, int64_t s) { in_filter.push_back(offset_of(w, 0, t, r, s)); });
+  void sort_phases() {
     std::map<std::vector<int64_t>, size_t> numbers;
     for (size_t index = 0; index < filter.phases.size(); ++index) {
-      const int64_t *slots = filter.taps.data() + filter.phases[index].first_slot,
-                    count = filter.phases[index].slots;
-      std::vector<int64_t> taps(count);
-      for (int64_t slot = 0; slot < count; ++slot) taps[slot] = slab.addressing.taps[slots[slot]];
-      if (numbers.emplace(taps, kins.size()).second)
-        kins.push_back({taps, {}, std::vector<std::vector<int64_t>>(count)});
-      Kin& kin = kins[numbers[taps]];
-      for (int64_t column = 0; column < group_columns; ++column) {
-        kin.row_sums.push_back(column * column_sums + index * phase_sums);
-        for (int64_t slot = 0; slot < count; ++slot) {
-          std::vector<int64_t>& rows = kin.weights[slot];
-          rows.push_back(column * column_stride + in_filter[slots[slot]]);
+      const Filter::FilterPhase& phase = filter.phases[index];
+      std::vector<int64_t> taps(phase.slots);
+      for (int64_t slot = 0; slot < phase.slots; ++slot)
+        taps[slot] = slab.addressing.taps[filter.taps[phase.first_slot + slot]];
+      if (numbers.emplace(taps, kins.size()).second) kins.push_back({taps});
+      kins[numbers[taps]].phases.push_back(index);
+    }
+  }
+
+  void list_rows(Kin& kin, const std::vector<int64_t>& in_filter) const {
+    kin.weights.resize(kin.taps.size());
+    for (int64_t column = 0; column < std::min(block_columns, group_columns); ++column) {
+      for (int64_t phase : kin.phases) {
+        kin.row_sums.push_back(column * column_sums + phase * phase_sums);
+        const int64_t* tap = filter.taps.data() + filter.phases[phase].first_slot;
+        for (std::vector<int64_t>& rows : kin.weights) {
+          rows.push_back(column * column_stride + in_filter[*tap++]);
           kin.adjacent &= rows.back() == rows[0] + int64_t(rows.size()) - 1;
         }
       }
@@ -156,53 +165,72 @@ struct PlanarWorker {
   float* scratch;
   Writer& writer;
 
+  const bool by_runs = writer.takes_runs() &&
+                       (plan.output.result.stride[4] == 1 || plan.output.result.size[4] == 1) &&
+                       (!writer.channels_last || plan.output.result.size[1] == 1);
   Spans spans;
-  Region next;  // what will be staged next
+  Region next;      // what will be staged next
+  int64_t columns;  // of a group, in this block
+  std::vector<Pixel> rows;
 
   void compute(const Item& item) {
     const Filter& filter = plan.filter;
-    spans.cover(item.box, plan, plan.slab, plan.phase_sums, plan.columns.lanes > 1 ? kLanes : 1);
-    const int64_t first_group = item.block.first / plan.group_columns,
-                  groups = item.block.count / plan.group_columns;
-    const auto stage = [&](int64_t channel, int64_t channels) {
-      plan.slab.stage_planes(plan.source_channel(call, first_group * filter.channels + channel), item.box,
-                             channels, scratch + plan.slab_at, plan.plane);
-      const bool more = channel + channels < groups * filter.channels;
-      next = more ? region(first_group * filter.channels + channel + channels, item.box, channels)
-                  : region(item.next_block.first / plan.group_columns * filter.channels, item.next_box,
-                           channels);
-      next.pace(ceil_div(spans.starts.size(), 8) * (filter.chunks > 1 ? 1 : groups) * plan.kins.size());
-    };
+    const Block& block = item.block;
+    spans.cover(item.box, plan, plan.slab, plan.phase_sums, by_runs ? 1 : kLanes, by_runs);
+    columns = std::min(block.count, plan.group_columns);
+    const int64_t first_group = block.first / plan.group_columns, groups = block.count / columns;
     const bool whole = filter.chunks == 1;
+    const auto stage = [&](int64_t channel, int64_t channels) {
+      const int64_t first = first_group * filter.channels + channel;
+      plan.slab.stage_planes(plan.source_channel(call, first), item.box, channels, scratch + plan.slab_at,
+                             plan.plane);
+      next =
+          channel + channels < groups * filter.channels
+              ? region(first + channels, item.box, channels)
+              : region(item.next_block.first / plan.group_columns * filter.channels, item.next_box, channels);
+      next.pace(ceil_div(spans.starts.size() * columns * filter.phases.size(), 12) * (whole ? groups : 1));
+    };
     if (whole) stage(0, groups * filter.channels);
+    if (whole && plan.group_columns > filter.channels) {  // the result is the larger side
+      const View& result = plan.output.result;
+      const Box box = result_box(item.box, plan.axes, result);
+      next = {result.data<Element>(call) + offset_of(result, box) + block.first * result.stride[1],
+              {box.size[0], block.count, box.size[1], box.size[2], box.size[3]},
+              result.stride};
+      next.pace(ceil_div(spans.starts.size() * block.count * filter.phases.size(), 12));
+    }
     float* weights = scratch + plan.weights_at;
     for (int64_t group = 0; group < groups; ++group) {
       for (int64_t chunk = 0; chunk < filter.chunks; ++chunk, weights += plan.keep * plan.chunk_weights) {
         if (!whole) stage(group * filter.channels + chunk * filter.chunk, filter.channels_in(chunk));
-        if (item.fresh || !plan.keep) pack(first_group + group, chunk, weights);
+        if (item.fresh || !plan.keep)
+          pack(first_group + group, block.first % plan.group_columns, chunk, weights);
         multiply(scratch + plan.slab_at + whole * group * filter.channels * plan.plane, weights, chunk,
-                 scratch + plan.sums_at + group * plan.group_columns * plan.column_sums);
+                 scratch + plan.sums_at + group * columns * plan.column_sums);
       }
     }
-    write(item.block.count);
+    for (int64_t column = 0; column < block.count; column += by_runs ? 1 : kLanes) {
+      const float* sums = scratch + plan.sums_at + column * plan.column_sums;
+      by_runs ? write_runs(sums, column) : write_pixels(sums, column, lanes_of(block.count - column));
+    }
   }
 
   Region region(int64_t channel, const Box& box, int64_t channels) const {
     return plan.slab.region(plan.source_channel(call, channel), box, channels);
   }
 
-  void pack(int64_t group, int64_t chunk, float* weights) const {
+  void pack(int64_t group, int64_t column, int64_t chunk, float* weights) const {
     for (const Kin& kin : plan.kins) {
       const Element* from = plan.w.data<Element>(call) + group * plan.group_stride +
-                            chunk * plan.filter.chunk * plan.channel_stride;
-      const int64_t rows = kin.row_sums.size();
+                            column * plan.column_stride + chunk * plan.filter.chunk * plan.channel_stride;
+      const int64_t count = columns * kin.phases.size();
       float* to = weights + kin.weights_at;
       for (int64_t c = 0; c < plan.filter.channels_in(chunk); ++c, from += plan.channel_stride) {
         for (const std::vector<int64_t>& offsets : kin.weights) {
           int64_t row = 0;
-          for (; kin.adjacent && row + kLanes <= rows; row += kLanes)
+          for (; kin.adjacent && row + kLanes <= count; row += kLanes)
             store(to + row, load(from + offsets[row]));
-          for (; row < rows; ++row) to[row] = widen(from[offsets[row]]);
+          for (; row < count; ++row) to[row] = widen(from[offsets[row]]);
           to += kin.pitch;
         }
       }
@@ -212,7 +240,7 @@ struct PlanarWorker {
   void multiply(const float* source, const float* weights, int64_t chunk, float* sums) {
     for (const Kin& kin : plan.kins) {
       const std::vector<int64_t>& steps = kin.steps[chunk == plan.filter.chunks - 1];
-      for_each_part(kin.row_sums.size(), kMostRows, [&](int64_t row, int64_t rows) {
+      for_each_part(columns * kin.phases.size(), kMostRows, [&](int64_t row, int64_t count) {
         const PlanarProduct product{source,
                                     spans.starts.data(),
                                     steps.data(),
@@ -223,28 +251,43 @@ struct PlanarWorker {
                                     &kin.row_sums[row],
                                     chunk > 0,
                                     &next};
-        (rows == 1   ? multiply_rows<1>
-         : rows == 2 ? multiply_rows<2>
-                     : multiply_rows<3>)(product, spans.starts.size());
+        (count == 1   ? multiply_rows<1>
+         : count == 2 ? multiply_rows<2>
+                      : multiply_rows<3>)(product, spans.starts.size());
       });
     }
   }
 
-  // The writer takes the columns along the lanes. It ignores what follows a single one.
-  void write(int64_t columns) const {
-    const float* sums = scratch + plan.sums_at;
-    if (plan.columns.lanes > 1) {
-      Floats* squares = reinterpret_cast<Floats*>(scratch + plan.squares_at);
-      for (size_t phase = 0; phase < plan.filter.phases.size(); ++phase) {
-        for (size_t span = 0; span < spans.starts.size(); ++span) {
-          const int64_t at = phase * plan.phase_sums + span * kLanes;
-          transpose([&](int i) { return i < columns ? load(sums + i * plan.column_sums + at) : Floats{}; },
-                    squares + at);
+  // One column, along the result's rows. The phases of a row are interleaved first.
+  void write_runs(const float* sums, int64_t column) {
+    const int64_t phases = plan.axes[2].phases, length = spans.row_length();
+    PixelSums runs = spans.sums(sums, length);
+    if (phases > 1) {
+      float* turned = scratch + plan.turned_at;
+      rows.resize(runs.count);
+      for (int64_t i = 0; i < runs.count; ++i) {
+        rows[i] = {i * length, runs.pixels[i].result};
+        for (int64_t phase = 0; phase < phases; ++phase) {
+          const float* from = sums + runs.pixels[i].sums + phase * plan.phase_sums;
+          for (int64_t w = phase; w < length; w += phases) turned[i * length + w] = *from++;
         }
       }
-      sums = scratch + plan.squares_at;
+      runs.data = turned, runs.pixels = rows.data();
     }
-    writer.write(spans.sums(sums, columns), 0);
+    writer.write_runs(runs, column);
+  }
+
+  // A vector of columns, which are turned into the lanes first.
+  void write_pixels(const float* sums, int64_t column, int count) const {
+    float* turned = scratch + plan.turned_at;
+    for (size_t phase = 0; phase < plan.filter.phases.size(); ++phase) {
+      for (size_t span = 0; span < spans.starts.size(); ++span) {
+        const int64_t at = phase * plan.phase_sums + span * kLanes;
+        transpose([&](int i) { return i < count ? load(sums + i * plan.column_sums + at) : Floats{}; },
+                  reinterpret_cast<Floats*>(turned) + at);
+      }
+    }
+    writer.write(spans.sums(turned, count), column);
   }
 };
 

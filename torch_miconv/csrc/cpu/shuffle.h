@@ -26,6 +26,11 @@ MICONV_INLINE Floats pick_lanes(Floats a, Floats b) {
 #endif
 }
 
+template <int... lane>
+MICONV_INLINE Floats even_lanes(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+  return pick_lanes<2 * lane...>(a, b);
+}
+
 // Swaps the off-diagonal blocks of size `half`, then does the same inside every block.
 template <int half, int... lane>
 MICONV_INLINE void swap_blocks(Floats (&rows)[kLanes], std::integer_sequence<int, lane...> lanes) {

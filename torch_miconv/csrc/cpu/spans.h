@@ -12,27 +12,34 @@ class Spans {
   std::vector<int64_t> starts;  // each span's first pixel
 
   // The box's sums will be [phase][span][pixel], with room for `phase_pixels` in a phase and `pitch` floats
-  // for a pixel.
-  void cover(const Box& cells, const GatherPlan& plan, const Slab& slab, int64_t phase_pixels,
-             int64_t pitch) {
+  // for a pixel. With `by_rows`, only the first result of each row is listed.
+  void cover(const Box& cells, const GatherPlan& plan, const Slab& slab, int64_t phase_pixels, int64_t pitch,
+             bool by_rows = false) {
     const Axes& axes = plan.axes;
     const Box box = result_box(cells, axes, plan.output.result);
     offset_ = offset_of(plan.output.result, box);
+    if (box.same_size(results_)) return;
+    // Whole boxes and the last of each row alternate, so the lists before these are kept.
+    std::swap(results_, before_.results), std::swap(starts, before_.starts),
+        std::swap(pixels_, before_.pixels);
     if (box.same_size(std::exchange(results_, box))) return;
     const std::vector<int64_t> firsts = place_rows(cells, slab);
+    const int64_t width = by_rows ? 1 : box.size[3];
     pixels_.clear();
     for_each_position(
         {1, box.size[0], box.size[1], box.size[2]}, [&](int64_t, int64_t n, int64_t d, int64_t h) {
           int64_t place =
               firsts[(n * cells.size[1] + d / axes[0].phases) * cells.size[2] + h / axes[1].phases] +
               (d % axes[0].phases * axes[1].phases + h % axes[1].phases) * axes[2].phases * phase_pixels;
-          for (int64_t w = 0; w < box.size[3]; ++place) {
-            for (int64_t phase = 0; phase < axes[2].phases && w < box.size[3]; ++phase, ++w)
+          for (int64_t w = 0; w < width; ++place) {
+            for (int64_t phase = 0; phase < axes[2].phases && w < width; ++phase, ++w)
               pixels_.push_back(
                   {(place + phase * phase_pixels) * pitch, offset_of(plan.output.result, n, d, h, w)});
           }
         });
   }
+
+  int64_t row_length() const { return results_.size[3]; }
 
   PixelSums sums(const float* data, int64_t channels) const {
     return {data, pixels_.data(), int64_t(pixels_.size()), channels, offset_};
@@ -57,6 +64,11 @@ class Spans {
   Box results_{};
   int64_t offset_ = 0;
   std::vector<Pixel> pixels_;  // in the result's order
+  struct {
+    Box results{};
+    std::vector<int64_t> starts;
+    std::vector<Pixel> pixels;
+  } before_;
 };
 
 }  // namespace miconv

@@ -199,11 +199,15 @@ class Slab {
           for (int64_t c = 0; c < channels; ++c) store(to + c * plane + run.pixel + i, Floats{});
       };
       pad(0, run.begin);
-      if (run.end > run.begin) {
-        read_matrix({data + run.offset, channels, source_.stride[1], run.end - run.begin, run.stride}, kLanes,
-                    [plane, row = to + run.pixel + run.begin](int64_t c, int64_t v, Floats values) {
-                      store(row + c * plane + v * kLanes, values);
-                    });
+      const int64_t count = run.end - run.begin;
+      float* row = to + run.pixel + run.begin;
+      if (run.stride == 1 || run.stride == 2) {
+        for (int64_t c = 0; c < channels; ++c)
+          copy_row(data + run.offset + c * source_.stride[1], count, run.stride, row + c * plane);
+      } else {
+        read_matrix(
+            {data + run.offset, channels, source_.stride[1], count, run.stride}, kLanes,
+            [=](int64_t c, int64_t v, Floats values) { store(row + c * plane + v * kLanes, values); });
       }
       pad(run.end, run.length);
     });
@@ -242,6 +246,17 @@ class Slab {
   struct Run {
     int64_t pixel, length, begin, end, offset, stride;
   };
+
+  // With a stride of 1 or 2. Fills the last vector up with zeros.
+  static MICONV_INLINE void copy_row(const Element* from, int64_t count, int64_t stride, float* to) {
+    if (stride == 1)
+      return along_row(
+          count, [=](int64_t i, auto... lanes) MICONV_LAMBDA { store(to + i, load(from + i, lanes...)); });
+    for (int64_t left = 2 * count - 1; left > 0; left -= 2 * kLanes, from += 2 * kLanes, to += kLanes) {
+      const Floats high = left > kLanes ? load(from + kLanes, lanes_of(left - kLanes)) : Floats{};
+      store(to, even_lanes(load(from, lanes_of(left)), high, std::make_integer_sequence<int, kLanes>{}));
+    }
+  }
 
   // Calls visit(pixel, source offset or -1) for each entry along the depth or the height.
   template <class Visit>

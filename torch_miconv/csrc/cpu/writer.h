@@ -194,6 +194,22 @@ class Writer {
     write({data, rectangle_.data(), rows * columns, channels, offset}, channel);
   }
 
+  // For sums of one channel that lie along the lanes: each pixel begins a run of `runs.channels` results.
+  bool takes_runs() const { return !moments_ && !epilogue_.sums; }
+  void write_runs(PixelSums runs, int64_t channel) {
+    runs.offset += (block_.first + channel) * view_.stride[1];
+    constexpr int64_t kPiece = 16 * kLanes;
+    alignas(kVectorBytes) float lines[4][kPiece];
+    for (int i = 0; i < (has_parameters() ? 4 : 2); ++i) {
+      const Floats value = broadcast(lines_[(i < 2 ? i : i + 2) * room_ + channel]);
+      for (int64_t at = 0; at < std::min(runs.channels, kPiece); at += kLanes) store(lines[i] + at, value);
+    }
+    for (int64_t left = runs.channels; left > 0; left -= kPiece, runs.data += kPiece, runs.offset += kPiece) {
+      runs.channels = std::min(left, kPiece);
+      finish_(runs, {lines[0], lines[1], lines[2], lines[3]}, epilogue_, result_);
+    }
+  }
+
  private:
   // The constants of some channels. In a square that was transposed, a row is a channel.
   struct Lines {

@@ -60,8 +60,13 @@ class CpuGrouped(TiledSolver):
         slab = 0 if in_place[0] else layer.slab_pixels(boxes.box) | 1
         blocks, weights = ceil_div(vectors, block), g.taps * layer.channels | 1
         columns = Columns(1, g.groups * layer.columns, _groups_per_vector(layer) * layer.columns)
-        cycles = boxes.mean_size * (g.taps * layer.channels * 0.65 + phases * copy_cycles(layer.other_last))
-        cycles = (cycles + slab * copy_cycles(layer.first_last)) * vectors / blocks
+        # Only adjacent taps share their loads. A row's last tile, and a vector that is not full, cost no less.
+        slides = g.filter[2] > layer.phases[2] and g.dilation[2] == 1 and layer.strides[2] <= 2
+        filled = ceil_div(boxes.box[3], tile) * tile / boxes.box[3]
+        part = 2.5 if g.groups * layer.columns < layer.lanes else 1
+        write = phases * (copy_cycles(layer.other_last) * part + 6 * (not layer.other_last))
+        cycles = boxes.mean_size * (g.taps * layer.channels * (0.65 if slides else 1.3) * filled + write)
+        cycles = (cycles + slab * copy_cycles(layer.first_last) * part) * vectors / blocks
         cycles += boxes.mean_size * phases / tile * _TILE_CYCLES
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             scratch = block * (slab + weights + (0 if in_place[1] else boxes.size | 1))

@@ -30,6 +30,7 @@ from torch_miconv.solvers.cpu.tiled import (
 _DEPTH = 512  # steps per product: enough to hide a tile's start and end, few enough to cache a panel
 _GRADIENT_DEPTHS = (128, 100)  # the second lets a panel stay in the 32 KiB nearest cache of a narrow core
 _TILE_CYCLES = 40
+_BY_TAP = 1  # the tile of a tiling that skips the padding, tap by tap
 
 
 @functools.cache
@@ -75,12 +76,17 @@ class Igemm(TiledSolver):
         return [*super().units(device), *(unit_of(kernel, device, torch.bfloat16, 2) for kernel in kernels)]
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
-        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
-        return (_gradient_tilings if gradient else _gather_tilings)(layer, self.terms(problem))
+        if layer.direction is Direction.BACKWARD_WEIGHTS:
+            return _gradient_tilings(layer, self.terms(problem))
+        tilings = list(_gather_tilings(layer, self.terms(problem)))
+        if layer.overhangs and _unpadded_share(layer) < 0.8:
+            chunk = even_part(layer.channels, max(64, 4 * _DEPTH // layer.geometry.taps), layer.lanes)
+            tilings += [each._replace(chunk=chunk, tile=_BY_TAP) for each in tilings]
+        return tilings
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         terms = self.terms(problem)
-        reading = _reading(problem, layer, terms)
+        reading = _reading(problem, layer, terms, layer.overhangs and tiling.tile != _BY_TAP)
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             return _gradient_plan(layer, terms, reading, _y_in_place(problem, layer), tiling)
         return _gather_plan(layer, terms, reading, tiling)
@@ -94,10 +100,10 @@ class Reading(enum.IntEnum):
     IN_PLACE = 2
 
 
-def _reading(problem: Problem, layer: Layer, terms: int) -> Reading:
+def _reading(problem: Problem, layer: Layer, terms: int, pads: bool) -> Reading:
     g, strides = layer.geometry, problem.first_strides
     few = layer.channels <= layer.lanes // 2
-    as_stored = layer.dtype.itemsize * terms == 4 and not layer.overhangs and layer.addressable(strides)
+    as_stored = layer.dtype.itemsize * terms == 4 and not pads and layer.addressable(strides)
     if layer.direction is Direction.BACKWARD_WEIGHTS:
         # Its steps go from pixel to pixel, so wide pixels would cost a cache line for a few values.
         # That is worth it only where a copy would serve a single panel.
@@ -135,6 +141,17 @@ def _widest(layer: Layer, terms: int = 1) -> int:
     """A squarer box stages fewer pixels twice. That counts with few columns, or with a stem's pairs."""
     costly = layer.columns <= layer.lanes < layer.channels or (terms == 2 and layer.channels <= 4)
     return 24 if costly and layer.reach[1] > 1 else 0
+
+
+def _unpadded_share(layer: Layer) -> float:
+    """Of all the pairs of a cell and a tap, those that read no padding."""
+    g, share = layer.geometry, 1.0
+    axes = zip(g.input, g.filter, g.output, g.stride, g.dilation, g.pad_low, layer.cells[1:], strict=True)
+    for h, r, p, u, d, low, cells in axes:
+        shifts = [tap * d - low for tap in range(0, r, ceil_div(r, 16))]  # a sample of a long filter's
+        inside = sum(max(min(p, ceil_div(h - shift, u)) - max(ceil_div(-shift, u), 0), 0) for shift in shifts)
+        share *= inside / (len(shifts) * cells)
+    return share
 
 
 def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
@@ -190,7 +207,15 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
     keep = boxes_per_worker > 1 and chunks * block * plane * 4 * lanes <= CACHE_BYTES * 5 // 4
 
     depth = g.taps * ceil_div(layer.channels, terms) / (chunks * phases)
-    cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, layer)
+    if tiling.tile == _BY_TAP:
+        rows = boxes.mean_size * _unpadded_share(layer)
+        tiles = rows / tile_rows(layer.registers, lanes)[panel] + 0.5
+        full = product_cycles(
+            tile_rows(layer.registers, lanes)[panel], width, depth * phases / g.taps + 4, panel, layer
+        )
+        cycles = g.taps * (chunks * tiles * full + 6 * rows + 100)
+    else:
+        cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, layer)
     cycles += chunks * slab * terms * copy_cycles(layer.first_last)
     # Each panel reads the source again, and only a small box of it stays near. Where a group takes just a few
     # lines of each pixel, a narrow core also feels the pixels that a stride puts between the cells.

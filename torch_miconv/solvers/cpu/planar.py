@@ -1,12 +1,13 @@
-"""Layers whose groups have too few result channels to fill a vector. Their pixels fill it instead."""
+"""Pixels in the lanes: for groups that fill vectors badly, and for shallow channels-first layers."""
 
 import math
 from collections.abc import Iterable
 
 from torch_miconv.native.program import Argument
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.problem.layout import ceil_div, even_part
+from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.base import Packing
+from torch_miconv.solvers.cpu.igemm import gradient_plan
 from torch_miconv.solvers.cpu.layer import Layer, layer_of
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
@@ -19,95 +20,143 @@ from torch_miconv.solvers.cpu.tiled import (
     shared_evenly,
 )
 
-_MOST_ROWS = 3
+_MOST_ROWS = 3  # of a register tile
+_MOST_VECTORS = 8  # of columns in a block, at three quarters of the lanes each
 _DEPTH = 256  # steps per product
+_SHALLOW = 64  # steps, beyond which the transposes of the other solvers cost little
 _TILE_CYCLES = 40
 _RUN_CYCLES = 30  # to begin a row of the slab
+_GROUP_CYCLES = 150
 
 
 class Planar(TiledSolver):
     name = "planar"
     kernel = "planar"
-    directions = (Direction.FORWARD, Direction.BACKWARD_DATA)
 
     def shape_limits(self, problem: Problem) -> str | None:
         layer = layer_of(problem)
-        if layer.columns >= layer.lanes:
-            return f"needs fewer than {layer.lanes} result channels per group, got {layer.columns}"
-        return None
+        if layer.columns < layer.lanes:
+            return None
+        if layer.direction is Direction.BACKWARD_WEIGHTS:
+            return f"needs fewer than {layer.lanes} output channels per group, got {layer.columns}"
+        shallow = layer.geometry.taps * layer.channels <= _SHALLOW * math.prod(layer.phases)
+        if layer.columns <= 2 * layer.lanes or (shallow and not layer.other_last):
+            return None
+        return f"needs at most {2 * layer.lanes} result channels per group, or short sums and channels-first"
 
     def packing(self, problem: Problem, config: Tiling) -> Packing | None:
         return None
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
-        phases, blocks = math.prod(layer.phases), ceil_div(layer.geometry.groups, _groups_per_block(layer))
-        steps = ceil_div(layer.geometry.taps, phases)
-        chunk = even_part(layer.channels, min(_DEPTH // steps, 32), 16 if layer.first_last else 1)
-        most = 1024 // math.prod(layer.strides) if phases == 1 else max(2048 // phases, 16 * layer.lanes)
-        for target in (most, most // 4):
-            cells = shared_evenly(layer, math.prod(layer.cells), max(target, 4 * layer.lanes), blocks)
-            yield Tiling(1, 1, chunk, cells)
-            if layer.reach[1] > 1:
-                yield Tiling(1, 1, chunk, cells, tile=4 * layer.lanes)
+        g, lanes, phases, cells = layer.geometry, layer.lanes, math.prod(layer.phases), math.prod(layer.cells)
+        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
+        chunk = even_part(
+            layer.channels, min(_DEPTH // ceil_div(g.taps, phases), 32), 16 if layer.first_last else 1
+        )
+        columns, block = _blocks(layer)
+        tasks = g.groups * ceil_div(layer.channels, chunk)
+        blocks = tasks if gradient else columns.groups * ceil_div(columns.per_group, block * columns.lanes)
+        most = 1024 // math.prod(layer.strides) if phases == 1 else max(2048 // phases, 16 * lanes)
+        for target in (most, most // 4)[block > 2 :]:
+            box = shared_evenly(layer, cells, max(target, 4 * lanes), blocks)
+            splits = min(max(1, layer.cores // tasks), cells // box) if gradient else 1
+            for widest in (0, 4 * lanes)[: 1 + (layer.reach[1] > 1 and layer.cells[3] > 4 * lanes)]:
+                yield Tiling(1, 1 if gradient else block, chunk, box, splits, widest)
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
-        g, lanes, chunk = layer.geometry, layer.lanes, tiling.chunk
-        boxes = Boxes.of(layer.cells, tiling.box, tiling.tile, lanes)
-        groups, phases, chunks = (
-            _groups_per_block(layer),
-            math.prod(layer.phases),
-            ceil_div(layer.channels, chunk),
+        boxes = Boxes.of(layer.cells, tiling.box, tiling.tile, layer.lanes)
+        gradient = layer.direction is Direction.BACKWARD_WEIGHTS
+        return (_gradient_plan if gradient else _gather_plan)(problem, layer, tiling, boxes)
+
+
+def _blocks(layer: Layer) -> tuple[Columns, int]:
+    """A block is whole groups that fit in a vector, or a part of one group. Also returns its vectors."""
+    groups = layer.geometry.groups
+    if layer.columns <= layer.lanes:
+        return Columns(
+            1, groups * layer.columns, even_part(groups, layer.lanes // layer.columns) * layer.columns
+        ), 1
+    lanes = layer.lanes * 3 // 4
+    return Columns(groups, layer.columns, lanes), even_part(ceil_div(layer.columns, lanes), _MOST_VECTORS)
+
+
+def _plane_vectors(layer: Layer, pixels: int) -> int:
+    return ceil_div(pixels, layer.lanes) + 1 | 1
+
+
+def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -> WorkPlan:
+    g, lanes, chunk, phases = layer.geometry, layer.lanes, tiling.chunk, math.prod(layer.phases)
+    columns, chunks = _blocks(layer)[0], ceil_div(layer.channels, chunk)
+    width = min(tiling.block * columns.lanes, columns.per_group)
+    groups, rows = ceil_div(width, layer.columns), min(width, layer.columns)
+    items = columns.groups * ceil_div(columns.per_group, width) * boxes.total
+    (runs, length), spans = layer.adjacent_rows(boxes.box), layer.spans(boxes.box)
+    weights = 3 * chunk * g.taps * rows  # padding a kin's rows at most triples them
+    boxes_per_worker = min(boxes.total, ceil_div(items, layer.cores))
+    keep = boxes_per_worker > 1 and 4 * groups * chunks * weights <= 3 * CACHE_BYTES
+
+    # Along an axis with no dilation, the phases fall into at most three kins.
+    axes = zip(layer.phases, g.dilation, g.filter, g.pad_low, strict=True)
+    kins = math.prod(u if d > 1 else min(u, 1 + (r % u > 0) + (low % u > 0)) for u, d, r, low in axes)
+    depth = g.taps * layer.channels / (phases * chunks)
+    cycles = kins * chunks * _product_cycles(layer, phases * rows / kins, spans, depth) + _GROUP_CYCLES
+    at_once = chunk if chunks > 1 else groups * chunk
+    cycles += layer.channels * _staging_cycles(
+        layer, problem.first_strides, layer.strides[2], runs, length, at_once
+    )
+    cycles += g.taps * layer.channels * rows * 1.5 / (boxes_per_worker if keep else 1)
+    pixels, epilogue = boxes.size * phases, problem.epilogue
+    if (layer.other_last and problem.shapes[2][1] > 1) or epilogue.statistics or epilogue.keep_sums:
+        write = pixels * ceil_div(width, lanes) * (12 if layer.other_last else 18)
+    else:
+        lines = pixels / (boxes.box[3] * layer.phases[2])
+        write = width * (
+            pixels * (4 / lanes + 1.5 * (layer.phases[2] > 1)) + lines * 15 * layer.phases[2] + _TILE_CYCLES
         )
-        blocks, columns = ceil_div(g.groups, groups), groups * layer.columns
-        runs, length = layer.adjacent_rows(boxes.box)
-        spans = layer.spans(boxes.box)
-        # A kin's rows are padded to an odd number of cache lines, which at most triples them.
-        weights = 3 * chunk * g.taps * layer.columns
-        boxes_per_worker = min(boxes.total, ceil_div(blocks * boxes.total, layer.cores))
-        keep = boxes_per_worker > 1 and 4 * groups * chunks * weights <= 3 * CACHE_BYTES
+    cycles = (groups * cycles + write) * boxes.mean_size / boxes.size
 
-        # Along an axis with no dilation, the phases fall into at most three kins.
-        kins = math.prod(
-            u if d > 1 else min(u, 1 + (r % u > 0) + (low % u > 0))
-            for u, d, r, low in zip(layer.phases, g.dilation, g.filter, g.pad_low, strict=True)
-        )
-        depth = g.taps * layer.channels / (phases * chunks)
-        cycles = kins * chunks * _product_cycles(phases * layer.columns / kins, spans, depth, layer)
-        cycles += _staging_cycles(problem, layer, runs, length, chunk if chunks > 1 else groups * chunk)
-        cycles += g.taps * layer.channels * layer.columns * 1.5 / (boxes_per_worker if keep else 1)
-        cycles = groups * cycles + boxes.size * phases * (12 if layer.other_last else 8)
-
-        sums = (phases * spans | 1) * lanes
-        scratch = (1 if chunks > 1 else groups) * chunk * (ceil_div(runs * length, lanes) + 1 | 1) * lanes
-        scratch += (
-            (groups * chunks if keep else 1) * weights + (columns + (columns > 1) * lanes) * sums + lanes
-        )
-        arguments: dict[str, Argument] = {"keep": keep, "spans": spans}
-        work = share(layer, blocks * boxes.total, cycles * boxes.mean_size / boxes.size, scratch)
-        return WorkPlan(*work, Columns(1, g.groups * layer.columns, columns), boxes, arguments)
+    scratch = (
+        at_once * _plane_vectors(layer, runs * length) * lanes + (groups * chunks if keep else 1) * weights
+    )
+    scratch += (width + lanes) * (phases * spans | 1) * lanes + 2 * lanes
+    arguments: dict[str, Argument] = {"keep": keep, "spans": spans}
+    return WorkPlan(*share(layer, items, cycles, scratch), columns, boxes, arguments)
 
 
-def _groups_per_block(layer: Layer) -> int:
-    return even_part(layer.geometry.groups, layer.lanes // layer.columns)
+def _gradient_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -> WorkPlan:
+    chunk, entries, (runs, length) = (
+        tiling.chunk,
+        layer.geometry.taps * tiling.chunk,
+        layer.adjacent_rows(boxes.box),
+    )
+    lines = boxes.size // boxes.box[3]
+    cycles = _product_cycles(layer, layer.columns, entries, lines * (boxes.box[3] // layer.lanes + 2))
+    cycles += entries * layer.columns * 4 + _GROUP_CYCLES
+    cycles += chunk * _staging_cycles(layer, problem.first_strides, layer.strides[2], runs, length, chunk)
+    cycles += layer.columns * _staging_cycles(
+        layer, problem.second_strides, 1, lines, boxes.box[3], layer.columns
+    )
+    scratch = chunk * _plane_vectors(layer, runs * length) + layer.columns * _plane_vectors(layer, boxes.size)
+    return gradient_plan(
+        layer, tiling, boxes, cycles * boxes.mean_size / boxes.size, scratch, Columns.of(layer)
+    )
 
 
-def _staging_cycles(problem: Problem, layer: Layer, runs: int, length: int, at_once: int) -> float:
-    """Of one group, whose channels are among `at_once` that are staged together."""
-    lanes, vectors = layer.lanes, ceil_div(length, layer.lanes)
-    if problem.first_strides[-1] * layer.strides[2] == 1:
-        return runs * layer.channels * (_RUN_CYCLES + 2 * vectors)
-    if layer.first_last:  # by transposed squares
-        return (
-            runs * layer.channels / at_once * (_RUN_CYCLES + ceil_div(at_once, lanes) * vectors * 6 * lanes)
-        )
-    return runs * layer.channels * (_RUN_CYCLES + 3 * lanes * vectors)
+def _staging_cycles(layer: Layer, strides: Sizes, step: int, runs: int, length: int, at_once: int) -> float:
+    """Of one channel, among `at_once` that are staged together."""
+    lanes, vectors, apart = layer.lanes, ceil_div(length, layer.lanes), strides[-1] * step
+    if apart <= 2:
+        each = 3.0 * apart
+    else:  # by transposed squares, or an element at a time
+        each = ceil_div(at_once, lanes) * 6 * lanes / at_once if strides[1] == 1 else 3 * lanes
+    return runs * (_RUN_CYCLES / at_once + 4 + vectors * each)
 
 
-def _product_cycles(rows: float, spans: int, depth: float, layer: Layer) -> float:
-    """As csrc/cpu/planar.cpp cuts it. Half of the loads, or more, straddle two cache lines."""
+def _product_cycles(layer: Layer, rows: float, vectors: int, depth: float) -> float:
+    """As csrc/cpu/planar.cpp cuts it. Half of the vectors, or more, straddle two cache lines."""
     row_tiles = math.ceil(rows / _MOST_ROWS)
     height = rows / row_tiles
-    tiles = ceil_div(spans, min(8, int((layer.registers - 1 - height) / height)))
-    width = spans / tiles
+    tiles = ceil_div(vectors, min(8, int((layer.registers - 1 - height) / height)))
+    width = vectors / tiles
     step = max(height * width / 2, (height + width * (1 + layer.lanes / 16) + 1) / 2, 4)
     return row_tiles * tiles * (depth * step + _TILE_CYCLES)

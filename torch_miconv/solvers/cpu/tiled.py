@@ -23,7 +23,7 @@ from torch_miconv.solvers.cpu.layer import Layer, layer_of
 # What a worker may count on keeping in its second-level cache: half of a recent server core's.
 CACHE_BYTES = 512 * 1024
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _CYCLES_PER_SECOND = 3e9
 _CALL_CYCLES = 6000
 _LEAST_WORKER_CYCLES = 12000  # waking a thread takes about half of this
@@ -110,7 +110,6 @@ class TiledSolver(NativeSolver[Tiling]):
     device_types = ("cpu",)
 
     kernel: str  # of csrc/cpu/{kernel}.cpp; the weight gradient's is {kernel}_weights
-    directions: tuple[Direction, ...] = tuple(Direction)
 
     @abc.abstractmethod
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
@@ -123,18 +122,17 @@ class TiledSolver(NativeSolver[Tiling]):
         """Why the solver cannot take this geometry, if it cannot."""
         return None
 
-    def kernel_for(self, problem: Problem, config: Tiling) -> str:
-        return self.kernel + "_weights" * (problem.direction is Direction.BACKWARD_WEIGHTS)
+    def kernel_for(self, problem: Problem, config: Tiling) -> tuple[Unit, str]:
+        kernel = self.kernel + "_weights" * (problem.direction is Direction.BACKWARD_WEIGHTS)
+        return unit_of(kernel, problem.device, problem.dtype, self.terms(problem)), kernel
 
     def terms(self, problem: Problem) -> int:
         """How many terms of a sum share a lane."""
         return 1
 
     def limits(self, problem: Problem) -> str | None:
-        if problem.dtype not in _DTYPES:
+        if problem.dtype not in DTYPES:
             return f"has no kernel for {problem.dtype}"
-        if problem.direction not in self.directions:
-            return f"has no kernel for {problem.direction}"
         if reason := self.shape_limits(problem):
             return reason
         layer = layer_of(problem)
@@ -189,8 +187,7 @@ class TiledSolver(NativeSolver[Tiling]):
             # The moments are taken before the residual and the activation, which no batch norm follows.
             if epilogue.statistics and not epilogue.add and epilogue.activation == "identity":
                 arguments["moments"] = operands.moments(plan.workers)
-        kernel = self.kernel_for(problem, config)
-        program.step(unit_of(kernel, problem.device, problem.dtype, self.terms(problem)), kernel, **arguments)
+        program.step(*self.kernel_for(problem, config), **arguments)
 
     def packing(self, problem: Problem, config: Tiling) -> Packing | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:
@@ -213,10 +210,8 @@ class TiledSolver(NativeSolver[Tiling]):
         return Packing(key, pack.load(f"{self.name}.pack"), program.load(f"{self.name}.{problem.direction}"))
 
     def units(self, device: Device) -> Sequence[Unit]:
-        kernels = (self.kernel, f"{self.kernel}_weights")[
-            : 1 + (Direction.BACKWARD_WEIGHTS in self.directions)
-        ]
-        return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in _DTYPES]
+        kernels = (self.kernel, f"{self.kernel}_weights")
+        return [unit_of(kernel, device, dtype, 1) for kernel in kernels for dtype in DTYPES]
 
 
 @functools.cache

@@ -46,8 +46,10 @@ class Winograd(TiledSolver):
         channels = g.c // g.groups
         return None if channels > 8 else f"needs more than 8 input channels per group, got {channels}"
 
-    def kernel_for(self, problem: Problem, config: Tiling) -> str:
-        return super().kernel_for(problem, config) if config.tile in _TILES else "toom_cook"
+    def kernel_for(self, problem: Problem, config: Tiling) -> tuple[Unit, str]:
+        if config.tile in _TILES:
+            return super().kernel_for(problem, config)
+        return unit_of("toom_cook", problem.device, torch.float32, 1), "toom_cook"
 
     def units(self, device: Device) -> Sequence[Unit]:
         return [*super().units(device), unit_of("toom_cook", device, torch.float32, 1)]
