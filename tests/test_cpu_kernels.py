@@ -242,6 +242,6 @@ def test_strided_groups_get_small_boxes_on_a_narrow_core():
     def box(bf16_dot):
         device = Device("cpu", "", "x86_64", 2, "avx512", bf16_dot)
         problem = problem_for(Direction.FORWARD, geometry, device=device)
-        return offers(problem, Options())[0].config.box
+        return solver_named("igemm").default_config(problem).box
 
     assert box(bf16_dot=False) < 128 < box(bf16_dot=True)

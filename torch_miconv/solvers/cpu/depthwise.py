@@ -60,7 +60,7 @@ class CpuGrouped(TiledSolver):
         slab = 0 if in_place[0] else layer.slab_pixels(boxes.box) | 1
         blocks, weights = ceil_div(vectors, block), g.taps * layer.channels | 1
         columns = Columns(1, g.groups * layer.columns, _groups_per_vector(layer) * layer.columns)
-        # Only adjacent taps share their loads. A row's last tile, and a vector that is not full, cost no less.
+        # Only adjacent taps share their loads. A tile or a vector that is not full costs no less.
         slides = g.filter[2] > layer.phases[2] and g.dilation[2] == 1 and layer.strides[2] <= 2
         filled = ceil_div(boxes.box[3], tile) * tile / boxes.box[3]
         part = 2.5 if g.groups * layer.columns < layer.lanes else 1

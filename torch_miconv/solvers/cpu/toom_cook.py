@@ -29,7 +29,6 @@ _STRIP_VECTORS = 128  # of results on their way to the writer, in the nearest ca
 _SHARED_BYTES = 20 << 20  # of the last-level cache
 _KEPT_DEPTH = 256  # channels at a time
 _TILE_CYCLES = 30
-_TRANSFORM_CYCLES = 3  # per position
 _ITEM_CYCLES = 1500
 
 
@@ -191,6 +190,7 @@ def plan(problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
     scratch += (chunks * block if deep or phases > 1 else 1) * (g.taps * chunk | 1)
     scratch += (kept if keep else weights) + patches + products
 
+    transform = 6 if lanes == 16 else 4  # per position; the second-level cache is no wider for AVX-512
     mean, width = boxes.mean_size * cells.tiles, vectors / blocks
     calls = math.ceil(mean / _register_rows(layer, panel))
     step = max(mean / calls * panel / 2, (mean / calls + panel + 1) / 2, 4) + 0.5
@@ -202,12 +202,12 @@ def plan(problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         * width
         * (calls / panel * (layer.channels * step + chunks * _TILE_CYCLES))
     )
-    cycles += planes * positions * mean * (x_vectors + phases * width) * _TRANSFORM_CYCLES
+    cycles += planes * positions * mean * (x_vectors + phases * width) * transform
     cycles += planes * slab * ((deep or not in_place) * copy_cycles(layer.first_last) + 1)
     # Each phase of a channels-first result is written an element at a time.
     write = copy_cycles(layer.other_last) + 1 if layer.other_last or layer.phases[2] == 1 else 20 * lanes
     cycles += boxes.mean_size * math.prod(cells.size) * phases * width * write + _ITEM_CYCLES
-    transforms = planes * phases * (cells.rules.weights * _TRANSFORM_CYCLES + deep * 20) + g.taps * 8
+    transforms = planes * phases * (cells.rules.weights * (transform - 1) + deep * 20) + g.taps * 8
     transforms += keep * _weight_sets(layer, cells) * cells.rules.weights * 8  # stored beyond the cache
     cycles += width * layer.channels * transforms / (boxes_per_worker if keep else 1)
 
