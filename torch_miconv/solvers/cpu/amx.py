@@ -87,7 +87,7 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
     boxes_per_worker = min(boxes.total, ceil_div(items, layer.cores))
     keep = boxes_per_worker > 1 and chunks * block * weights * 4 * lanes <= _CACHE_BYTES * 5 // 4
 
-    cycles = spans * block * (g.taps * planes * _STEP_CYCLES + chunks * phases * _TILE_CYCLES)
+    cycles: float = spans * block * (g.taps * planes * _STEP_CYCLES + chunks * phases * _TILE_CYCLES)
     cycles += 2 * planes * pixels * copy_cycles(layer.first_last)
     cycles += boxes.mean_size * phases * block * copy_cycles(layer.other_last)
     cycles += block * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)

@@ -107,7 +107,7 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
     cycles += g.taps * layer.channels * rows * 1.5 / (boxes_per_worker if keep else 1)
     pixels, epilogue = boxes.size * phases, problem.epilogue
     if (layer.other_last and problem.shapes[2][1] > 1) or epilogue.statistics or epilogue.keep_sums:
-        write = pixels * ceil_div(width, lanes) * (12 if layer.other_last else 18)
+        write: float = pixels * ceil_div(width, lanes) * (12 if layer.other_last else 18)
     else:
         lines = pixels / (boxes.box[3] * layer.phases[2])
         write = width * (
