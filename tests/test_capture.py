@@ -186,6 +186,24 @@ def test_new_sizes_need_one_more_capture(pair, attempts):
     assert attempts == ["Checked"] * 2
 
 
+def test_reading_a_shape_ends_no_chain(device, attempts):
+    def forward(self, x, parts):
+        y = self.stem(x)
+        y = F.avg_pool2d(y, 2, ceil_mode=True) if x.dim() == 4 else y
+        z = self.conv(y)
+        shape, count = z.shape, z.numel()
+        return z.relu().flatten(2).reshape(shape) / count + max(shape[3], 3) % parts, shape
+
+    model, stock, x = both(with_forward(forward), device)
+    for height, width, parts in ((5, 5, 2), (7, 9, 3), (10, 13, 4)):
+        given = torch.randn(2, 4, height, width).to(x)
+        (y, shape), expected = model(given, parts), stock(given, parts)
+        assert_close(y, expected[0], 1e-10)
+        assert shape == expected[1] and "aten::relu" not in operators(model, given, parts)
+        stock(given, parts)
+    assert attempts == ["Model"] * 2
+
+
 @pytest.mark.parametrize(("gains", "fused"), [(range(2, 9), True), ([0.5, 1.5, 2.5, 3.5, 4.5], False)])
 def test_a_number_that_always_changes_is_not_captured_each_time(pair, attempts, gains, fused):
     model, stock, x = pair

@@ -8,8 +8,9 @@ import builtins
 import contextlib
 import logging
 import random
+import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from traceback import FrameSummary
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from torch_miconv.support import torch_state
 
@@ -119,7 +122,7 @@ def _is_asked_for(record: logging.LogRecord) -> bool:
 
 def describe(error: Exception) -> tuple[str, Sequence[FrameSummary]]:
     """Why a capture failed, in a line, and the frames of the code that was being captured."""
-    what = str(error).strip().partition("\n")[0][:100] or type(error).__name__
+    what = textwrap.shorten(str(error).strip().partition("\n")[0], 100) or type(error).__name__
     return what, exc.get_real_stack(error) or ()
 
 
@@ -153,3 +156,24 @@ def switches_mode(node: fx.Node) -> bool:
         torch.amp.autocast_mode._enter_autocast,
         torch.autograd.grad_mode._enter_inference_mode,
     )
+
+
+def is_idle(node: fx.Node) -> bool:
+    return node.target is torch._C._log_api_usage_once
+
+
+def formula_of(example: object, symbols: Container[str]) -> str | None:
+    """Python for a symbolic int or shape, if it depends on these symbols alone."""
+    if isinstance(example, torch.Size):
+        items = [str(each) if type(each) is int else formula_of(each, symbols) for each in example]
+        return None if None in items else f"torch.Size([{', '.join(map(str, items))}])"
+    if isinstance(example, torch.SymInt) and all(
+        str(each) in symbols for each in example.node.expr.free_symbols
+    ):
+        return PythonPrinter().doprint(example.node.expr)
+    return None
+
+
+def evaluated(source: str) -> Any:
+    """For source that holds such formulas."""
+    return eval(source, dict(SYMPY_INTERP))

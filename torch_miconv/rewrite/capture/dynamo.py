@@ -17,6 +17,7 @@ from torch_miconv.chain.ops.batch_norm import batch_norm_layer
 from torch_miconv.conv.checks import PLAIN_TYPES
 from torch_miconv.rewrite.capture import carriers
 from torch_miconv.rewrite.capture.guards import Guards
+from torch_miconv.rewrite.capture.sizes import compute_sizes_first
 from torch_miconv.rewrite.capture.tracer import Trace
 from torch_miconv.rewrite.capture.values import Uncapturable, Untraceable
 from torch_miconv.rewrite.classes import original_class
@@ -72,7 +73,9 @@ def capture(
     except Exception as error:  # the original forward will raise it again, if it is a real one
         what, frames = torch_dynamo.describe(error)
         where = f", in {frames[-1].name}" if frames else ""
-        failure = Uncapturable(f"stops Dynamo{where}: {what}", _still_running(running, frames), lasts=False)
+        branches = "data-dependent" in str(error).lower()
+        reason = f"branches on a tensor's values{where}" if branches else f"stops Dynamo{where}: {what}"
+        failure = Uncapturable(reason, _still_running(running, frames), lasts=branches)
     raise repeats[0] if repeats else failure
 
 
@@ -140,7 +143,7 @@ def _as_trace(
                 raise Untraceable(f"uses a {type(value).__name__}, which the fused kernels do not take")
             copy.meta.update(tensor=True, stored=value if id(value) in stored else None)
     for node in given.nodes:
-        if node.op != "placeholder":
+        if node.op != "placeholder" and not torch_dynamo.is_idle(node):
             args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
             copies[node] = copy = graph.create_node(node.op, node.target, args, kwargs, name="t")
             callers = [*(modules[each] for each in torch_dynamo.callers(node) if each in modules), root]
@@ -148,6 +151,7 @@ def _as_trace(
             inlined.update(dict.fromkeys(callers))
     for node in graph.find_nodes(op="call_function", target=nn.functional.batch_norm):
         _take_counter(node)
+    compute_sizes_first(graph)
     return Trace(guards, graph, None, list(inlined), {})
 
 
