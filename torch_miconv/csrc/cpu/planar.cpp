@@ -90,7 +90,9 @@ struct Kin {
 struct PlanarPlan : GatherPlan {
   View w;
   Slab slab;
-  bool keep;  // whether a worker packs its block's weights once, or anew for every box
+  bool keep;      // whether a worker packs its block's weights once, or anew for every box
+  bool in_place;  // whether a box of whole vectors is one run of floats in each plane of the source
+  std::vector<int64_t> channel_steps;  // there
   int64_t group_columns, block_columns, group_stride, column_stride, channel_stride;
   int64_t plane, phase_sums, column_sums, chunk_weights = 0;
   std::vector<Kin> kins;
@@ -101,6 +103,8 @@ struct PlanarPlan : GatherPlan {
         w(arguments.view("w")),
         slab(source, axes, grid.full, true),
         keep(arguments.integer("keep")),
+        in_place(arguments.integer("in_place")),
+        channel_steps(multiples(filter.chunk, source.stride[1])),
         group_columns(output.result.size[1] / arguments.geometry().groups),
         block_columns(std::min(columns.block_vectors * columns.lanes, columns.per_group)),
         group_stride(w.size[0] / arguments.geometry().groups * w.stride[0]),
@@ -171,6 +175,7 @@ struct PlanarWorker {
   Spans spans;
   Region next;      // what will be staged next
   int64_t columns;  // of a group, in this block
+  bool in_place;    // for this box
   std::vector<Pixel> rows;
 
   void compute(const Item& item) {
@@ -180,7 +185,9 @@ struct PlanarWorker {
     columns = std::min(block.count, plan.group_columns);
     const int64_t first_group = block.first / plan.group_columns, groups = block.count / columns;
     const bool whole = filter.chunks == 1;
+    in_place = plan.in_place && item.box.size[3] % kLanes == 0;
     const auto stage = [&](int64_t channel, int64_t channels) {
+      if (in_place) return;
       const int64_t first = first_group * filter.channels + channel;
       plan.slab.stage_planes(plan.source_channel(call, first), item.box, channels, scratch + plan.slab_at,
                              plan.plane);
@@ -205,8 +212,11 @@ struct PlanarWorker {
         if (!whole) stage(group * filter.channels + chunk * filter.chunk, filter.channels_in(chunk));
         if (item.fresh || !plan.keep)
           pack(first_group + group, block.first % plan.group_columns, chunk, weights);
-        multiply(scratch + plan.slab_at + whole * group * filter.channels * plan.plane, weights, chunk,
-                 scratch + plan.sums_at + group * columns * plan.column_sums);
+        const Element* unstaged =
+            plan.source_channel(call, (first_group + group) * filter.channels + chunk * filter.chunk);
+        multiply(in_place ? reinterpret_cast<const float*>(unstaged) + offset_of(plan.source, item.box)
+                          : scratch + plan.slab_at + whole * group * filter.channels * plan.plane,
+                 weights, chunk, scratch + plan.sums_at + group * columns * plan.column_sums);
       }
     }
     for (int64_t column = 0; column < block.count; column += by_runs ? 1 : kLanes) {
@@ -243,7 +253,7 @@ struct PlanarWorker {
       for_each_part(columns * kin.phases.size(), kMostRows, [&](int64_t row, int64_t count) {
         const PlanarProduct product{source,
                                     spans.starts.data(),
-                                    steps.data(),
+                                    (in_place ? plan.channel_steps : steps).data(),
                                     int64_t(steps.size()),
                                     weights + kin.weights_at + row,
                                     kin.pitch,

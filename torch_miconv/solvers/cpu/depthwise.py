@@ -23,6 +23,7 @@ from torch_miconv.solvers.cpu.tiled import (
 _TILES = (8, 7)  # cells along a row that a kernel of csrc/cpu/depthwise.h takes at once
 _TILE_CYCLES = 60
 _NEAR_VECTORS = 300  # of weights, and of sums, that stay in the nearest cache
+_RUN_VECTORS = 24  # short vectors need this many, to make a long run of each pixel
 
 
 class CpuGrouped(TiledSolver):
@@ -43,10 +44,10 @@ class CpuGrouped(TiledSolver):
         most = (
             max(_NEAR_VECTORS // (g.taps * layer.channels), 2) if layer.first_last and layer.other_last else 2
         )
-        for block in (
-            even_part(vectors, most),
-            even_part(vectors, min(most, ceil_div(vectors, layer.cores))),
-        ):
+        bounds = [most, min(most, ceil_div(vectors, layer.cores))]
+        if layer.lanes < 16 and layer.other_last and _in_place(problem, layer)[0] and not gradient:
+            bounds.append(_RUN_VECTORS // layer.channels)
+        for block in (even_part(vectors, bound) for bound in bounds):
             blocks = ceil_div(vectors, block)
             pixels = 1024 if _in_place(problem, layer)[0] else CACHE_BYTES // 4 // (4 * layer.lanes * block)
             box = shared_evenly(layer, cells, max(pixels // math.prod(g.stride), tile), blocks)

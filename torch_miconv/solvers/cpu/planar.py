@@ -53,6 +53,8 @@ class Planar(TiledSolver):
         chunk = even_part(
             layer.channels, min(_DEPTH // ceil_div(g.taps, phases), 32), 16 if layer.first_last else 1
         )
+        if not gradient and _in_place(problem, layer):  # each channel is a stream of its own
+            chunk = even_part(layer.channels, 8)
         columns, block = _blocks(layer)
         tasks = g.groups * ceil_div(layer.channels, chunk)
         blocks = tasks if gradient else columns.groups * ceil_div(columns.per_group, block * columns.lanes)
@@ -80,6 +82,14 @@ def _blocks(layer: Layer) -> tuple[Columns, int]:
     return Columns(groups, layer.columns, lanes), even_part(ceil_div(layer.columns, lanes), _MOST_VECTORS)
 
 
+def _in_place(problem: Problem, layer: Layer) -> bool:
+    """Whether rows of the source serve as they lie. A copy pays where several tiles read it."""
+    g = layer.geometry
+    plain = g.taps == max(g.stride) == 1 and g.input == g.output and not any(g.pad_low)
+    floats = layer.dtype.itemsize == 4 and problem.first_strides[-1] == 1 < problem.shapes[0][-1]
+    return plain and floats and layer.columns <= _MOST_ROWS
+
+
 def _plane_vectors(layer: Layer, pixels: int) -> int:
     return ceil_div(pixels, layer.lanes) + 1 | 1
 
@@ -101,8 +111,11 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
     depth = g.taps * layer.channels / (phases * chunks)
     cycles = kins * chunks * _product_cycles(layer, phases * rows / kins, spans, depth) + _GROUP_CYCLES
     at_once = chunk if chunks > 1 else groups * chunk
-    cycles += layer.channels * _staging_cycles(
-        layer, problem.first_strides, layer.strides[2], runs, length, at_once
+    in_place = _in_place(problem, layer) and boxes.size == boxes.box[3]
+    cycles += (
+        (0.3 if in_place else 1)
+        * layer.channels
+        * _staging_cycles(layer, problem.first_strides, layer.strides[2], runs, length, at_once)
     )
     cycles += g.taps * layer.channels * rows * 1.5 / (boxes_per_worker if keep else 1)
     pixels, epilogue = boxes.size * phases, problem.epilogue
@@ -119,7 +132,7 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
         at_once * _plane_vectors(layer, runs * length) * lanes + (groups * chunks if keep else 1) * weights
     )
     scratch += (width + lanes) * (phases * spans | 1) * lanes + 2 * lanes
-    arguments: dict[str, Argument] = {"keep": keep, "spans": spans}
+    arguments: dict[str, Argument] = {"keep": keep, "spans": spans, "in_place": in_place}
     return WorkPlan(*share(layer, items, cycles, scratch), columns, boxes, arguments)
 
 

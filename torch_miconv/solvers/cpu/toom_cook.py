@@ -154,7 +154,9 @@ def tilings(layer: Layer) -> Iterable[Tiling]:
 
 
 def _boxes(layer: Layer, cells: Cells, tiling: Tiling) -> Boxes:
-    """Of the shape that takes the fewest register tiles, and then the squarest."""
+    """Of the shape that takes the fewest register tiles, and then the squarest. Planes want long rows."""
+    if not layer.first_last:
+        return Boxes.of(cells.counts, tiling.box, 0 if cells.rules.one_axis else 16)
     rows = _register_rows(layer, tiling.panel)
     shapes = (
         Boxes.of(cells.counts, tiling.box, widest) for widest in (4, 6, 8, 12, 0)[4 * cells.rules.one_axis :]
@@ -203,7 +205,11 @@ def plan(problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
         * (calls / panel * (layer.channels * step + chunks * _TILE_CYCLES))
     )
     cycles += planes * positions * mean * (x_vectors + phases * width) * transform
-    cycles += planes * slab * ((deep or not in_place) * copy_cycles(layer.first_last) + 1)
+    cycles += (
+        planes
+        * slab
+        * ((deep or not in_place) * copy_cycles(layer.first_last) + (1 if layer.first_last else 6))
+    )
     # Each phase of a channels-first result is written an element at a time.
     write = copy_cycles(layer.other_last) + 1 if layer.other_last or layer.phases[2] == 1 else 20 * lanes
     cycles += boxes.mean_size * math.prod(cells.size) * phases * width * write + _ITEM_CYCLES
