@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import logging
 import pickle
 import weakref
@@ -80,7 +81,7 @@ def test_a_model_that_traces_never_meets_dynamo(attempts):
     assert is_fused(model, x) and not attempts
 
 
-QUICK_EDITS = ("data", "new_parameter", "slope", "conv", "appended", "instance_forward", "forward_hook")
+QUICK_EDITS = ("new_parameter", "slope", "instance_forward", "forward_hook")
 
 
 @pytest.mark.parametrize(
@@ -301,6 +302,20 @@ def test_a_handler_catches_an_error_that_depends_on_values():
     assert "inside a `try`" in mc.report(model)
 
 
+def test_an_assertion_on_values_raises_its_own_error():
+    def forward(self, x):
+        assert x.min() >= 0, "negative"
+        return self.stem(x)
+
+    forward.__code__ = compile(inspect.getsource(forward).strip(), __file__, "exec").co_consts[
+        0
+    ]  # not pytest's
+    model, _, x = both(with_forward(forward))
+    model(x.abs())
+    with pytest.raises(AssertionError, match="negative"):
+        model(x)
+
+
 def test_a_list_that_forward_edits_is_edited(device):
     def forward(self, x, cache):
         y = self.act(self.norm(self.conv(x if cache[0] is None else x + cache[0])))
@@ -315,7 +330,7 @@ def test_a_list_that_forward_edits_is_edited(device):
     assert is_fused(model, x, caches[0])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_checkpoints_around_and_inside_a_capture(device, reentrant):
     class Saving(Outer):
         def forward(self, x):

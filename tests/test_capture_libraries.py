@@ -120,6 +120,7 @@ def assert_same_metadata(y, expected):
         assert str(getattr(y, name, None)) == str(getattr(expected, name, None))
 
 
+@pytest.mark.slow
 def test_a_unet_passes_metadata_on(device, attempts):
     from monai.networks.nets import DynUNet
 

@@ -78,7 +78,7 @@ CHECKS = {
         "monai",
         """
         with mc.reverted(model):
-            assert_close(logits, sliding_window_inference(scan.as_tensor(), (16, 16, 16), 1, model))
+            assert_close(logits.as_tensor(), sliding_window_inference(scan.as_tensor(), (16, 16, 16), 1, model))
             expected = model(scan.as_tensor())
         scan.meta["patient"] = 7
         assert_ours(lambda: model(scan))

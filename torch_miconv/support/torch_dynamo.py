@@ -34,6 +34,8 @@ _SETTINGS: dict[str, Any] = {
     "skip_tensor_guards_with_matching_dict_tags": False,  # which would miss an assignment to `.data`
     "use_recursive_dict_tags_for_guards": False,
     "skip_guards_on_constant_func_defaults": False,
+    "skip_fsdp_guards": False,
+    "rewrite_assert_with_torch_assert": False,  # which would raise another error
     "specialize_float": True,
     "automatic_dynamic_shapes": False,
     "trace_numpy": False,  # which would round, and draw random numbers, as PyTorch does

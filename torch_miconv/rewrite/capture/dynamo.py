@@ -1,6 +1,5 @@
 """Capturing what the tracer refuses. Dynamo gives guards, and a graph that becomes a trace."""
 
-import dis
 import functools
 import inspect
 import operator
@@ -17,6 +16,7 @@ from torch_miconv.chain.ops.batch_norm import batch_norm_layer
 from torch_miconv.conv.checks import PLAIN_TYPES
 from torch_miconv.rewrite.capture import carriers
 from torch_miconv.rewrite.capture.guards import Guards
+from torch_miconv.rewrite.capture.handlers import handled_lines
 from torch_miconv.rewrite.capture.sizes import compute_sizes_first
 from torch_miconv.rewrite.capture.tracer import Trace
 from torch_miconv.rewrite.capture.values import Uncapturable, Untraceable
@@ -52,7 +52,9 @@ def capture(
             raise Untraceable
 
     def build_from(graph: fx.Graph, inputs: Sequence[Any], codes: Sequence[CodeType]) -> Callable[..., Any]:
-        handled = [line for code in set(codes) for line in _lines_with_handlers(code)]
+        handled = [
+            f'File "{code.co_filename}", line {at},' for code in set(codes) for at in handled_lines(code)
+        ]
         for node in graph.nodes:
             if objection := _objection(node, handled):
                 callers = (modules.get(each, root) for each in torch_dynamo.callers(node))
@@ -99,31 +101,9 @@ def _still_running(modules: list[nn.Module], frames: Sequence[FrameSummary]) -> 
         yield module
 
 
-def _lines_with_handlers(code: CodeType) -> Iterator[str]:
-    """The lines of each `try` with an `except`, as a stack trace names them."""
-    if not code.co_exceptiontable:
-        return
-    bytecode: Any = dis.Bytecode(code)
-    instructions = list(bytecode)
-    lines = {each.offset: each.positions.lineno for each in instructions}
-    for start, first in enumerate(instructions):
-        if first.opname == "PUSH_EXC_INFO":
-            rest = (each.opname for each in instructions[start + 1 :])
-            if next(name for name in rest if not name.startswith(("LOAD_", "BUILD_"))) in (
-                "CHECK_EXC_MATCH",
-                "POP_TOP",
-            ):
-                covered = [
-                    lines[each.start] for each in bytecode.exception_entries if each.target == first.offset
-                ]
-                end = instructions[start + 1].positions.lineno
-                for line in range(min(filter(None, covered), default=end), end):
-                    yield f'File "{code.co_filename}", line {line},'
-
-
 def _objection(node: fx.Node, handled: list[str]) -> str | None:
     if torch_dynamo.needs_compiler(node):
-        return "uses a checkpoint, an autograd Function or a collective"
+        return "uses a checkpoint, an autograd Function, a gradient's callback or a collective"
     if node.op != "placeholder" and any(line in (node.stack_trace or "") for line in handled):
         return "computes inside a `try`, whose `except` a graph would lose"
     return None
