@@ -78,7 +78,8 @@ CHECKS = {
         "monai",
         """
         with mc.reverted(model):
-            assert_close(logits.as_tensor(), sliding_window_inference(scan.as_tensor(), (16, 16, 16), 1, model))
+            windows = sliding_window_inference(scan.as_tensor(), (16, 16, 16), 1, model)
+            assert_close(logits.as_tensor(), windows)
             expected = model(scan.as_tensor())
         scan.meta["patient"] = 7
         assert_ours(lambda: model(scan))
