@@ -25,7 +25,7 @@ if __name__ == "__main__":
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_compare_runs_on_a_vae(source, device, tmp_path, monkeypatch):
-    """It installs the last commit. The new environment borrows this one's other packages."""
+    """It installs the last commit. The new environment borrows this one's torch and diffusers."""
     pytest.importorskip("diffusers")
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
@@ -38,7 +38,7 @@ def test_compare_runs_on_a_vae(source, device, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     venv.create(home := tmp_path / "environment", symlinks=True)
     run("git", "clone", "-q", ROOT, clone := tmp_path / "clone")
-    package, alone = f"git+{clone.as_uri()}", ("-q", "--no-deps", "--no-build-isolation", "--no-index")
+    package, alone = f"git+{clone.as_uri()}", ("-q", "--no-deps")
     if source == "wheel":
         python("-m", "pip", "wheel", *alone, clone, cwd=tmp_path)
         (package,) = tmp_path.glob("*.whl")
@@ -50,4 +50,4 @@ def test_compare_runs_on_a_vae(source, device, tmp_path, monkeypatch):
     for command in ((home / "bin/python", "vae.py"), (home / "bin/miconv", "compare", "vae:build")):
         output = run(*command)
         assert "The outputs agree" in output and "No convolution ran" not in output
-        print(output)
+    assert list((tmp_path / "cache/kernels").glob("*.so"))
