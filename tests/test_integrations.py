@@ -177,7 +177,7 @@ def test_each_section_is_in_a_group():
 
 
 @pytest.mark.parametrize(
-    "titles", [*GROUPS[:-1], pytest.param(GROUPS[-1], marks=pytest.mark.slow)], ids=",".join
+    "titles", [GROUPS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in GROUPS[1:])], ids=",".join
 )
 def test_sections(titles, tmp_path, empty_database):
     lines = [PREAMBLE]
