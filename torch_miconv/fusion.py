@@ -12,8 +12,14 @@ from torch_miconv.chain.ops.activation import Activation, ActivationBackward, na
 from torch_miconv.chain.ops.add import Add
 from torch_miconv.chain.ops.batch_norm import BatchNormBackward, BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
+from torch_miconv.chain.ops.channel_norm import ChannelNorm
 from torch_miconv.chain.ops.conv import Conv
+from torch_miconv.chain.ops.group_norm import GroupNorm
+from torch_miconv.chain.ops.pad import Pad
 from torch_miconv.chain.ops.prelu import PReLU
+from torch_miconv.chain.ops.scale import Scale
+from torch_miconv.chain.ops.snake import Snake
+from torch_miconv.chain.ops.upsample import Upsample
 from torch_miconv.chain.plan import CompiledPlan
 from torch_miconv.support.notices import refuse_script
 from torch_miconv.support.torch_modules import ConvBase, has_hooks
@@ -26,10 +32,16 @@ __all__ = [
     "BatchNormInference",
     "BatchNormTraining",
     "Bias",
+    "ChannelNorm",
     "Conv",
     "FusedConv",
     "FusionPlan",
+    "GroupNorm",
     "PReLU",
+    "Pad",
+    "Scale",
+    "Snake",
+    "Upsample",
 ]
 
 
@@ -55,7 +67,7 @@ class FusedConv(nn.Module):
 
     Args:
         conv: one of torch.nn's or torch_miconv's convolutions, transposed ones included.
-        norm: a batch norm. The block follows its own `training` flag.
+        norm: a batch, group or instance norm. The block follows its own `training` flag.
         activation: the name of a mode, a torch.nn module or an `Activation`.
         add_after_activation: whether the residual comes last instead.
 

@@ -10,13 +10,27 @@ from torch import Tensor
 
 from torch_miconv.chain import compute, operators
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
+from torch_miconv.chain.moved import Use, is_moved, mark, marks, restored
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
-from torch_miconv.chain.staging import Stage, Tensors, fit, split, stages, wanted_of
+from torch_miconv.chain.staging import (
+    RESULT,
+    Stage,
+    Tensors,
+    fit,
+    held_chain,
+    lies_last,
+    result_of,
+    split,
+    wanted_of,
+    wants_moments,
+    with_moments,
+)
+from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.autograd import check_saved, readable
 from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
 from torch_miconv.conv.operators import takes
-from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run, spoil
 from torch_miconv.passes.cast import cast_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
@@ -36,7 +50,13 @@ class _Note(NamedTuple):
     pick_kept: Pick
     shelters: bool
     casts_weight: bool
+    moved: bool
     backwards: LaunchGraph
+
+
+class _Cut(NamedTuple):
+    count: int  # of the links that the first stage takes
+    measures: bool  # whether the next wants the moments of its result
 
 
 def _pick(places: Sequence[int]) -> Pick:
@@ -55,31 +75,25 @@ def _sorter(names: tuple[str, ...], types: tuple[type, ...]) -> tuple[Pick, Pick
     return _pick(places), rest if hashable else lambda values: repr(rest(values))
 
 
-@functools.cache
-def _stages(names: tuple[str, ...]) -> list[slice]:
-    return stages([OPS[name] for name in names])
-
-
 def run_chain(x: Tensor, chain: Sequence[Link]) -> Tensor:
-    if chain and torch.compiler.is_compiling():  # our operator stages it, out of Dynamo's sight
-        return _run_indirectly(x, tuple(chain))[0]
-    for stage in _stages(tuple([name for name, _ in chain])):
-        x = run_stage(x, tuple(chain[stage]))[0]
-    return x
+    return run_stage(x, tuple(chain))[0] if chain else x
 
 
-def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The result, a training norm's statistics, and x.
+def run_stage(
+    x: Tensor, chain: Chain, fork: bool = False, wishes: Wishes | None = None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The result, a training norm's statistics or the moments that the chain asks for, and x.
 
     With `fork`, that x is for its later readers, which must not write to it. Their gradient then joins the
-    stage's own in the convolution's epilogue, which spares autograd an addition.
+    stage's own in the convolution's epilogue, which spares autograd an addition. `wishes` are for a call that
+    a launch graph records, with gradients off.
     """
     if not runs_eagerly(x, x):
         return *_run_indirectly(x, chain), x
     branch, has_conv = x, chain[0][0] == "Conv"
     differentiable, autocasts = torch.is_grad_enabled(), autocast_state()
     if autocasts and has_conv and differentiable:
-        x = autocast(x)
+        x = mark(autocast(x), is_moved(x))
     names, values = ["x"], [x]
     for op, its in chain:
         names += ("op", *its)
@@ -90,11 +104,11 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
     if has_conv and (packed := getattr(chain[0][1]["weight"], dispatch.PACKED, None)) is not None:
         # It holds the packed weight, and must end with that.
         graph = packed.get(LaunchGraph) or packed.setdefault(LaunchGraph, LaunchGraph())
-    key = (sorter, sorter[1](values), differentiable, autocasts, dispatch.ambient())
-    made, note = graph(key, given, lambda: _forward(x, chain))
+    key = (sorter, sorter[1](values), differentiable, autocasts, dispatch.ambient(), marks(given))
+    made, note = graph(key, given, lambda: _forward(x, chain, wishes))
     if not made:
-        y, statistics, _ = run_stage(x, chain[:note]) if note else (x, None, x)
-        return *run_formulas(y, chain[note:], statistics), branch
+        y, statistics, forked = _run_in_parts(x, chain, note, fork and x is branch, wishes)
+        return y, statistics, forked if x is branch else branch
     y = made[0]
     if note.wanted:
         saved, inputs = note.pick_kept(every := (*given, *made)), note.pick_wanted(every)
@@ -104,36 +118,72 @@ def run_stage(x: Tensor, chain: Chain, fork: bool = False) -> tuple[Tensor, Tens
         done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
         if fork and has_conv and x is branch and note.wanted[0] == "x":
             y, branch = _record_forked(done, *inputs)
+            mark(branch, is_moved(x))
         else:
             y = _record(done, *inputs)
-    return y, made[-1] if note.stage.training else None, branch
+    reports = note.stage.training or note.stage.settings.get("measures")
+    return mark(y, note.moved), made[-1] if reports else None, branch
+
+
+def _run_in_parts(
+    x: Tensor, chain: Chain, cut: _Cut, fork: bool, wishes: Wishes | None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """For a chain that is more than one stage, or whose first op no kernel takes as it stands."""
+    (name, values), rest = chain[0], chain[cut.count or 1 :]
+    if cut.count:
+        use = min(result_of(chain).get("use", Use.SEEN), Use.UNSEEN)
+        y, statistics, x = run_stage(
+            x, (*chain[: cut.count], (RESULT, {"use": use, "measures": cut.measures})), fork
+        )
+        if cut.measures:
+            rest, statistics = with_moments(rest, statistics), None
+    elif restated := OPS[name].restate(x, values, rest):
+        y, statistics, branch = run_stage(*restated, fork and restated[0] is x, wishes)
+        return y, statistics, branch if restated[0] is x else x
+    else:
+        spoil()
+        y, statistics = run_formulas(x, chain[:1])
+    if not rest or rest[0][0] == RESULT:
+        return *run_formulas(y, rest, statistics), x
+    y, later, _ = run_stage(y, rest, False, wishes)
+    return y, statistics if later is None else later, x
 
 
 def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     tensors = [value for _, values in chain for value in values.values() if isinstance(value, Tensor)]
-    return operators.run_chain(x, chain) if takes(x, *tensors) else run_formulas(x, chain)
+    if not (isinstance(x, Tensor) and takes(x, *tensors)):
+        return run_formulas(x, chain)
+    chain = tuple([(op, {name: restored(value) for name, value in values.items()}) for op, values in chain])
+    return operators.run_chain(restored(x), chain)
 
 
-def _forward(x: Tensor, chain: Chain) -> Outcome:
-    """What it made, and a _Note. Or nothing, and the number of ops that the kernels take."""
-    tensors, settings = split(x, chain)
-    wanted, casts = wanted_of(tensors), {}
-    if "weight" in tensors:  # cast outside autograd, and its gradient back, which spares the graph a node
-        for name in ("x", "weight"):
-            if (dtype := autocast_dtype(operand := tensors[name])) != operand.dtype:
-                (casts[name],) = run(cast_launch(operand, dtype), (operand,))
-        tensors |= casts
-        chain = (("Conv", chain[0][1] | {"weight": tensors["weight"]}), *chain[1:])
-    count, flow = fit(tensors["x"], chain)
+def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
+    """What it made, and a _Note. Or nothing, and a _Cut."""
+    operands, casts = {"x": x}, {}
+    if chain[0][0] == "Conv":  # cast outside autograd, and its gradient back, which spares the graph a node
+        operands["weight"] = chain[0][1]["weight"]
+        for name, operand in operands.items():
+            if (dtype := autocast_dtype(operand)) != operand.dtype:
+                casts[name] = mark(run(cast_launch(operand, dtype), (operand,))[0], is_moved(operand))
+        chain = (("Conv", chain[0][1] | {"weight": casts.get("weight", operands["weight"])}), *chain[1:])
+    count, flow = fit(casts.get("x", x), chain)
     if count < len(chain):
-        return (), count
-    stage = Stage.of([name for name, _ in chain], settings, flow.call, flow.channels_last)
-    made = compute.forward(stage, tensors, wanted)
+        return (), _Cut(count, bool(count) and wants_moments(flow, chain[count:]))
+    tensors, settings = split(flow.x, held_chain(flow))
+    wanted = wanted_of(tensors | operands)
+    stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
+    if wishes:
+        stage, extra = wishes.granted(stage, tensors, flow)
+        wishes.second = (made := compute.forward(stage, tensors | extra)).pop("second", None)
+        mark(wishes.second, wishes.second is not None and stage.channels_last != flow.channels_last)
+    else:
+        made = compute.forward(stage, tensors, wanted)
     made = {"y": made["y"], **(casts if wanted else {}), **made}
     kept = compute.kept(stage, tensors | made, wanted)
+    # The stage holds the given tensors in their order, though perhaps under other names.
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    flags = "mean" in kept or "residual" in kept, "weight" in casts
+    flags = "mean" in kept or "residual" in kept, "weight" in casts, stage.channels_last != flow.channels_last
     return list(made.values()), _Note(stage, wanted, kept, *picks, *flags, LaunchGraph())
 
 

@@ -1,7 +1,9 @@
 """A stage's forward and backward, outside autograd.
 
 Forward makes "y" and, as need be, "sums" (the convolution's bare output), "mask" (a bit for each value that a
-ReLU let through) and "statistics". `wanted` names the tensors whose gradients will be asked for.
+ReLU let through), a training norm's "statistics" or the "table" of a stage that keeps its samples apart, the
+"second" result, and the moments that it has "measured" of y. `wanted` names the tensors whose gradients will be
+asked for. Where none is, y may go into a "destination" among the tensors.
 """
 
 from collections.abc import Collection
@@ -10,30 +12,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_miconv.chain import pixel_stage, sample_stage
+from torch_miconv.chain.inputs import Wanted, checked, epilogue_of, full_size, gradient_for, kernel_name
 from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.conv.autograd import Call, operand_gradients
 from torch_miconv.native.launch_graph import run, spoil
-from torch_miconv.passes import norm
+from torch_miconv.passes import norm, sample_norm
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.passes.frame import Frame, dense
+from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.norm import Batch, Evidence, Gradients
-from torch_miconv.problem import FLOAT_DTYPES, Direction
-from torch_miconv.problem.epilogue import INPUTS, Epilogue, Scalars, accumulator_dtype
+from torch_miconv.passes.pass_program import mask_bytes
+from torch_miconv.problem import Direction
+from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides
-from torch_miconv.support.torch_state import is_lazy
 
-Wanted = Collection[str]
+_SUMMED = (
+    "bias",
+    "lift",
+    "scale",
+    "factor",
+    "shift",
+    "term",
+    "alpha",
+    "beta",
+)  # the vectors that have gradients
+_UNREAD = (*RUNNING, "moments", "measured")  # by backward
 
-_VECTORS = tuple(name for name in INPUTS if name in Epilogue._fields)
-_SUMMED = Gradients._fields[2:]  # the vectors that have gradients
+
+def _family(stage: Stage) -> Any:
+    """The module that computes a stage whose passes are not those of passes/norm.py."""
+    return sample_stage if stage.keeps_samples_apart else pixel_stage if "ChannelNorm" in stage.ops else None
 
 
 def _evidence(stage: Stage, wanted: Wanted, masked: bool) -> Evidence:
     """The least that backward needs. Its x is the input of what follows the convolution."""
     if not wanted:
         return Evidence()
-    for_norm = stage.training or "scale" in wanted
+    if _family(stage):
+        return Evidence(x=True)
+    for_norm = stage.training or "scale" in wanted or "factor" in wanted
     # ReLU alone is read from its output: PyTorch lets a program overwrite that of most other activations.
     if stage.activation == "relu" and (stage.add == "before" or not (stage.add or for_norm)):
         return Evidence(for_norm, not masked, masked, stage.training)
@@ -50,65 +69,58 @@ def layouts(stage: Stage, x: Tensor, wanted: Wanted) -> dict[str, tuple[Sizes, S
     if evidence.x and stage.call:
         made["sums"] = made["y"]
     if evidence.mask:
-        made["mask"] = ((norm.mask_bytes(shape, x.dtype),), (1,), torch.uint8)
+        made["mask"] = ((mask_bytes(shape, x.dtype),), (1,), torch.uint8)
     if stage.training:
         made["statistics"] = ((3, shape[1]), (shape[1], 1), accumulator_dtype(x.dtype))
+    if stage.settings.get("second"):
+        made["second"] = made["y"]
+    tables = {
+        "table": sample_norm.TABLE_ROWS * stage.keeps_samples_apart,
+        "measured": 2 * bool(stage.settings.get("measures")),
+    }
+    for name in filter(tables.get, tables):
+        sizes = (shape[0], tables[name], shape[1])
+        made[name] = (sizes, dense_strides(sizes), accumulator_dtype(x.dtype))
     return made
-
-
-def _checked(name: str, vector: Tensor, channels: int, device: torch.device) -> Tensor:
-    if vector.shape != (channels,) or vector.device != device or vector.dtype not in FLOAT_DTYPES:
-        op = {"bias": "Bias", "alpha": "Activation", "beta": "Activation"}.get(name, "BatchNorm")
-        raise RuntimeError(
-            f"{op}: expected {name} to hold {channels} floating-point "
-            f"values on {device}, but got {list(vector.shape)} of {vector.dtype} on {vector.device}"
-        )
-    return vector.clone() if is_lazy(vector) else vector.contiguous()
-
-
-def _full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_last: bool) -> Tensor:
-    if tensor.shape != shape or tensor.dtype != like.dtype or tensor.device != like.device:
-        raise RuntimeError(
-            f"expected the {name} to be {list(shape)} of {like.dtype} on {like.device}, "
-            f"but got {list(tensor.shape)} of {tensor.dtype} on {tensor.device}"
-        )
-    return dense(tensor, channels_last)
-
-
-def _is_shared(name: str, tensors: Tensors, shape: Sizes) -> bool:
-    """Whether it is a parameter of the activation, with one value for many channels."""
-    return name in Scalars._fields and tensors[name].shape == (1,) and shape[1] > 1
-
-
-def _epilogue(stage: Stage, tensors: Tensors, shape: Sizes, like: Tensor) -> tuple[Epilogue, list[Tensor]]:
-    """The epilogue that does the stage, and its checked inputs."""
-    inputs = {}
-    for name in filter(tensors.__contains__, _VECTORS):
-        shared = _is_shared(name, tensors, shape)
-        inputs[name] = vector = _checked(name, tensors[name], 1 if shared else shape[1], like.device)
-        if shared:  # a pass repeats it
-            frame = Frame.of(vector, False)._replace(shape=(1, shape[1]))
-            (inputs[name],) = run(norm.forward_launch(frame, Epilogue(), None, False, (0, 0)), (vector,))
-    add, dtypes = stage.add if "residual" in tensors else None, {name: v.dtype for name, v in inputs.items()}
-    if add:
-        inputs["residual"] = _full_size("residual", tensors["residual"], shape, like, stage.channels_last)
-    epilogue = Epilogue(add=add, activation=stage.activation)._replace(**dtypes)  # type: ignore[arg-type]
-    return epilogue, [inputs[name] for name in epilogue.inputs]
 
 
 def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     """Run a stage whose result is not empty. Only running statistics are changed, and only on success."""
-    x, call, last, made = tensors["x"], stage.call, stage.channels_last, layouts(stage, tensors["x"], wanted)
-    shape, momentum = made["y"][0], stage.settings.get("momentum")
-    epilogue, given = _epilogue(stage, tensors, shape, x)
-    if call and not stage.training:
-        inputs, epilogue = (x, tensors["weight"], *given), epilogue._replace(keep_sums="sums" in made)
-        # Written over the residual that it has just read, a result costs the CPU no further cache lines.
-        outputs = call.run(inputs, epilogue, stage.scalars, -1 if x.is_cpu and epilogue.add else None)
-        return dict(zip(made, outputs, strict=True))
+    layout = layouts(stage, tensors["x"], wanted)
+    names, shape = [name for name in layout if name != "measured"], layout["y"][0]
+    if family := _family(stage):
+        outputs = family.forward(stage, tensors)
+    elif stage.call and not stage.training:
+        outputs = _convolve(stage, stage.call, tensors, shape, "sums" in layout)
+    else:
+        outputs = _normalize(stage, tensors, shape, layout)
+    outputs = [tensors["destination"], *outputs] if "destination" in tensors else outputs
+    made, partials = dict(zip(names, outputs, strict=False)), outputs[len(names) :]
+    if "measured" in layout:
+        launch = sample_norm.moments_launch(Frame.of(made["y"], stage.channels_last), sum(map(len, partials)))
+        (made["measured"],) = run(launch, tuple(partials) or (made["y"],))
+    return made
 
+
+def _convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sums: bool) -> list[Tensor]:
+    """Partial moments follow the other outputs, if they are wanted and the solver takes them."""
+    x, (epilogue, given) = tensors["x"], epilogue_of(stage, tensors, shape, tensors["x"])
+    epilogue = epilogue._replace(keep_sums=keep_sums)
+    if second := stage.settings.get("second"):
+        epilogue = epilogue._replace(second_activation=second)
+    # On the CPU, a pass of its own takes the moments of several samples sooner than the finishing pass.
+    if stage.settings.get("measures") and not (x.is_cpu and shape[0] > 1):
+        epilogue = epilogue._replace(statistics=True, per_sample=("statistics",) * (shape[0] > 1))
+    # Written over the residual that it has just read, a result costs the CPU no further cache lines.
+    reuses = x.is_cpu and epilogue.add and not epilogue.destination_strides
+    return call.run((x, tensors["weight"], *given), epilogue, stage.scalars, -1 if reuses else None)
+
+
+def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[str]) -> list[Tensor]:
+    x, call, last, momentum = tensors["x"], stage.call, stage.channels_last, stage.settings.get("momentum")
+    epilogue, given = epilogue_of(stage, tensors, shape, x)
     buffers = _buffers(tensors, shape[1], x.device)
-    z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [dense(x, last)]
+    z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [laid_out(x, last)]
     batch = Batch(moments[0].shape[0] if moments else 0)
     if buffers:
         dtypes = (buffers[0].dtype, buffers[1].dtype)
@@ -119,17 +131,17 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     if batch.cumulative:
         spoil()
         buffers[2].add_(1)
-    y, *rest = run(launch, (z, *given, *moments, *buffers), (*stage.scalars, momentum or 0.0))
+    outputs = run(launch, (z, *given, *moments, *buffers), (*stage.scalars, momentum or 0.0))
     if "running_mean" in tensors and not buffers:
         spoil()
-        update_running({**tensors, "momentum": momentum}, rest[-1])
-    return dict(zip(made, (y, *[z] * ("sums" in made), *rest), strict=True))
+        update_running({**tensors, "momentum": momentum}, outputs[-1])
+    return [*outputs[:1], *[z] * ("sums" in made), *outputs[1:]]
 
 
 def _buffers(tensors: Tensors, channels: int, device: torch.device) -> list[Tensor]:
     """The running statistics, checked, if the kernel can update them where they lie."""
     buffers = {name: tensors[name] for name in RUNNING if name in tensors}
-    moved = [_checked(n, t, channels, device) is not t for n, t in buffers.items() if n != "batches"]
+    moved = [checked(n, t, (channels,), device) is not t for n, t in buffers.items() if n != "batches"]
     if (count := buffers.get("batches")) is not None:
         moved.append(count.dtype is not torch.int64 or count.device != device or count.numel() != 1)
     return [] if any(moved) else list(buffers.values())
@@ -140,7 +152,7 @@ def kept(stage: Stage, names: Collection[str], wanted: Wanted) -> list[str]:
     evidence = _evidence(stage, wanted, "mask" in names)
     redone = stage.add == "before" and stage.activation != "identity" and not (evidence.y or evidence.mask)
     needed = {"x": evidence.x or "weight" in names, "residual": redone, "y": evidence.y}
-    return [name for name in names if needed.get(name, name not in RUNNING)]
+    return [name for name in names if needed.get(name, name not in _UNREAD)]
 
 
 def shelter(saved: Tensors) -> Tensors:
@@ -152,7 +164,8 @@ def shelter(saved: Tensors) -> Tensors:
 def computed(stage: Stage, wanted: Wanted) -> list[str]:
     """The gradients that `tail_backward` returns. The others are that of y itself."""
     linear, scalars = stage.activation == "identity", stage.scalars
-    x_passes = linear and "eps" not in stage.settings and scalars.conv_scale == 1
+    scales = "eps" in stage.settings or "Factor" in stage.ops or scalars.conv_scale != 1 or scalars.gain != 1
+    x_passes = linear and not scales
     residual_passes = (linear or stage.add == "after") and scalars.residual_scale == 1
     x = ("x" in wanted or "weight" in wanted) and not x_passes
     residual = "residual" in wanted and not residual_passes
@@ -161,34 +174,41 @@ def computed(stage: Stage, wanted: Wanted) -> list[str]:
 
 def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted) -> Tensors:
     """The gradients of all but the convolution. That of its output stands for x's."""
-    names, last, shape = computed(stage, wanted), stage.channels_last, gradient.shape
+    names = computed(stage, wanted)
     by_kernel = "residual" in names and stage.add == "before" and stage.activation != "identity"
-    asked = Gradients("x" in names, by_kernel, *(name in names for name in _SUMMED))
-    found: Tensors = {}
-    if any(asked):
-        dy, z = dense(gradient, last), saved.get("sums" if "Conv" in stage.ops else "x")
-        epilogue, given = _epilogue(stage, saved, shape, dy)
-        full = {"input": z, "output": saved.get("y")}
-        inputs = [_full_size(name, t, shape, dy, last) for name, t in full.items() if t is not None]
-        inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
-        evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
-        launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
-        found = asked.named(run(launch, (dy, *inputs, *given), stage.scalars))
+    asked = tuple("t" if name == "residual" else name for name in names if by_kernel or name != "residual")
+    by_family = getattr(_family(stage), "backward", _normalize_backward)
+    found = dict(zip(asked, by_family(stage, saved, gradient, asked), strict=True)) if asked else {}
     for name in names:
         if name == "residual":
             t, scale = found.get("t", gradient), stage.scalars.residual_scale
-            found[name] = t if scale == 1 else dense(t, last) * scale
-        elif _is_shared(name, saved, shape):  # the sum, as of one channel
-            frame = Frame.of(found[name], False)._replace(shape=(shape[1], 1))
-            (found[name],) = run(norm.channel_sum_launch(frame), (found[name],))
+            found[name] = t if scale == 1 else laid_out(t, stage.channels_last) * scale
+        elif name != "x":
+            found[name] = gradient_for(saved[name], found[name])
     return {name: found[name] for name in names}
+
+
+def _normalize_backward(
+    stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]
+) -> list[Tensor]:
+    last, shape = stage.channels_last, gradient.shape
+    dy, z = laid_out(gradient, last), saved.get("sums" if "Conv" in stage.ops else "x")
+    epilogue, given = epilogue_of(stage, saved, shape, dy)
+    full = {"input": z, "output": saved.get("y")}
+    inputs = [full_size(name, t, shape, dy, last) for name, t in full.items() if t is not None]
+    inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
+    evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
+    asked = Gradients(**dict.fromkeys(map(kernel_name, names), True))
+    launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
+    found = asked.named(run(launch, (dy, *inputs, *given), stage.scalars))
+    return [found[kernel_name(name)] for name in names]
 
 
 def launch_convolution(joining: Tensor | None, call: Call, *operands: Tensor) -> Tensor:
     """For `backward`, outside autograd. `joining` is added to the gradient of x."""
     if joining is None or call.direction is Direction.BACKWARD_WEIGHTS:
         return call.run(operands)[0]
-    return call.run((*operands, dense(joining, call.channels_last)), Epilogue(add="before"))[0]
+    return call.run((*operands, laid_out(joining, call.channels_last)), Epilogue(add="before"))[0]
 
 
 def backward(

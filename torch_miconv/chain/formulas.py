@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.compute import Wanted
+from torch_miconv.chain.inputs import Wanted
+from torch_miconv.chain.moved import restored
 from torch_miconv.chain.op import Chain, spread
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
+from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.staging import TRAINING, Stage, Tensors
 from torch_miconv.conv.autograd import Call, Convolution
 from torch_miconv.problem.epilogue import accumulator_dtype
@@ -17,9 +19,11 @@ from torch_miconv.support import torch_state
 
 
 def run_formulas(x: Tensor, chain: Chain, statistics: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """The result, and a training norm's statistics."""
+    """The result, and a training norm's statistics or the moments that were asked for."""
     for name, values in chain:
-        x, before = OPS[name].formula(x, values), x
+        if values.get("measures"):
+            statistics = moments_of(x)
+        x, before = OPS[name].formula(restored(x), {key: restored(value) for key, value in values.items()}), x
         if name == TRAINING:
             statistics = statistics_of(before, values)
             update_running(values, statistics)
@@ -48,7 +52,7 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
         zeros = torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
         leaves = {name: zeros.detach().requires_grad_() for name in ("x", "residual")}
         leaves |= {name: tensor.view_as(tensor) for name, tensor in saved.items()}
-        y, values = leaves["x"], stage.settings | leaves | {"in_place": False}
+        y, values = leaves["x"], stage.settings | leaves | {"aligned": True}
         if stage.call:
             y = _Convolved.apply(stage.call, y, leaves["weight"], saved.get("sums", zeros))
         y = y.to(accumulator_dtype(y.dtype)) * stage.scalars.conv_scale

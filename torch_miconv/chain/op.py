@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_miconv.chain.moved import Use
 from torch_miconv.conv.autograd import Call
+from torch_miconv.conv.checks import autocast_dtype
 from torch_miconv.problem.layout import Sizes
 
 # An op's tensors and scalars by name. The kernels know them by the names of `Epilogue` and `Scalars`.
@@ -19,6 +21,9 @@ Link = tuple[str, Values]
 Chain = tuple[Link, ...]
 
 REQUIRED = object()
+# The slots up to a stage's norm, and up to the end of its affine map. What is on the "input" is never held.
+NORMED = ("input", "conv", "bias", "lift", "norm", "group norm")
+AFFINE = (*NORMED, "scale", "shift", "gain")
 
 
 class Flow(NamedTuple):
@@ -26,8 +31,24 @@ class Flow(NamedTuple):
 
     x: Tensor  # the stage's input
     shape: Sizes
-    channels_last: bool
+    channels_last: bool  # as stock PyTorch would lay it out
     call: Call | None = None  # the convolution that gave it
+    held: tuple[tuple[Any, Values], ...] = ()  # the ops so far, as the kernels take them: classes and values
+    coming: Chain = ()  # the links after the one in hand
+    use: Use = Use.SEEN  # of the chain's result
+
+    def values(self, slot: str) -> Values | None:
+        return next((values for op, values in self.held if op.slot == slot), None)
+
+    def holds(self, *names: str) -> bool:
+        """Whether an op so far has one of these tensors."""
+        return any(values.get(name) is not None for _, values in self.held for name in names)
+
+    @property
+    def may_stay_narrow(self) -> bool:
+        """Whether autocast would bring a float32 result back to this dtype before anything saw it."""
+        lowered = torch.is_autocast_enabled(self.x.device.type) and self.x.dtype is not torch.float64
+        return self.use == Use.CONVOLVED and lowered and autocast_dtype(self.x) is self.x.dtype
 
 
 class Found(NamedTuple):
@@ -47,7 +68,8 @@ class Op:
     slot: ClassVar[str]  # its place in a stage
     word: ClassVar[str] = "{mode}"  # for `report`; it may name values
     after: ClassVar[tuple[str, ...]] = ()  # the slots that may be taken before it in the same stage
-    opens: ClassVar[bool] = False  # whether it is worth a stage with nothing before it
+    opens: ClassVar[bool] = False  # whether it is worth a stage with nothing of ours before it
+    operand: ClassVar[str | None] = None  # the value that a graph's other node may stand for
     tensors: ClassVar[tuple[str, ...]] = ()  # the values that may be tensors
     outside: ClassVar[tuple[str, ...]] = ()  # the values that no operator is given
     # Under each function or method that spells it, a function of the same arguments that reads the call.
@@ -59,6 +81,19 @@ class Op:
     def fit(values: Values, flow: Flow) -> Flow | None:
         """What it makes of the flow. None where only its formula can; an error where nothing can."""
         return flow
+
+    @classmethod
+    def join(cls, values: Values, flow: Flow) -> Flow | None:
+        """The flow with the op held, perhaps as another that its values make of it. None as in `fit`."""
+        if any(op.slot not in cls.after for op, _ in flow.held):
+            return None
+        after = cls.fit(values, flow)
+        return after and after._replace(held=(*flow.held, (cls, values)))
+
+    @staticmethod
+    def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
+        """Where it cannot open a stage: another input and chain with the same result, which may."""
+        return None
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:
@@ -81,6 +116,9 @@ class Op:
         """A tensor's shape, given that of the result, and whether it must have the result's dtype."""
         return shape[1:2], False
 
+    def check_shape(self, shape: Sizes) -> None:
+        """Raise ValueError if the step cannot give a result of this shape."""
+
     def check(self, values: Values) -> None:
         """Raise ValueError for arguments that are wrong together."""
 
@@ -102,6 +140,30 @@ def arguments_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Val
 def spellings(name: str) -> list[Any]:
     """As a method, and as a function of torch and of torch.nn.functional."""
     return [name, *(getattr(space, name) for space in (torch, F) if hasattr(space, name))]
+
+
+def vector_kind(value: Any, flow: Flow, aligned: bool = False, keeps_dtype: bool = False) -> str | None:
+    """Whether an operand has a value for each "channel" (or one for all), for each "sample" too, or is neither.
+
+    It broadcasts as in PyTorch or, if `aligned`, from the channels on as a plan's arguments do.
+    """
+    x, (samples, channels) = flow.x, flow.shape[:2]
+    if not isinstance(value, Tensor) or value.device != x.device or not value.is_floating_point():
+        return None
+    widens = value.dim() and torch.promote_types(value.dtype, x.dtype) is not x.dtype
+    if value.dim() > len(flow.shape) or (widens and not (aligned or keeps_dtype or flow.may_stay_narrow)):
+        return None
+    first, second, *pixels = (1,) * ((2 if aligned else len(flow.shape)) - value.dim()) + tuple(value.shape)
+    if any(size != 1 for size in pixels):
+        return None
+    if first == 1 and second in (1, channels):
+        return "channel"
+    return "sample" if (first, second) == (samples, channels) else None
+
+
+def spread_samples(vector: Tensor, x: Tensor) -> Tensor:
+    """As `spread`, for what has a `vector_kind`."""
+    return vector.to(x.dtype).reshape(-1, min(vector.numel(), x.shape[1]), *[1] * (x.dim() - 2))
 
 
 def spread(vector: Tensor, x: Tensor) -> Tensor:

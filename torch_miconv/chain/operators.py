@@ -1,7 +1,7 @@
 """Chains as operators under torch.ops.miconv. All three take their arguments as encoding.py writes them.
 
 `chain` holds [x, links], any chain as the user wrote it. It gives the result, and the statistics of each
-training norm. It decomposes into `stage_forward`, whose gradient is `stage_backward` and then the
+training norm, or the moments that it asks for. It decomposes into `stage_forward`, whose gradient is `stage_backward` and then the
 convolution's two. None of them changes a tensor: running statistics are updated outside.
 
 Those two hold [tensors by name, ops, settings, names of the wanted gradients, convolution, channels-last].
@@ -17,10 +17,24 @@ from torch import Tensor
 from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
-from torch_miconv.chain.op import Chain
+from torch_miconv.chain.inputs import Wanted
+from torch_miconv.chain.op import Chain, Flow
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
-from torch_miconv.chain.staging import TRAINING, Stage, Tensors, fit, split, stages, wanted_of
+from torch_miconv.chain.staging import (
+    RESULT,
+    TRAINING,
+    Stage,
+    Tensors,
+    fit,
+    held_chain,
+    result_of,
+    split,
+    stages,
+    wanted_of,
+    wants_moments,
+    with_moments,
+)
 from torch_miconv.conv import operators
 from torch_miconv.conv.checks import autocast, has_kernels
 from torch_miconv.conv.operators import as_channels_first, as_channels_last
@@ -32,10 +46,10 @@ from torch_miconv.support import torch_state
 
 
 def run_chain(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
-    """The result, and the last training norm's statistics."""
+    """The result, and the last training norm's statistics or the moments that the chain asks for."""
     links = [(op, {name: values[name] for name in values if name not in _OUTSIDE}) for op, values in chain]
     y, *measured = torch.ops.miconv.chain(*encode((x, links)))
-    statistics = None
+    statistics = measured.pop() if result_of(chain).get("measures") else None
     for values, each in zip([values for op, values in chain if op == TRAINING], measured, strict=True):
         statistics = each if each.numel() else None
         update_running(values, statistics)
@@ -49,31 +63,46 @@ def _classes(names: Sequence[str]) -> list[Any]:
 
 
 def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
-    measured = []
-    for stage in stages(_classes([name for name, _ in chain])):
-        x, statistics = _decompose_stage(x, chain[stage])
-        if any(name == TRAINING for name, _ in chain[stage]):
+    """Pointwise ops that no stage has room for are left to their formulas, which a compiler can fuse."""
+    measured, result = [], result_of(chain) if _classes([name for name, _ in chain]) else {}
+    while chain:
+        (name, values), count = chain[0], 0
+        if name == "Conv":
+            x, chain = autocast(x), ((name, values | {"weight": autocast(values["weight"])}), *chain[1:])
+        if not torch_state.needs_stock_operators() and _opens(chain):
+            count, flow = fit(x, chain)
+            if not count and (restated := OPS[name].restate(x, values, chain[1:])):
+                x, chain = restated
+                continue
+        taken, chain = chain[: count or 1], chain[count or 1 :]
+        measures = bool(count) and (wants_moments(flow, chain) if chain else bool(result.get("measures")))
+        x, statistics = _decompose_stage(flow, measures) if count else run_formulas(x, taken)
+        if measures and chain:
+            chain = with_moments(chain, statistics)
+        elif any(name == TRAINING or values.get("measures") for name, values in taken):
             measured.append(x.new_empty(0) if statistics is None else statistics)
     return [x, *measured]
 
 
-def _decompose_stage(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
-    (first, values), *others = chain
-    if first == "Conv":
-        x, chain = autocast(x), ((first, values | {"weight": autocast(values["weight"])}), *others)
-    count, flow = fit(x, chain)
-    if not count or torch_state.needs_stock_operators():
-        return run_formulas(x, chain)
-    tensors, settings = split(x, chain[:count])
+def _opens(chain: Chain) -> bool:
+    op = OPS[chain[0][0]]
+    lifts = op.slot == "add" and len(chain) > 1 and chain[1][1].get("moments") is not None
+    return op.opens or op.slot == "input" or lifts
+
+
+def _decompose_stage(flow: Flow, measures: bool) -> tuple[Tensor, Tensor | None]:
+    chain = tuple(link for link in held_chain(flow) if link[0] != RESULT)
+    tensors, settings = split(flow.x, chain)
     wanted = wanted_of(tensors)
-    if moved := operators.prefers_channels_last(x):
+    if moved := operators.prefers_channels_last(flow.x):
         tensors |= {name: as_channels_last(t) for name, t in tensors.items() if name in ("x", "residual")}
     call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *operators.resolved(flow.call)[:-1])
     settings = {name: value for name, value in settings.items() if name not in conv.SETTINGS}
-    names = [name for name, _ in chain[:count]]
+    settings |= {"measures": True} if measures else {}
+    names = [name for name, _ in chain]
     y, *rest = FORWARD(*encode((tensors, names, settings, wanted, call, moved or flow.channels_last)))
     y = as_channels_first(y) if moved and not flow.channels_last else y
-    return run_formulas(y, chain[count:], rest[-1] if TRAINING in names else None)
+    return y, rest[-1] if measures or TRAINING in names else None
 
 
 def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
@@ -82,7 +111,7 @@ def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
     if resolved:
         direction = Direction.BACKWARD_DATA if resolved[0] else Direction.FORWARD
         call = operators.call_of(direction, tensors["x"], tensors["weight"], *resolved[1:], channels_last)
-    if len(stages(_classes(names))) != 1:
+    if len(stages(_classes(names))) != 1 or "second" in settings:
         raise RuntimeError(f"miconv::stage_forward: {', '.join(names)} are not one stage")
     return Stage.of(names, settings, call, channels_last), tensors, wanted
 
@@ -93,7 +122,7 @@ def _check(stage: Stage, like: Tensor, shape: Sequence[int]) -> None:
         raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
 
 
-def _real_forward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Tensors:
+def _real_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
     _check(stage, tensors["x"], compute.layouts(stage, tensors["x"], wanted)["y"][0])
     taken = {"x", *(name for op in stage.ops for name in OPS[op].tensors)} - _OUTSIDE
     needed = {"mean", "variance", "residual", "weight"} & taken
@@ -146,7 +175,7 @@ def _backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     return None, list(map(found.get, ctx.names)), *numbers
 
 
-def _real_backward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Tensors:
+def _real_backward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
     """It stops at the convolution, and takes "gradient" with what forward kept for the rest."""
     gradient, z = tensors.pop("gradient"), "sums" if "Conv" in stage.ops else "x"
     _check(stage, gradient, gradient.shape)
@@ -156,7 +185,7 @@ def _real_backward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Te
     needed = {z if name == "x" else name for name in compute.kept(stage, ["x", "residual", *made], wanted)}
     given = {name: (t.shape, t.dtype, t.device) for name, t in tensors.items()}
     alike = all(given[name] == (*made[name][::2], gradient.device) for name in made if name in given)
-    if not alike or needed != given.keys() & {"x", "residual", "sums", "y", "mask", "statistics"}:
+    if not alike or needed != given.keys() & {"x", "residual", "sums", "y", "mask", "statistics", "table"}:
         raise RuntimeError("miconv::stage_backward was not given what stage_forward keeps for this stage")
     return compute.tail_backward(stage, tensors, gradient, wanted)
 
@@ -164,8 +193,11 @@ def _real_backward(stage: Stage, tensors: Tensors, wanted: compute.Wanted) -> Te
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     stage, tensors, wanted = _read(*arguments)
     tensors |= dict.fromkeys(("x", "residual"), tensors["gradient"])
-    likes, last = map(tensors.__getitem__, compute.computed(stage, wanted)), stage.channels_last
-    return [t.new_empty_strided(t.shape, dense_strides(t.shape, last and t.dim() > 1)) for t in likes]
+    likes = [(tensors[name], name in ("x", "residual")) for name in compute.computed(stage, wanted)]
+    return [
+        t.new_empty_strided(t.shape, dense_strides(t.shape, full and stage.channels_last))
+        for t, full in likes
+    ]
 
 
 def _replayed(kernel: Callable[..., Tensors]) -> Callable[..., Sequence[Tensor]]:

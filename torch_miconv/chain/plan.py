@@ -75,13 +75,22 @@ class _PlannedStage:
         self.ops, self.defaults = ops, [(op, op.settings(), op.arguments()) for op in ops]
         self.shape: Sizes = tuple(x.shape)
         self.channels_last, self.flattens = is_channels_last(x), any(map(_flattens, ops))
-        if isinstance(conv := ops[0], Conv):
+        before = ops[0].slot == "input"
+        if before:
+            try:
+                x = ops[0].formula(x, ops[0].settings())
+            except (RuntimeError, ValueError, NotImplementedError) as error:
+                raise ValueError(f"{ops[0].label}: {error}") from None
+            self.shape, self.channels_last = tuple(x.shape), is_channels_last(x)
+        if isinstance(conv := ops[before and len(ops) > 1], Conv):
             try:
                 weight, settings = x.new_empty(conv.expects("weight", ())[0]), conv.settings().values()
                 call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
             except (RuntimeError, TypeError) as error:
                 raise ValueError(f"{conv.label}: {error}") from None
             self.shape, self.channels_last = call.shapes[2], call.channels_last
+        for op in ops:
+            op.check_shape(self.shape)
         self.results = [op.keyword(name) for op in ops for name in op.results]  # what it returns besides
         if len(ops) == 1 and _is_backward(ops[0]):  # with no activation, no residual has joined
             del self.results[2:]
@@ -101,7 +110,9 @@ class _PlannedStage:
                 given[op.keyword(name)] = x.new_empty_strided(shape, strides, dtype=dtype).fill_(1)
         with launch_graph.record() as recording:
             y = self.run(x, self.take(given, x))[0]
-        self.launches = [each.launch for each in recording.launches]
+        self.launches = [
+            each.launch for each in recording.launches if not isinstance(each.launch, launch_graph.Viewing)
+        ]
         return y
 
     def take(self, given: Values, like: Tensor) -> Chain:

@@ -1,24 +1,29 @@
 """Cutting a chain into stages, each one kernel's work: a convolution and its epilogue, or a pass."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.op import Chain, Flow, Values
+from torch_miconv.chain.moved import Use, stock_is_channels_last
+from torch_miconv.chain.op import Chain, Flow, Values, vector_kind
 from torch_miconv.chain.ops import OPS
 from torch_miconv.conv.autograd import Call
 from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.problem.epilogue import ACTIVATIONS, Scalars
 
-TRAINING = "BatchNormTraining"
+TRAINING, RESULT = "BatchNormTraining", "Result"
+
+# How a model spelt an op. That is settled once a stage holds it.
+_AS_WRITTEN = ("in_place", "residual_first", "written", "flat", "axes", "use")
 
 Tensors = dict[str, Tensor]
 
 
 def stages(ops: Sequence[Any]) -> list[slice]:
-    """The fewest stages that hold these ops, or their classes. Every route into the kernels asks here."""
+    """The fewest stages that hold these ops, or their classes, whatever their tensors turn out to be."""
     starts = [0]
     for index, op in enumerate(ops[1:], 1):
         if any(held.slot not in op.after for held in ops[starts[-1] : index]):
@@ -26,15 +31,53 @@ def stages(ops: Sequence[Any]) -> list[slice]:
     return list(map(slice, starts, [*starts[1:], len(ops)])) if ops else []
 
 
+def result_of(chain: Chain) -> Values:
+    return chain[-1][1] if chain[-1][0] == RESULT else {}
+
+
 def fit(x: Tensor, chain: Chain) -> tuple[int, Flow]:
-    """How many of a stage's ops the kernels take for these tensors, and what those give."""
-    flow = Flow(x, x.shape, is_channels_last(x))
+    """How many of a chain's links one stage takes for these tensors, and what those give."""
+    flow = Flow(x, x.shape, stock_is_channels_last(x), use=Use(result_of(chain).get("use", Use.SEEN)))
+    # Pointwise ops keep any order of the axes, and the kernels have two.
+    pointwise = OPS[chain[0][0]].slot not in ("conv", "norm", "group norm", "channel norm")
+    if not 2 <= x.dim() <= 5 or (pointwise and not _is_ordered(x)):
+        return 0, flow
     for count, (name, values) in enumerate(chain):
-        after = OPS[name].fit(values, flow)
-        if after is None or 0 in after.shape or not 2 <= len(after.shape) <= 5:
+        after = OPS[name].join(values, flow._replace(coming=chain[count + 1 :]))
+        if after is None or 0 in after.shape:
             return count, flow
         flow = after
     return len(chain), flow
+
+
+def _is_ordered(x: Tensor) -> bool:
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size != 1 and step != 0]
+    return is_channels_last(x) or all(outer >= inner for outer, inner in itertools.pairwise(steps))
+
+
+def held_chain(flow: Flow) -> Chain:
+    return tuple((op.__name__, values) for op, values in flow.held)
+
+
+def wants_moments(flow: Flow, rest: Chain) -> bool:
+    """Whether the rest of a chain opens with a group norm that can use the moments of this flow."""
+    if rest[0][0] == "Add" and vector_kind(rest[0][1]["residual"], flow):
+        rest = rest[1:]
+    return bool(rest) and rest[0][0] == "GroupNorm" and TRAINING not in dict(held_chain(flow))
+
+
+def with_moments(rest: Chain, moments: Tensor | None) -> Chain:
+    """After `wants_moments`."""
+    at = rest[0][0] != "GroupNorm"
+    return (*rest[:at], ("GroupNorm", rest[at][1] | {"moments": moments}), *rest[at + 1 :])
+
+
+def lies_last(flow: Flow) -> bool:
+    """Whether a stage's result is channels-last. Where nothing can see it, it takes the faster format."""
+    free = flow.use != Use.SEEN and len(flow.shape) > 2
+    return flow.channels_last or (
+        free and (bool(flow.call) or is_channels_last(flow.x) or flow.values("channel norm") is not None)
+    )
 
 
 def split(x: Tensor, chain: Chain) -> tuple[Tensors, Values]:
@@ -46,7 +89,7 @@ def split(x: Tensor, chain: Chain) -> tuple[Tensors, Values]:
                 if name in tensors:
                     raise ValueError(f"{op}: an earlier op of its stage has a {name} too")
                 tensors[name] = value
-            elif value is not None:
+            elif value is not None and name not in _AS_WRITTEN:
                 settings[name] = value
     return tensors, settings
 
@@ -72,6 +115,10 @@ class Stage(NamedTuple):
         slots, mode = [OPS[name].slot for name in ops], settings.get("mode", "identity")
         if mode not in ACTIVATIONS:
             raise ValueError(f"unknown activation {mode!r}: valid are {', '.join(ACTIVATIONS)}")
-        add = "add" in slots and ("after" if slots[-2:] == ["activation", "add"] else "before")
+        add = "add" in slots and ("after" if "activation" in slots[: slots.index("add")] else "before")
         call, scalars = call and call._replace(channels_last=channels_last), Scalars.among(settings)
         return Stage(tuple(ops), settings, call, channels_last, TRAINING in ops, add or None, mode, scalars)
+
+    @property
+    def keeps_samples_apart(self) -> bool:
+        return "GroupNorm" in self.ops or bool(self.settings.get("apart"))

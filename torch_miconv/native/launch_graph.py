@@ -20,6 +20,7 @@ from torch import Tensor
 from torch_miconv.native import extension, program
 from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, padded_bytes
 from torch_miconv.problem.epilogue import Scalars
+from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.support import torch_state
 
 _LAYOUTS_PER_KEY = 8
@@ -40,8 +41,20 @@ class Recorded(NamedTuple):
     reusable: int | None
 
 
+class Viewing(NamedTuple):
+    """Stands among the launches for a view of its input."""
+
+    sizes: Sizes
+    strides: Sizes
+    offset: int  # in elements, from the input's first
+    itemsize: int
+
+    def __call__(self, inputs: Sequence[Tensor], scalars: object = ()) -> list[Tensor]:
+        return [inputs[0].as_strided(self.sizes, self.strides, inputs[0].storage_offset() + self.offset)]
+
+
 class Recording:
-    """A tensor that is neither given, packed nor a launch's output spoils it."""
+    """A tensor that is neither given, packed, a launch's output nor `viewed` spoils it."""
 
     def __init__(self, given: Sequence[Tensor] = ()) -> None:
         self.launches: list[Recorded] = []
@@ -94,6 +107,27 @@ def run(
     return outputs
 
 
+def viewed(base: Tensor, view: Tensor) -> Tensor:
+    """Tells of a view that PyTorch has made of `base`, and returns it."""
+    if (recording := _recording.get()) and view is not base:
+        offset = view.storage_offset() - base.storage_offset()
+        viewing = Viewing(tuple(view.shape), view.stride(), int(offset), view.element_size())
+        recording.add(viewing, (base,), [view], (), None)
+    return view
+
+
+def allocated(like: Tensor, sizes: Sizes, channels_last: bool) -> Tensor:
+    """An uninitialised tensor, for launches to write into."""
+    room = program.Program()
+    room.input(like.dtype, (0,))
+    room.output(like.dtype, sizes, dense_strides(sizes, channels_last))
+    return run(room.load("allocate"), (like,))[0]
+
+
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
 def spoil() -> None:
     """Tells of an effect that is no launch's, and that a replay would leave out."""
     if recording := _recording.get():
@@ -103,10 +137,11 @@ def spoil() -> None:
 class LaunchGraph:
     """The replays of one function, for several keys and layouts. Where graphs nest, the outer records."""
 
-    def __init__(self, most_keys: int = 64) -> None:
+    def __init__(self, most_keys: int = 64, idle_scratch: list[Tensor] | None = None) -> None:
         self._most_keys = most_keys
         self._kept: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
-        self._idle_scratch: list[Tensor] = []  # one for each thread that has run it at the same time
+        # One for each thread that has run it at the same time. Graphs that run in turn may share the list.
+        self._idle_scratch = [] if idle_scratch is None else idle_scratch
 
     def __call__(self, key: Hashable, given: Sequence[Tensor], function: Callable[[], Outcome]) -> Outcome:
         """What `function` gives. The key holds all that it depends on, but the given tensors' layouts."""
@@ -140,11 +175,12 @@ def _first_gap(taken: Iterable[range], size: int) -> range:
 class Replay:
     def __init__(self, given: Sequence[Tensor], recording: Recording, outcome: Outcome) -> None:
         self._results, self._note = list(map(recording.number_of, outcome[0])), outcome[1]
-        self._launches, self._constants = recording.launches, recording.constants
-        self._usable = self._launches and not recording.spoiled and len({t.device for t in given}) == 1
+        self._launches, self._constants = recording.launches if self._results else [], recording.constants
+        self._usable = not self._results or (not recording.spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
         self._last_read = {n: each for each in self._launches for n in each.inputs if n not in self._results}
-        self._merges = self._usable and all(isinstance(each.launch, NativeLaunch) for each in self._launches)
+        native = [each.launch for each in self._launches if not isinstance(each.launch, Viewing)]
+        self._merges = self._usable and native and all(isinstance(each, NativeLaunch) for each in native)
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -167,7 +203,9 @@ class Replay:
         ran = sequence.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
         if keeps and scratch is not None:
             idle_scratch.append(scratch)
-        return ([tensors[place] for place in results], self._note) if ran else None
+        if not ran:
+            return None
+        return [tensors[at] if view is None else view((tensors[at],))[0] for at, view in results], self._note
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(enumerate(given)) | self._constants
@@ -179,29 +217,50 @@ class Replay:
                     tensors.pop(number, None)
         return list(map(tensors.__getitem__, self._results))
 
+    def _resolved(self) -> tuple[list[Recorded], Callable[[int], tuple[int, Viewing | None]]]:
+        """The native launches, and a way from any tensor to the one whose memory it has, and its view of that."""
+        views: dict[int, tuple[int, Viewing | None]] = {}
+        for launch, inputs, outputs, *_ in self._launches:
+            if isinstance(launch, Viewing):
+                owner, outer = views.get(inputs[0], (inputs[0], None))
+                views[outputs[0]] = (
+                    owner,
+                    launch._replace(offset=launch.offset + (outer.offset if outer else 0)),
+                )
+        native = [each for each in self._launches if not isinstance(each.launch, Viewing)]
+        return native, lambda number: views.get(number, (number, None))
+
     @functools.cached_property
-    def _plan(self) -> tuple[Any, list[Any], int, list[int]]:
+    def _plan(self) -> tuple[Any, list[Any], int, list[tuple[int, Viewing | None]]]:
         """The native call, what it allocates, the size of its scratch, and the results' places."""
         places = {number: (index, 0) for index, number in enumerate((*range(self._given), *self._constants))}
         scratch, scratch_bytes = len(places), 0  # a place is an index among a call's tensors, and an offset
         sequence, layouts = extension.binding().Sequence(self._alignments), []
+        launches, resolve = self._resolved()
+        results = list(map(resolve, self._results))
+        returned = {owner for owner, _ in results}
+        last_read = {resolve(number)[0]: each for each in launches for number in each.inputs}
         live: dict[int, range] = {}
-        for each in self._launches:
+        for each in launches:
             launch, inputs, outputs, scalars, reusable = each
+            owners = [resolve(number)[0] for number in inputs]
             for number, (sizes, strides, dtype) in zip(outputs, launch.outputs, strict=True):
-                if number in self._results:
+                if number in returned:
                     layouts.append((sizes, strides, dtype))
-                elif reusable in live and self._last_read[reusable] is each and inputs.count(reusable) == 1:
+                elif reusable in live and last_read[reusable] is each and owners.count(reusable) == 1:
                     live[number] = live.pop(reusable)
                 else:
                     live[number] = _first_gap(live.values(), padded_bytes(math.prod(sizes), dtype))
                 own = (scratch + len(layouts), 0)
                 places[number] = (scratch, live[number].start) if number in live else own
-            slots = (*enumerate(inputs), *enumerate(outputs, program.FIRST_OUTPUT_SLOT))
-            buffers = [(slot, *places[number]) for slot, number in slots]
+            buffers = []
+            for slot, number in (*enumerate(inputs), *enumerate(outputs, program.FIRST_OUTPUT_SLOT)):
+                owner, view = resolve(number)
+                index, start = places[owner]
+                buffers.append((slot, index, start + (view.offset * view.itemsize if view else 0)))
             if workspace := _first_gap(live.values(), launch.workspace_bytes):
                 buffers.append((program.WORKSPACE_SLOT, scratch, workspace.start))
             sequence.append(launch.program, buffers, scalars)
             scratch_bytes = max(scratch_bytes, *(piece.stop for piece in (workspace, *live.values())))
-            live = {n: piece for n, piece in live.items() if self._last_read.get(n, each) is not each}
-        return sequence, layouts, scratch_bytes, [places[number][0] for number in self._results]
+            live = {n: piece for n, piece in live.items() if last_read.get(n, each) is not each}
+        return sequence, layouts, scratch_bytes, [(places[owner][0], view) for owner, view in results]

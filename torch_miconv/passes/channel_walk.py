@@ -38,12 +38,21 @@ class Walk(NamedTuple):
 
 
 def plan_walk(
-    device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int, backwards: bool = False
+    device: Device,
+    dtype: torch.dtype,
+    outer: int,
+    channels: int,
+    inner: int,
+    backwards: bool = False,
+    samples: int = 1,
 ) -> Walk:
-    """On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache."""
+    """The walk keeps `samples` apart, which are equal parts of `outer`.
+
+    On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache.
+    """
     if device.type == "cpu":
-        return _cpu_walk(device, dtype, outer, channels, inner)
-    return _gpu_walk(device, dtype, outer, channels, inner, backwards)
+        return _cpu_walk(device, dtype, samples, outer // samples, channels, inner)
+    return _gpu_walk(device, dtype, samples, outer // samples, channels, inner, backwards)
 
 
 def plan_sample_walk(device: Device, dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> dict[str, int]:
@@ -77,7 +86,9 @@ def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int
     return outer // fold, channels * inner * fold
 
 
-def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int) -> Walk:
+def _cpu_walk(
+    device: Device, dtype: torch.dtype, samples: int, outer: int, channels: int, inner: int
+) -> Walk:
     lanes = _cpu_lanes(device, dtype)
     rows, width = _matrix(outer, channels, inner, lanes)
     planes = inner >= lanes
@@ -87,9 +98,11 @@ def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inn
         chunks = ceil_div(rows, min(_CPU_PLANES_PER_TASK, _MOST_ROWS // ceil_div(vectors, pieces)))
     else:
         pieces = ceil_div(width, _CPU_PIECE_VECTORS * lanes)
-        chunks = min(rows, device.cores * ceil_div(rows, _MOST_ROWS * device.cores))
+        sharers = ceil_div(device.cores, samples)
+        chunks = min(rows, sharers * ceil_div(rows, _MOST_ROWS * sharers))
     arguments = {
         "planes": planes,
+        "samples": samples,
         "rows": rows,
         "width": width,
         "inner": inner,
@@ -98,12 +111,12 @@ def _cpu_walk(device: Device, dtype: torch.dtype, outer: int, channels: int, inn
         "pieces": pieces,
     }
     if planes:
-        return Walk(arguments, chunks * pieces, channels * lanes, lanes)
-    return Walk(arguments, chunks, width, inner)
+        return Walk(arguments, samples * chunks * pieces, channels * lanes, lanes)
+    return Walk(arguments, samples * chunks, width, inner)
 
 
 def _gpu_walk(
-    device: Device, dtype: torch.dtype, outer: int, channels: int, inner: int, backwards: bool
+    device: Device, dtype: torch.dtype, samples: int, outer: int, channels: int, inner: int, backwards: bool
 ) -> Walk:
     lanes = GPU_ACCESS_BYTES // dtype.itemsize
     runs, width = _matrix(outer, channels, inner, lanes)
@@ -118,7 +131,7 @@ def _gpu_walk(
         columns, run, adjacent = channels, inner // lanes, lanes
         tile_columns = 1
     tiles, tile_rows = ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
-    chunks = _gpu_chunks(device, tiles, ceil_div(runs * run, tile_rows))
+    chunks = _gpu_chunks(device, samples * tiles, ceil_div(runs * run, tile_rows))
     run_stride = width // lanes
     arguments = {
         "lanes": lanes,
@@ -128,6 +141,8 @@ def _gpu_walk(
         "origin": (runs - 1) * run_stride if backwards else 0,
         "column_stride": run,
         "run_stride": -run_stride if backwards else run_stride,
+        "samples": samples,
+        "sample_stride": runs * run_stride,
         "adjacent": adjacent,
         "channels": channels,
         "tile_columns": tile_columns,
@@ -135,7 +150,7 @@ def _gpu_walk(
         "tiles": tiles,
         "chunks": chunks,
     }
-    return Walk(arguments, chunks, columns * lanes, adjacent)
+    return Walk(arguments, samples * chunks, columns * lanes, adjacent)
 
 
 def _gpu_chunks(device: Device, tiles: int, steps: int) -> int:

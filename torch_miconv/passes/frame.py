@@ -18,8 +18,9 @@ CACHED_PASSES = 2048
 def pass_units(device: Device) -> list[Unit]:
     """Every library that the passes may load on this device."""
     norms = (enriched(unit("norm", device, dtype), rich) for dtype in FLOAT_DTYPES for rich in (False, True))
+    pixel_norms = (unit("pixel_norm", device, dtype) for dtype in FLOAT_DTYPES)
     casts = [unit("cast", device)] if device.type == "cuda" else []
-    return [unit("statistics", device), unit("pool", device), *norms, *casts]
+    return [unit("statistics", device), unit("pool", device), *norms, *pixel_norms, *casts]
 
 
 def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
@@ -46,12 +47,20 @@ class Frame(NamedTuple):
 
 
 def is_channels_last(x: Tensor) -> bool:
+    """PyTorch has no such format for 1-D data. There it means that a pixel's channels are adjacent."""
+    if x.dim() == 3:
+        return x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(2)
     return suggests_channels_last(x.shape, x.stride())
 
 
-def dense(x: Tensor, channels_last: bool) -> Tensor:
-    """The tensor as a pass reads it: with no gaps and, on a GPU, aligned. Otherwise, a copy that is so."""
+def is_readable(x: Tensor, channels_last: bool) -> bool:
+    """Whether it lies as a pass reads it: with no gaps and, on a GPU, aligned."""
     aligned = x.is_cpu or x.data_ptr() % GPU_ACCESS_BYTES == 0
-    if aligned and is_dense(x.shape, x.stride(), channels_last) and not is_lazy(x):
+    return aligned and is_dense(x.shape, x.stride(), channels_last) and not is_lazy(x)
+
+
+def dense(x: Tensor, channels_last: bool) -> Tensor:
+    """The tensor, or else PyTorch's copy of it, as a pass reads it."""
+    if is_readable(x, channels_last):
         return x
     return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last)).copy_(x)

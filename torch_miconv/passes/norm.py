@@ -2,82 +2,16 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torch_miconv.native.extension import Unit
-from torch_miconv.native.program import Argument, NativeLaunch, Program, View
-from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk, plan_walk
-from torch_miconv.passes.frame import CACHED_PASSES, Frame, dense, enriched, is_channels_last, unit
-from torch_miconv.problem.device import Device
-from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype, pixel_stride
-from torch_miconv.problem.layout import Sizes, dense_strides
-
-Arguments = dict[str, Argument]
-
-
-def finishing_pass(
-    program: Program,
-    device: Device,
-    x: View,
-    channels_last: bool,
-    epilogue: Arguments,
-    declare_moments: Callable[[torch.dtype, Sizes], View] | None,
-) -> View | None:
-    """Append the pass that applies any epilogue to x. Returns its moments, which are per sample."""
-    walk = plan_sample_walk(device, x.dtype, x.sizes, channels_last)
-    sizes = (x.sizes[0] * walk["chunks"], 3, x.sizes[1])
-    moments = declare_moments(accumulator_dtype(x.dtype), sizes) if declare_moments else None
-    program.step(enriched(unit("norm", device, x.dtype)), "finish", x=x, moments=moments, **walk, **epilogue)
-    return moments
-
-
-def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:
-    """A ReLU's mask has a byte for each of the GPU's accesses, with a bit for each element."""
-    return math.prod(shape) // (GPU_ACCESS_BYTES // dtype.itemsize)
-
-
-class _PassProgram(Program):
-    """A program whose steps walk over tensors of one frame."""
-
-    def __init__(self, frame: Frame, rich: bool = False) -> None:
-        super().__init__()
-        self.device = Device.of(frame.device)
-        self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
-        self.wide = accumulator_dtype(frame.dtype)
-        self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
-        self.statistics_unit = unit("statistics", self.device)
-        self.norm_unit = enriched(unit("norm", self.device, frame.dtype), rich)
-        batch, self.channels, *spatial = frame.shape
-        self.count = batch * math.prod(spatial)
-        outer, inner = (self.count, 1) if frame.channels_last else (batch, math.prod(spatial))
-        self._plan = functools.partial(plan_walk, self.device, frame.dtype, outer, self.channels, inner)
-
-    def walk(
-        self, library: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
-    ) -> Arguments:
-        """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
-        walk = self._plan(backwards)
-        partials = (
-            self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
-        )
-        self.step(library, kernel, **walk.arguments, **arguments, partials=partials)
-        return {"partials": partials, "adjacent": walk.adjacent}
-
-    def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:
-        self.step(
-            library or self.statistics_unit, kernel, channels=self.channels, count=self.count, **arguments
-        )
-
-    def batch_statistics(self, statistics: View) -> Arguments:
-        """The arguments that make a pass normalise by [3, C] statistics."""
-        second_row = statistics.offset_bytes + self.channels * self.wide.itemsize
-        mean = statistics._replace(strides=(0, *statistics.strides[1:]))  # the same for each sample
-        return {"mean": mean, "invstd": mean._replace(offset_bytes=second_row)}
+from torch_miconv.native.program import NativeLaunch
+from torch_miconv.passes.frame import CACHED_PASSES, Frame, dense, is_channels_last
+from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
+from torch_miconv.problem.epilogue import Epilogue, pixel_stride
+from torch_miconv.problem.layout import Sizes
 
 
 def channel_sum(x: Tensor) -> Tensor:
@@ -90,7 +24,7 @@ def channel_sum(x: Tensor) -> Tensor:
 
 @functools.lru_cache(CACHED_PASSES)
 def channel_sum_launch(frame: Frame) -> NativeLaunch:
-    program = _PassProgram(frame)
+    program = PassProgram(frame)
     x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
     program.reduce("finish_sums", {**partials, "shift_gradient": total})
@@ -100,20 +34,11 @@ def channel_sum_launch(frame: Frame) -> NativeLaunch:
 @functools.lru_cache(CACHED_PASSES)
 def statistics_launch(frame: Frame) -> NativeLaunch:
     """From (x,) to [statistics]."""
-    program = _PassProgram(frame)
+    program = PassProgram(frame)
     x, statistics = program.input(*program.full), program.output(program.wide, (3, program.channels))
     partials = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
     program.reduce("finish_moments", {**partials, "statistics": statistics, "cumulative": False})
     return program.load("norm.statistics")
-
-
-@functools.lru_cache(CACHED_PASSES)
-def sample_moments_launch(frame: Frame) -> NativeLaunch:
-    """From (x,) to [partial moments per sample], where a solver has returned none."""
-    program = _PassProgram(frame)
-    x = program.input(*program.full)
-    finishing_pass(program, program.device, x, frame.channels_last, {"scaled": True}, program.output)
-    return program.load("norm.moments")
 
 
 class Batch(NamedTuple):
@@ -138,7 +63,7 @@ def forward_launch(
         raise ValueError("a training batch norm takes only its scale and shift per sample")
     if x_strides:
         pixel_stride("x", frame.shape, x_strides)
-    program = _PassProgram(frame, epilogue.has_parameters)
+    program = PassProgram(frame, epilogue.has_parameters)
     x = program.input(*program.full[:2], x_strides or program.full[2])
     finish = functools.partial(finishing_pass, program, program.device, x, frame.channels_last)
     arguments = program.epilogue(epilogue, *program.full)
@@ -150,7 +75,7 @@ def forward_launch(
             moments = program.input(program.wide, (batch.moment_rows, 3, *vector))
             given: Arguments = {"partials": moments, "adjacent": 1}
         elif x_strides:
-            given = {"partials": finish({"scaled": True}, program.scratch), "adjacent": 1}
+            given = {"partials": finish(BARE, program.scratch), "adjacent": 1}
         else:
             given = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
         for name, dtype in zip(("running_mean", "running_variance"), batch.running or (), strict=False):
@@ -185,6 +110,7 @@ class Gradients(NamedTuple):
     scale: bool = False
     shift: bool = False
     alpha: bool = False  # needs the activation's input, from `x` or `input`
+    beta: bool = False  # likewise
 
     def named(self, outputs: list[Tensor]) -> dict[str, Tensor]:
         return dict(zip(itertools.compress(self._fields, self), outputs, strict=True))
@@ -195,12 +121,12 @@ def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted
     """From (dy, *evidence, *epilogue inputs) to the wanted gradients."""
     if epilogue.needs_finish(frame.shape[0]):
         raise ValueError("the backward pass takes one dense residual at most, and vectors per channel")
-    if wanted.alpha and (
-        not epilogue.alpha or evidence.y or evidence.mask or not (evidence.x or evidence.input)
-    ):
-        raise ValueError("the gradient of alpha needs it as a vector, and the activation's input")
+    has_input = (evidence.x or evidence.input) and not (evidence.y or evidence.mask)
+    for name in ("alpha", "beta"):
+        if getattr(wanted, name) and not (has_input and getattr(epilogue, name)):
+            raise ValueError(f"the gradient of {name} needs it as a vector, and the activation's input")
     rich = epilogue.has_parameters
-    program = _PassProgram(frame, rich)
+    program = PassProgram(frame, rich)
     dy = program.input(*program.full)
     x, y = (program.input(*program.full) if given else None for given in evidence[:2])
     mask = program.input(*program.mask) if evidence.mask else None
@@ -217,14 +143,14 @@ def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted
     }
     second_pass = evidence.statistics and wanted.x
     if evidence.statistics:
-        sums["corrections"] = program.scratch(program.wide, (2, program.channels))
+        sums["corrections"] = program.scratch(program.wide, (1, 2, program.channels))
     if second_pass and t is None and (y or mask or input or epilogue.add):  # it reads none of these
         t = program.scratch(frame.dtype, tuple(frame.shape), frame.channels_last)
 
     first = {**norm, "dy": dy, "x": x, "y": y, "mask": mask, "input": input, "t": t}
     first["dx"] = None if second_pass else dx
     partials = program.walk(
-        program.norm_unit, "activation_gradient", first, 2 + rich if sums else 0, backwards=True
+        program.norm_unit, "activation_gradient", first, 2 + 2 * rich if sums else 0, backwards=True
     )
     if sums:
         program.reduce("finish_sums", {**norm, **partials, **sums}, program.norm_unit if rich else None)

@@ -1,7 +1,7 @@
 """What a kernel does to its sums before it stores them. csrc/common/epilogue.h is the other half.
 
 v      = conv_scale·sum + bias
-v      = (v − mean) / sqrt(variance + eps)·scale + shift
+v      = ((v − mean) / sqrt(variance + eps)·scale + shift)·gain + offset
 result = activation(v + the residuals that join before) + those that join after, each times its scale
 second = second_activation(result)
 """
@@ -15,7 +15,7 @@ from torch_miconv.problem.layout import Sizes, dense_strides, even_step
 # In the order of `enum class Activation` in csrc/common/activation.h.
 ACTIVATIONS = (
     "identity", "logistic", "tanh", "relu", "softrelu", "abs", "power", "clipped_relu", "leaky_relu", "elu",
-    "clamp", "silu", "gelu", "gelu_tanh", "hardswish", "hardsigmoid", "mish",
+    "clamp", "silu", "gelu", "gelu_tanh", "hardswish", "hardsigmoid", "mish", "snake",
 )  # fmt: skip
 
 CHANNEL_VECTORS = ("bias", "scale", "shift", "mean", "variance")
@@ -90,6 +90,8 @@ class Scalars(NamedTuple):
     alpha: float = 1.0
     beta: float = 1.0
     gamma: float = 1.0
+    gain: float = 1.0
+    offset: float = 0.0
 
     @staticmethod
     def among(values: dict[str, Any]) -> "Scalars":

@@ -10,7 +10,7 @@ import torch
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, Program, View
-from torch_miconv.passes.norm import finishing_pass
+from torch_miconv.passes.pass_program import BARE, finishing_pass
 from torch_miconv.problem import FLOAT_DTYPES, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
@@ -123,6 +123,7 @@ class Operands:
             self._rest = self.epilogue
             self.epilogue = {name: self._rest.pop(name) for name in (*self.problem.epilogue.inputs, "sums")}
             self.epilogue["result"] = program.scratch(problem.dtype, result_shape, problem.channels_last)
+            self.epilogue["no_gain"] = True
         self.result = self._stored = cast(View, self.epilogue.pop("result"))
         self.x, self.w, self.y = problem.direction.by_name(self.first, self.second, self.result)
 
@@ -130,7 +131,7 @@ class Operands:
         """After the solver's steps, append the pass that does what they have left, if anything."""
         if (asked := self._asked) is not self.problem:
             moments = self._program.output if asked.epilogue.statistics else None
-            rest, last = self._rest | {"scaled": True}, asked.channels_last
+            rest, last = self._rest | {"scaled": True} if self._rest else BARE, asked.channels_last
             finishing_pass(self._program, asked.device, self._stored, last, rest, moments)
 
     def moments(self, rows: int) -> View:
@@ -148,7 +149,6 @@ class NativeSolver(Solver[Config]):
     """A solver whose launch is a program of kernels from csrc/."""
 
     takes_empty: ClassVar[bool] = False
-    whole_epilogue: ClassVar[bool] = False  # see Operands
 
     def refusal(self, problem: Problem) -> str | None:
         if problem.device.type not in self.device_types:
@@ -163,13 +163,17 @@ class NativeSolver(Solver[Config]):
         """The solver's own reason to refuse a floating-point problem on its device, if any."""
         return None
 
+    def stores_whole(self, problem: Problem) -> bool:
+        """Whether it does this epilogue with no finishing pass, though that is more than its own share."""
+        return False
+
     @abc.abstractmethod
     def emit(self, program: Program, operands: Operands, problem: Problem, config: Config) -> None:
         """Append the steps that compute the result."""
 
     def program(self, problem: Problem, config: Config) -> Program:
         program = Program()
-        operands = Operands(program, problem, self.whole_epilogue)
+        operands = Operands(program, problem, self.stores_whole(problem))
         self.emit(program, operands, operands.problem, config)
         operands.finish()
         return program

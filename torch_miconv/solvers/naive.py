@@ -15,7 +15,10 @@ _FLOPS_PER_CORE = {"cpu": 2e9, "cuda": 1e10}
 class Naive(NativeSolver[NoConfig]):
     name = "naive"
     device_types = ("cpu", "cuda")
-    takes_empty = whole_epilogue = True
+    takes_empty = True
+
+    def stores_whole(self, problem: Problem) -> bool:
+        return True
 
     def tier(self, problem: Problem) -> int:
         return 2

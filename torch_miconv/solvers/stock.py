@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from torch_miconv.native.program import Launch
 from torch_miconv.problem import Direction, Problem
-from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.epilogue import Epilogue, Scalars
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import dense_strides
 from torch_miconv.solvers.base import NoConfig, Solver
@@ -75,15 +75,18 @@ class Stock(Solver[NoConfig]):
         sums = stock_sums(problem.direction, problem.geometry, problem.channels_last)
         shape, strides = problem.shapes[2], problem.result_strides
 
-        def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = (1.0,)) -> list[Tensor]:
+        def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()) -> list[Tensor]:
             with torch_state.without_autocast():
                 result = sums(*inputs[:2])
             if result.stride() != strides:
                 result = result.new_empty_strided(shape, strides).copy_(result)
-            if scalars[0] != 1:
-                result.mul_(scalars[0])
+            given = Scalars(*scalars[: len(Scalars._fields)])
+            if given.conv_scale != 1:
+                result.mul_(given.conv_scale)
             if problem.epilogue.bias:
                 result.add_(inputs[2].view(-1, *[1] * (len(shape) - 2)))
+            if (given.gain, given.offset) != (1, 0):
+                result.mul_(given.gain).add_(given.offset)
             return [result]
 
         return launch

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from torch_miconv.chain.op import Found, Link, Op, Values, spellings
+from torch_miconv.chain.op import AFFINE, Found, Link, Op, Values, spellings
 from torch_miconv.problem.epilogue import ACTIVATIONS
 from torch_miconv.problem.layout import Sizes
 
@@ -48,6 +48,7 @@ _FORMULAS: dict[str, Callable[[Tensor, float, float, float], Tensor]] = {
     "hardswish": lambda x, a, b, g: torch.where(x >= 3, x, x * F.relu6(x + 3) / 6),
     "hardsigmoid": lambda x, a, b, g: F.relu6(x + 3) / 6,
     "mish": lambda x, a, b, g: F.mish(x),
+    "snake": lambda x, a, b, g: x + b * torch.sin(a * x) ** 2,
 }
 
 
@@ -126,7 +127,7 @@ class _Nonlinearity(Op):
 class Activation(_Nonlinearity):
     """Takes `alpha`, `beta` and `gamma`, which default to those given here."""
 
-    slot, after = "activation", ("conv", "bias", "norm", "add")
+    slot, after = "activation", (*AFFINE, "channel norm", "add")
     modules = {kind.forward: functools.partial(_read_module, name) for name, (kind, _) in _KNOWN.items()}
     readers = {
         target: functools.partial(_read, name, bool(suffix))

@@ -1,4 +1,4 @@
-"""A residual, on either side of the activation.
+"""A residual, on either side of the activation. A model's sum may also turn out to add a number or a vector.
 
 In a model it may be the first operand (`residual_first`), whose strides a sum takes, and `in_place`, which
 keeps that operand's dtype too. `notice` hears of a call where the kernels could not take it.
@@ -11,25 +11,53 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torch_miconv.chain.op import REQUIRED, Flow, Found, Op, Values, spellings
+from torch_miconv.chain.moved import is_moved
+from torch_miconv.chain.op import AFFINE, REQUIRED, Chain, Flow, Found, Op, Values, spellings
+from torch_miconv.chain.ops.affine import Term, is_number, swapped, with_numbers, with_vector
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.problem.layout import Sizes, is_dense
 
 
 def _read(in_place: bool, input: Any, other: Any) -> Found | None:
+    if is_number(input):
+        return Found(other, ("Add", {"residual": input}))
     link = ("Add", {"residual": other, "in_place": in_place})
-    return Found(input, link, in_place) if isinstance(other, fx.Node) else None
+    return Found(input, link, in_place) if isinstance(other, fx.Node) or is_number(other) else None
+
+
+def _read_difference(in_place: bool, input: Any, other: Any) -> Found | None:
+    return _read(in_place, input, -other) if is_number(other) else None
 
 
 @dataclass(frozen=True)
 class Add(Op):
     """x + residual_scale · residual. Takes `residual` and `residual_scale`."""
 
-    slot, after, tensors, outside = "add", ("conv", "bias", "norm", "activation"), ("residual",), ("notice",)
-    word = "add"
+    slot, after, tensors, outside = "add", (*AFFINE, "activation"), ("residual",), ("notice",)
+    word, operand = "add", "residual"
     readers = {
         **dict.fromkeys((operator.add, *spellings("add")), functools.partial(_read, False)),
         **dict.fromkeys((operator.iadd, *spellings("add_")), functools.partial(_read, True)),
+        **dict.fromkeys((operator.sub, *spellings("sub")), functools.partial(_read_difference, False)),
     }
+
+    @classmethod
+    def join(cls, values: Values, flow: Flow) -> Flow | None:
+        residual, plain = values["residual"], values.get("residual_scale", 1) == 1
+        if is_number(residual) and plain:
+            joined = with_numbers(flow, 1, residual)
+        elif (joined := super().join(values, flow)) is None and plain:
+            in_place = bool(values.get("in_place"))
+            if not (in_place and values.get("residual_first")):
+                joined = with_vector(flow, Term, residual, keeps_dtype=in_place)
+        return joined
+
+    @staticmethod
+    def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
+        found = swapped(x, "Add", values, "residual") if values.get("residual_scale", 1) == 1 else None
+        if found is None and (notice := values.get("notice")):
+            notice()
+        return found and (found[0], (found[1], *rest))
 
     @staticmethod
     def fit(values: Values, flow: Flow) -> Flow | None:
@@ -40,12 +68,15 @@ class Add(Op):
             if clashes or (residual.dim() and residual.device != device):  # before any statistic has moved
                 given = f"{list(residual.shape)} on {residual.device}"
                 raise RuntimeError(f"Add: cannot add a residual {given} to {list(flow.shape)} on {device}")
-            alike = (residual.shape, residual.dtype) == (flow.shape, flow.x.dtype)
-            leads = values.get("residual_first")
-            if alike and (not leads or is_dense(flow.shape, residual.stride(), flow.channels_last)):
+            if (residual.shape, residual.dtype) != (flow.shape, flow.x.dtype):
+                return None
+            if not values.get("residual_first"):
                 return flow
-        if notice := values.get("notice"):
-            notice()
+            if is_moved(residual):
+                return flow._replace(channels_last=False)
+            for last in (flow.channels_last, is_channels_last(residual)):
+                if is_dense(flow.shape, residual.stride(), last):
+                    return flow._replace(channels_last=last)
         return None
 
     @staticmethod

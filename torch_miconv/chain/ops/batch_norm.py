@@ -100,7 +100,7 @@ class _Norm(Op):
     mode: str = "spatial"  # or "per_activation"
 
     slot, word, opens = "norm", "batch norm", True
-    after: ClassVar[tuple[str, ...]] = ("conv", "bias")
+    after: ClassVar[tuple[str, ...]] = ("input", "conv", "bias")
 
     @classmethod
     def fit(cls, values: Values, flow: Flow) -> Flow | None:
@@ -110,7 +110,8 @@ class _Norm(Op):
                 learnt = name in ("mean", "variance") and vector.requires_grad and torch.is_grad_enabled()
                 if learnt or vector.dim() != 1:  # PyTorch only counts a vector's elements
                     return None
-        return flow._replace(channels_last=flow.channels_last and len(flow.shape) > 3)
+        keeps_format = len(flow.shape) > 3 and values.get("written") != "instance"
+        return flow._replace(channels_last=flow.channels_last and keeps_format)
 
     @classmethod
     def formula(cls, x: Tensor, values: Values) -> Tensor:
@@ -121,7 +122,8 @@ class _Norm(Op):
             y = (y - spread(mean, y)) * (spread(variance, y) + values["eps"]).rsqrt()
         if values.get("scale") is not None:
             y = y * spread(values["scale"], y)
-        return (y if values.get("shift") is None else y + spread(values["shift"], y)).to(x.dtype)
+        y = (y if values.get("shift") is None else y + spread(values["shift"], y)).to(x.dtype)
+        return y.contiguous() if values.get("written") == "instance" else y
 
     @property
     def per_activation(self) -> bool:

@@ -11,7 +11,7 @@ from torch_miconv.chain.op import REQUIRED, Op, Values, spread
 class Bias(Op):
     """Adds one value to each channel. Takes `bias`."""
 
-    slot, after, tensors = "bias", ("conv",), ("bias",)
+    slot, after, tensors = "bias", ("input", "conv"), ("bias",)
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:

@@ -1,4 +1,8 @@
-"""A convolution, transposed or not, with the bias that a model may have given it."""
+"""A convolution, transposed or not, with the bias that a model may have given it.
+
+Where another op has become part of it, `margins` are zeros around the input, in the order of `F.pad`, and
+`result_last` is the format that stock would have given.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_miconv import functional, modules
+from torch_miconv.chain.moved import is_moved
 from torch_miconv.chain.op import REQUIRED, Flow, Found, Link, Op, Values, arguments_of
 from torch_miconv.conv import operators
-from torch_miconv.conv.checks import PerAxis, check_call, runs_eagerly
+from torch_miconv.conv.autograd import Call
+from torch_miconv.conv.checks import PerAxis, call_key, check_call, describe_call, runs_eagerly
 from torch_miconv.problem.geometry import integers
-from torch_miconv.problem.layout import Sizes
+from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.support.torch_modules import CONV_FORWARD, padded
 from torch_miconv.support.torch_state import is_lazy
 
@@ -42,6 +48,18 @@ def _read_module(conv: Any, x: Tensor) -> tuple[Tensor, Link] | None:
     return read_operator(x, conv.weight, conv.bias, *settings)[:2]
 
 
+def _stock_call(flow: Flow, weight: Tensor, settings: list[Any], margins: Sizes) -> Call:
+    """The call that stock would check and lay out, but on the input without its margins."""
+    x, lows, highs = flow.x, margins[-2::-2], margins[::-2]
+    shape = (*x.shape[:2], *map(sum, zip(x.shape[2:], lows, highs, strict=True)))
+    given = (shape, dense_strides(shape, flow.channels_last and x.dim() > 3), x.dtype, x.device)
+    call = describe_call(given, *call_key(x, weight, None, *settings)[1:])
+    if not any(margins):
+        return call
+    pad_low = tuple(map(sum, zip(call.geometry.pad_low, lows, strict=True)))
+    return call._replace(geometry=call.geometry._replace(input=tuple(x.shape[2:]), pad_low=pad_low))
+
+
 @dataclass(frozen=True)
 class Conv(Op):
     """conv_scale · convolution(x, weight). Takes `weight` and `conv_scale`."""
@@ -55,7 +73,7 @@ class Conv(Op):
     transposed: bool = False
     output_padding: PerAxis = 0
 
-    slot, word, opens, tensors = "conv", "conv", True, ("weight", "bias")
+    slot, word, opens, after, tensors = "conv", "conv", True, ("input",), ("weight", "bias")
     modules = dict.fromkeys((kind.forward for kind in _KINDS), _read_module)
     readers = {torch.ops.miconv.convolution: read_operator} | {
         getattr(space, name): functools.partial(_read, name)
@@ -69,18 +87,24 @@ class Conv(Op):
         # With no batch axis or no channels, the result's channels are not the weight's.
         if x.dim() != weight.dim() or x.shape[1] == 0 or is_lazy(weight):
             return None
-        if runs_eagerly(x, weight):
+        if is_moved(x) or "margins" in values:
+            call = _stock_call(flow, weight, settings, values.get("margins", (0, 0) * (x.dim() - 2)))
+        elif runs_eagerly(x, weight):
             call = check_call(x.dim() - 2, x, weight, None, *settings)[0]
         else:
             call = operators.resolve_call(x, weight, None, *operators.listed(*settings))
-        return Flow(x, call.shapes[2], call.channels_last, call)
+        last = values.get("result_last", call.channels_last)
+        return flow._replace(shape=call.shapes[2], channels_last=last, call=call)
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:
         weight, settings = values["weight"], (values[name] for name in SETTINGS)
         if values.get("conv_scale", 1) != 1:
             weight = weight * values["conv_scale"]
-        return functional.convolution(weight.dim() - 2, x, weight, values.get("bias"), *settings)
+        if "margins" in values:
+            x = nn.functional.pad(x, values["margins"])
+        y = functional.convolution(weight.dim() - 2, x, weight, values.get("bias"), *settings)
+        return y.movedim(1, -1).contiguous().movedim(-1, 1) if values.get("result_last") else y
 
     def arguments(self) -> Values:
         return {"weight": REQUIRED, "conv_scale": 1.0}

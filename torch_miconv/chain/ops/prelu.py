@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_miconv.chain.op import REQUIRED, Flow, Found, Op, Values, spellings
-from torch_miconv.chain.ops.activation import Activation
+from torch_miconv.chain.op import AFFINE, REQUIRED, Flow, Found, Op, Values, spellings
 from torch_miconv.conv.checks import autocast_dtype
 
 
@@ -19,7 +18,7 @@ def _read(input: Any, weight: Any) -> Found:
 class PReLU(Op):
     """x where it is positive, and elsewhere alpha · x. Takes `alpha`, one learnt slope for each channel."""
 
-    slot, word, after, tensors = "activation", "prelu", Activation.after, ("alpha",)
+    slot, word, after, tensors = "activation", "prelu", (*AFFINE, "add"), ("alpha",)
     readers = dict.fromkeys(spellings("prelu"), _read)
     modules = {nn.PReLU.forward: lambda module, x: _read(x, module.weight)[:2]}
 

@@ -12,7 +12,7 @@ namespace miconv {
 // clang-format off
 #define MICONV_ACTIVATIONS(X)                                                                          \
   X(identity) X(logistic) X(tanh) X(relu) X(softrelu) X(abs) X(power) X(clipped_relu) X(leaky_relu)    \
-  X(elu) X(clamp) X(silu) X(gelu) X(gelu_tanh) X(hardswish) X(hardsigmoid) X(mish)
+  X(elu) X(clamp) X(silu) X(gelu) X(gelu_tanh) X(hardswish) X(hardsigmoid) X(mish) X(snake)
 // clang-format on
 
 #define MICONV_ENUMERATOR(name) name,
@@ -43,7 +43,8 @@ struct Activate {
   using A = Activation;
   static constexpr A kMode = mode;
   static constexpr bool kHasParameters = mode == A::tanh || mode == A::power || mode == A::clipped_relu ||
-                                         mode == A::leaky_relu || mode == A::elu || mode == A::clamp;
+                                         mode == A::leaky_relu || mode == A::elu || mode == A::clamp ||
+                                         mode == A::snake;
   static constexpr S kSqrtHalf = 0.7071067811865476, kInverseSqrtTwoPi = 0.3989422804014327;
   static constexpr S kGeluSlope = 1.5957691216057308, kGeluCubic = 0.044715;  // 2 sqrt(2 / pi)
   static constexpr S kPowerFloor = 1e-6;
@@ -84,6 +85,9 @@ struct Activate {
       return clamp(x, alpha, beta);
     } else if constexpr (mode == A::hardsigmoid) {
       return clamp(x * S(1. / 6) + S(0.5), S(0), S(1));
+    } else if constexpr (mode == A::snake) {
+      const V s = sine(within_period(alpha * x));
+      return x + beta * s * s;
     } else if constexpr (mode == A::identity) {
       return x;
     } else {
@@ -124,6 +128,8 @@ struct Activate {
       return x <= zero - S(3) ? zero : x >= zero + S(3) ? zero : zero + S(1. / 6);
     } else if constexpr (mode == A::hardswish) {
       return x <= zero - S(3) ? zero : x >= zero + S(3) ? one : x * S(1. / 3) + S(0.5);
+    } else if constexpr (mode == A::snake) {
+      return one + alpha * beta * sine_of_twice(alpha * x);
     } else {
       const V g = gate(x);
       if constexpr (mode == A::silu) {
@@ -158,12 +164,65 @@ struct Activate {
       return at_least(x, S(0)) >= zero + alpha ? dy : zero;
     } else if constexpr (mode == A::clamp) {
       return zero + alpha > zero + beta ? zero : x < zero + alpha ? dy : zero;
+    } else if constexpr (mode == A::snake) {
+      return beta * x * sine_of_twice(alpha * x) * dy;
     } else {
       return zero;
     }
   }
 
+  // Likewise for beta, which only Snake learns.
+  template <class V>
+  MICONV_INLINE V beta_gradient(V x, V dy) const {
+    if constexpr (mode == A::snake) {
+      const V s = sine(within_period(alpha * x));
+      return s * s * dy;
+    } else {
+      return V{};
+    }
+  }
+
  private:
+  static constexpr S kHalfPi = 1.5707963267948966;
+
+  // u less the nearest multiple of pi, as accurate as u itself. The second round serves arguments so large
+  // that the first cannot round them, and the clamp those whose last place is wider than a period.
+  template <class V>
+  static MICONV_INLINE V within_period(V u) {
+    constexpr S kRounder = sizeof(S) == 4 ? 0x1.8p23 : 0x1.8p52;
+    for (int round = 0; round < 2; ++round) {
+      const V whole = (u * S(0.3183098861837907) + kRounder) - kRounder;
+      u = (u - whole * S(3.140625)) - whole * S(9.67653589793238462643e-4);
+    }
+    return clamp(u, S(-1.6), S(1.6));
+  }
+
+  // Taylor's series, for |r| up to a quarter turn.
+  template <class V>
+  static MICONV_INLINE V sine(V r) {
+    return r * series<1>(r * r);
+  }
+
+  template <int power, class V>
+  static MICONV_INLINE V series(V square) {
+    constexpr S kTerm = [] {
+      double term = 1;
+      for (int i = 3; i <= power; i += 2) term /= -i * (i - 1);
+      return S(term);
+    }();
+    if constexpr (power == (sizeof(S) == 4 ? 11 : 21)) {
+      return V{} + kTerm;
+    } else {
+      return Math<V>::multiply_add(series<power + 2>(square), square, V{} + kTerm);
+    }
+  }
+
+  template <class V>
+  static MICONV_INLINE V sine_of_twice(V u) {
+    const V r = within_period(u);
+    return S(2) * sine(r) * sine(kHalfPi - (r < V{} ? -r : r));
+  }
+
   template <class V>
   static MICONV_INLINE V sigmoid(V x) {
 #if defined(__CUDA_ARCH__)

@@ -1,10 +1,11 @@
 // What passes over a tensor with per-channel constants or sums have in common. channel_walk.py plans them.
 //
 // A pass is written once, over an `Access`, and run by cpu/channel_walk.h or gpu/common/channel_walk.h:
-//   constants(channel)                     the kConstants values that it needs for a channel
+//   constants(channel, sample)             the kConstants values that it needs for a channel
 //   load(spot)                             starts reading one vector of each input
 //   visit(spot, loaded, constants, tally)  computes and stores. Each lane keeps to one channel.
 //   Tally                                  what it adds up along the way, or NoTally
+// A walk either takes the batch as one sample, or keeps its samples apart, each with equally many rows.
 // Tallies are written out as partials [rows, fields, columns], which a finisher then reduces per channel:
 //   context(channel)                       what else it reads for a channel, so that its loads start together
 //   read(at, context)                      one partial, as a Total that can simply be added
@@ -76,6 +77,20 @@ struct PartialLayout {
   }
 };
 
+// For a finisher that keeps the samples apart: its `channels` count through all samples' channels.
+struct SampleLayout : PartialLayout {
+  int64_t width;  // the channels of one sample
+
+  explicit SampleLayout(const Arguments& arguments) : PartialLayout(arguments), width(channels) {
+    const int64_t samples = arguments.integer("samples");
+    rows /= samples, channels *= samples;
+  }
+
+  MICONV_INLINE int64_t at(int64_t index, int64_t row, int64_t item) const {
+    return PartialLayout::at(index % width, index / width * rows + row, item);
+  }
+};
+
 // Stores into a vector of any element type, unless it is absent.
 template <class S>
 MICONV_INLINE void assign(ChannelVector vector, int64_t channel, S value) {
@@ -113,8 +128,8 @@ struct Norm : Epilogue<S> {
   template <int count = kNormConstants>
   MICONV_INLINE Constants<S, count> constants(int64_t channel, int64_t sample = 0) const {
     const CenteredAffine<S> affine = this->centered_affine(channel, sample);
-    const S gain = this->variance.data ? affine.gain : affine.gain * batch_invstd.at(channel, S(1));
-    Constants<S, count> found{{affine.offset, gain, affine.shift}};
+    const S slope = this->variance.data ? affine.gain : affine.gain * batch_invstd.at(channel, S(1), sample);
+    Constants<S, count> found{{affine.offset, slope, affine.shift}};
     if constexpr (kRich) {
       const ActivationParameters<S> own = this->parameters(channel);
       found.values[3] = own.alpha, found.values[4] = own.beta;

@@ -180,10 +180,12 @@ struct Epilogue {
   S conv_scale, residual_scale, eps;
   ActivationFunction<S> activation;
   ChannelVector alpha, beta;
+  S gain = 1, offset = 0;
 
   // Whether affine() is anything but the identity.
   constexpr bool has_affine() const {
-    return bias.data || scale.data || shift.data || mean.data || variance.data || conv_scale != 1;
+    return bias.data || scale.data || shift.data || mean.data || variance.data || conv_scale != 1 ||
+           gain != 1 || offset != 0;
   }
 
   MICONV_INLINE bool is_identity() const {
@@ -205,9 +207,10 @@ struct Epilogue {
     const auto b = bias.request(channel, sample), m = mean.request(channel, sample),
                t = shift.request(channel, sample), s = scale.request(channel, sample),
                v = variance.request(channel, sample);
-    S gain = scale.receive(s, S(1));
-    if (variance.data) gain /= std::sqrt(variance.receive(v, S(1)) + eps);
-    return {conv_scale, bias.receive(b, S(0)) - mean.receive(m, S(0)), gain, shift.receive(t, S(0))};
+    S slope = scale.receive(s, S(1)) * gain;
+    if (variance.data) slope /= std::sqrt(variance.receive(v, S(1)) + eps);
+    return {conv_scale, bias.receive(b, S(0)) - mean.receive(m, S(0)), slope,
+            shift.receive(t, S(0)) * gain + offset};
   }
 
   MICONV_INLINE Affine<S> affine(int64_t channel) const { return centered_affine(channel).folded(); }
@@ -231,7 +234,8 @@ struct Epilogue {
 struct EpilogueArguments {
   View bias, scale, shift, mean, variance, alpha, beta, residual, sums;
   bool add_after;
-  bool scaled;  // whether conv_scale is in the values already
+  bool scaled;   // whether conv_scale is in the values already
+  bool no_gain;  // whether the gain and the offset are another step's to apply
   Activation activation;
 
   explicit EpilogueArguments(const Arguments& arguments)
@@ -246,6 +250,7 @@ struct EpilogueArguments {
         sums(arguments.view("sums")),
         add_after(arguments.integer_or_zero("add_after")),
         scaled(arguments.integer_or_zero("scaled")),
+        no_gain(arguments.integer_or_zero("no_gain")),
         activation(Activation(arguments.integer_or_zero("activation"))) {}
 
   template <class S>
@@ -253,11 +258,22 @@ struct EpilogueArguments {
     const auto vector = [&](const View& view) { return channel_vector(view, call); };
     // In the order of Scalars in problem/epilogue.py.
     const auto scalar = [&](int index) { return S(call.scalars[index]); };
-    return {vector(bias),    vector(scale),    vector(shift),
-            vector(mean),    vector(variance), residual.data(call),
-            sums.data(call), add_after,        scaled ? 1 : scalar(0),
-            scalar(1),       scalar(2),        {activation, scalar(3), scalar(4), scalar(5)},
-            vector(alpha),   vector(beta)};
+    return {vector(bias),
+            vector(scale),
+            vector(shift),
+            vector(mean),
+            vector(variance),
+            residual.data(call),
+            sums.data(call),
+            add_after,
+            scaled ? 1 : scalar(0),
+            scalar(1),
+            scalar(2),
+            {activation, scalar(3), scalar(4), scalar(5)},
+            vector(alpha),
+            vector(beta),
+            no_gain ? 1 : scalar(6),
+            no_gain ? 0 : scalar(7)};
   }
 };
 

@@ -89,14 +89,15 @@ struct FinishPass {
   }
 };
 
-// What a rich unit has beside the kernels of norm.h. Its activation_gradient leaves a third sum, for alpha.
+// What a rich unit has beside the kernels of norm.h. Its activation_gradient leaves two more sums, for alpha
+// and beta.
 template <class Walk, class SampleWalk, class T>
 void add_rich_kernels(Kernels& kernels) {
   kernels["finish"] = [](const Arguments& arguments) {
     return arguments.has("moments") ? SampleWalk::template pass<T, true>(arguments)
                                     : SampleWalk::template pass<T, false>(arguments);
   };
-  kernels["finish_sums"] = Walk::template finisher<FinishSums<Accumulator<T>, 3>>;
+  kernels["finish_sums"] = Walk::template finisher<FinishSums<Accumulator<T>, 4>>;
 }
 
 }  // namespace miconv

@@ -59,6 +59,13 @@ struct AlphaGradient {
   }
 };
 
+struct BetaGradient {
+  template <class F, class V>
+  MICONV_INLINE V operator()(const F& f, V at, V dy) const {
+    return f.beta_gradient(at, dy);
+  }
+};
+
 // y from x and the residual, and perhaps a bit for each value that a ReLU lets through.
 template <class Access>
 struct NormalizePass {
@@ -77,7 +84,9 @@ struct NormalizePass {
   T* y;
   uint8_t* mask;
 
-  MICONV_INLINE auto constants(int64_t channel) const { return norm.constants(channel); }
+  MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
+    return norm.constants(channel, sample);
+  }
 
   MICONV_INLINE Loaded load(Spot spot) const {
     return {Access::fetch(x, spot), Access::fetch_any(static_cast<const T*>(norm.residual), spot)};
@@ -108,15 +117,15 @@ struct NormalizePass {
 };
 
 // Takes dy back through the activation, by way of its mask, its output, its input, or x and the residual.
-// It sums t, t times the centered x and, in a rich unit, the gradient of alpha. It may store t, and the
-// gradient of x that follows where the statistics are constants.
+// It sums t, t times the centered x and, in a rich unit, the gradients of alpha and beta. It may store t, and
+// the gradient of x that follows where the statistics are constants.
 template <class Access>
 struct ActivationGradientPass {
   using T = typename Access::Element;
   using S = typename Access::S;
   using Vector = typename Access::Vector;
   using Spot = typename Access::Spot;
-  using Tally = SumTally<Access, 2 + kRich>;
+  using Tally = SumTally<Access, 2 + 2 * kRich>;
   static constexpr int kConstants = kNormConstants, kStreams = 3 + 2 * kRich;
   struct Loaded {
     typename Access::Raw dy, x, side;
@@ -129,7 +138,9 @@ struct ActivationGradientPass {
   T *t, *dx;
   enum class Side { residual, input, output } side_is;
 
-  MICONV_INLINE auto constants(int64_t channel) const { return norm.constants(channel); }
+  MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
+    return norm.constants(channel, sample);
+  }
 
   MICONV_INLINE Loaded load(Spot spot) const {
     Loaded in{Access::fetch(dy, spot), Access::fetch_any(x, spot), Access::fetch_any(side, spot), 0};
@@ -157,6 +168,10 @@ struct ActivationGradientPass {
       if constexpr (kRich) {
         const Vector share = map_activation<Access>(norm.activation, AlphaGradient{}, at, v, constants);
         tally.values[2] = tally.values[2] + Access::within(spot, share);
+        if (norm.activation.mode == Activation::snake) {
+          const Vector other = map_activation<Access>(norm.activation, BetaGradient{}, at, v, constants);
+          tally.values[3] = tally.values[3] + Access::within(spot, other);
+        }
       }
       v = map_activation<Access>(norm.activation, Gradient<false>{}, at, v, constants);
     }
@@ -182,7 +197,8 @@ struct ActivationGradientPass {
   }
 };
 
-// The gradient of x through a training norm. Where t was stored, it comes as dy with no activation.
+// The gradient of x through a norm by its own statistics. Where t was stored, it comes as dy with no
+// activation.
 template <class Access>
 struct InputGradientPass {
   using T = typename Access::Element;
@@ -196,14 +212,15 @@ struct InputGradientPass {
   };
 
   Norm<S> norm;
-  const S* corrections;  // from FinishSums
+  const S* corrections;  // [samples, 2, channels], from a finisher
   int64_t channels;
   const T *dy, *x;
   T* dx;
 
-  MICONV_INLINE auto constants(int64_t channel) const {
-    const S level = corrections[channel], slope = corrections[channels + channel];
-    auto found = norm.template constants<kConstants>(channel);
+  MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
+    const S* own = corrections + 2 * sample * channels + channel;
+    const S level = own[0], slope = own[channels];
+    auto found = norm.template constants<kConstants>(channel, sample);
     found.values[kConstants - 2] = level, found.values[kConstants - 1] = slope;
     return found;
   }
@@ -217,13 +234,13 @@ struct InputGradientPass {
     const Vector given = Access::widen(in.x);
     const Vector t = map_activation<Access>(norm.activation, Gradient<false>{}, affine(given),
                                             Access::widen(in.dy), constants);
-    Access::put(dx, spot, (t - level - slope * affine.centered(given)) * affine.gain * affine.conv_scale);
+    Access::put(dx, spot, (t * affine.gain - level - slope * affine.centered(given)) * affine.conv_scale);
   }
 
   static auto prepare(const Arguments& arguments) {
     return [norm = NormArguments(arguments), corrections = arguments.view("corrections"),
             dy = arguments.view("dy"), x = arguments.view("x"), dx = arguments.view("dx")](const Call& call) {
-      return InputGradientPass{norm.bind<S>(call), corrections.data<S>(call), corrections.size[1],
+      return InputGradientPass{norm.bind<S>(call), corrections.data<S>(call), corrections.size[4],
                                dy.data<T>(call),   x.data<T>(call),           dx.data<T>(call)};
     };
   }

@@ -31,7 +31,7 @@ struct PlainPass {
   static constexpr int kConstants = 0, kStreams = 1;
   const typename Access::Element* x;
 
-  MICONV_INLINE Constants<S, 0> constants(int64_t) const { return {}; }
+  MICONV_INLINE Constants<S, 0> constants(int64_t, int64_t) const { return {}; }
   MICONV_INLINE Loaded load(Spot spot) const { return Access::fetch(x, spot); }
 
   template <class Pass>
@@ -92,11 +92,19 @@ struct MomentsPass : PlainPass<Access> {
   }
 };
 
+// The count of one partial's values, and the sums of their deviations from `origin` and of the squares.
+template <class S>
+MICONV_INLINE Sums<double, 3> around(S origin, const S* partial, int64_t columns) {
+  const S count = partial[0], mean = partial[columns], squares = partial[2 * columns];
+  const double gap = double(count > 0 ? mean : origin) - origin;
+  return {{count, count * gap, (count > 0 ? squares : 0) + count * gap * gap}};
+}
+
 // From partial moments of x to the statistics of conv_scale x + bias, and on to the running statistics.
 template <class S>
 struct FinishMoments {
-  using Total = Sums<double, 3>;  // the count, and the sums of deviations from the origin and their squares
-  static constexpr int kMomentumScalar = 6;
+  using Total = Sums<double, 3>;
+  static constexpr int kMomentumScalar = 8;
   PartialLayout layout;
   const S* partials;
   S* statistics;  // [3, channels]: mean, inverse deviation, unbiased variance
@@ -121,10 +129,7 @@ struct FinishMoments {
   }
 
   MICONV_INLINE Total read(int64_t at, const Context& context) const {
-    const S count = partials[at], mean = partials[at + layout.columns],
-            squares = partials[at + 2 * layout.columns];
-    const double gap = double(count > 0 ? mean : context.origin) - context.origin;
-    return {{count, count * gap, (count > 0 ? squares : 0) + count * gap * gap}};
+    return around(context.origin, partials + at, layout.columns);
   }
 
   MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
@@ -165,15 +170,15 @@ struct FinishMoments {
 };
 
 // From partial sums of t, and perhaps of t times the centered input, to the gradients of the channel vectors.
-// A third field sums to the gradient of alpha.
+// A third and a fourth field sum to the gradients of alpha and beta.
 template <class S, int kFields = 2>
 struct FinishSums {
   using Total = Sums<double, kFields>;
   PartialLayout layout;
   const S* partials;
   Norm<S> norm;
-  ChannelVector bias_gradient, scale_gradient, shift_gradient, alpha_gradient;
-  S* corrections;  // [2, channels], for a training norm: what InputGradientPass takes off t
+  ChannelVector bias_gradient, scale_gradient, shift_gradient, alpha_gradient, beta_gradient;
+  S* corrections;  // [2, channels], for a training norm: what InputGradientPass takes off
   double each;     // one over the count of values per channel
 
   struct Context {
@@ -185,8 +190,9 @@ struct FinishSums {
   }
 
   MICONV_INLINE Total read(int64_t at, const Context&) const {
-    if constexpr (kFields == 3) {
-      return {{partials[at], partials[at + layout.columns], partials[at + 2 * layout.columns]}};
+    if constexpr (kFields == 4) {
+      const S* own = partials + at;
+      return {{own[0], own[layout.columns], own[2 * layout.columns], own[3 * layout.columns]}};
     } else {
       return {
           {partials[at], partials[at + (layout.fields - 1) * layout.columns]}};  // one field is read twice
@@ -194,22 +200,27 @@ struct FinishSums {
   }
 
   MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
-    const double sum = total.values[0], weighted = total.values[1] * context.invstd;
+    const double sum = total.values[0] * norm.gain, weighted = total.values[1] * norm.gain * context.invstd;
+    const double slope = double(context.scale) * context.invstd;
     assign(shift_gradient, channel, S(sum));
     assign(scale_gradient, channel, S(weighted));
-    if constexpr (kFields == 3) assign(alpha_gradient, channel, S(total.values[2]));
+    if constexpr (kFields == 4) {
+      assign(alpha_gradient, channel, S(total.values[2]));
+      assign(beta_gradient, channel, S(total.values[3]));
+    }
     // The batch's mean cancels a bias.
-    assign(bias_gradient, channel, corrections ? 0 : S(sum * context.scale * context.invstd));
+    assign(bias_gradient, channel, corrections ? 0 : S(sum * slope));
     if (!corrections) return;
-    corrections[channel] = S(sum * each);
-    corrections[layout.channels + channel] = S(weighted * context.invstd * each);
+    corrections[channel] = S(sum * each * slope);
+    corrections[layout.channels + channel] = S(weighted * context.invstd * each * slope);
   }
 
   static auto prepare(const Arguments& arguments) {
     return [layout = PartialLayout(arguments), partials = arguments.view("partials"),
             norm = NormArguments(arguments), bias = arguments.view("bias_gradient"),
             scale = arguments.view("scale_gradient"), shift = arguments.view("shift_gradient"),
-            alpha = arguments.view("alpha_gradient"), corrections = arguments.view("corrections"),
+            alpha = arguments.view("alpha_gradient"), beta = arguments.view("beta_gradient"),
+            corrections = arguments.view("corrections"),
             each = 1. / arguments.integer("count")](const Call& call) {
       return FinishSums{layout,
                         partials.data<S>(call),
@@ -218,6 +229,7 @@ struct FinishSums {
                         channel_vector(scale, call),
                         channel_vector(shift, call),
                         channel_vector(alpha, call),
+                        channel_vector(beta, call),
                         corrections.data<S>(call),
                         each};
     };

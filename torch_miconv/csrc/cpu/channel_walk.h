@@ -22,9 +22,13 @@ class CpuWalk {
       auto* sink = partials.data<typename Access::S>(call);
       const int64_t tasks = walk.chunks_ * walk.pieces_ * (walk.planes_ ? walk.channels_ : 1);
       const int64_t grain = ceil_div(kGrainElements * tasks, walk.rows_ * walk.width_);
-      call.parallel_for(tasks, grain, [&, pass = bind(call)](int64_t begin, int64_t end) {
-        walk.planes_ ? walk.over_planes<Access>(pass, sink, begin, end)
-                     : walk.over_columns<Access>(pass, sink, begin, end);
+      call.parallel_for(walk.samples_ * tasks, grain, [&, pass = bind(call)](int64_t begin, int64_t end) {
+        for (int64_t sample = begin / tasks; sample * tasks < end; ++sample) {
+          const int64_t first = std::max<int64_t>(begin - sample * tasks, 0),
+                        last = std::min(end - sample * tasks, tasks);
+          walk.planes_ ? walk.over_planes<Access>(pass, sink, sample, first, last)
+                       : walk.over_columns<Access>(pass, sink, sample, first, last);
+        }
       });
     };
   }
@@ -33,7 +37,7 @@ class CpuWalk {
   static Step finisher(const Arguments& arguments) {
     return [bind = Finisher::prepare(arguments)](const Call& call) {
       const Finisher job = bind(call);
-      const PartialLayout& layout = job.layout;
+      const auto& layout = job.layout;
       const int64_t grain = ceil_div(kGrainPartials, layout.rows * layout.per_row + kPartialsPerWrite);
       call.parallel_for(layout.channels, grain, [&](int64_t begin, int64_t end) {
         for (int64_t channel = begin; channel < end; ++channel) {
@@ -54,13 +58,14 @@ class CpuWalk {
   static constexpr int kPieceVectors = 64;  // as _CPU_PIECE_VECTORS in channel_walk.py
   static constexpr int64_t kStripRows = 4, kAheadElements = 1024;
 
-  // The tensor is [rows, width], and `inner` neighbours share a channel. Rows are cut into chunks, and either
+  // A sample is [rows, width], and `inner` neighbours share a channel. Rows are cut into chunks, and either
   // each row or each plane into pieces.
   bool planes_;
-  int64_t rows_, width_, inner_, channels_, chunks_, pieces_;
+  int64_t samples_, rows_, width_, inner_, channels_, chunks_, pieces_;
 
   explicit CpuWalk(const Arguments& arguments)
       : planes_(arguments.integer("planes")),
+        samples_(arguments.integer("samples")),
         rows_(arguments.integer("rows")),
         width_(arguments.integer("width")),
         inner_(arguments.integer("inner")),
@@ -75,7 +80,8 @@ class CpuWalk {
 
   // A task is a chunk of rows and a piece of one channel's plane in each. It leaves a vector of partials.
   template <class Access, class Pass>
-  void over_planes(const Pass pass, typename Access::S* partials, int64_t begin, int64_t end) const {
+  void over_planes(const Pass pass, typename Access::S* partials, int64_t sample, int64_t begin,
+                   int64_t end) const {
     constexpr int lanes = Access::kLanes;
     const int64_t vectors = ceil_div(inner_, lanes);
     for (int64_t task = begin; task < end; ++task) {
@@ -83,13 +89,13 @@ class CpuWalk {
                     chunk = task / pieces_ / channels_;
       const int64_t first = share(vectors, piece, pieces_) * lanes;
       const int64_t last = std::min(inner_, share(vectors, piece + 1, pieces_) * lanes);
-      const auto scalars = pass.constants(channel);
+      const auto scalars = pass.constants(channel, sample);
       Constants<typename Access::Vector, Pass::kConstants> constants{};
       for (int i = 0; i < Pass::kConstants; ++i) constants.values[i] = Access::splat(scalars.values[i]);
       typename Pass::Tally tally{};
       for (int64_t row = share(rows_, chunk, chunks_), stop = share(rows_, chunk + 1, chunks_); row < stop;
            ++row) {
-        const int64_t plane = row * width_ + channel * inner_;
+        const int64_t plane = (sample * rows_ + row) * width_ + channel * inner_;
         for (int64_t at = first; at < last; at += lanes) {
           const typename Access::Spot spot{plane + at, int(std::min<int64_t>(lanes, last - at)),
                                            kAheadElements};
@@ -98,15 +104,16 @@ class CpuWalk {
       }
       if constexpr (kTallies<Pass>) {
         for (int lane = 0; partials && lane < lanes; ++lane)
-          write_partial(tally.lane(lane), partials, chunk * pieces_ + piece, channel * lanes + lane,
-                        channels_ * lanes);
+          write_partial(tally.lane(lane), partials, (sample * chunks_ + chunk) * pieces_ + piece,
+                        channel * lanes + lane, channels_ * lanes);
       }
     }
   }
 
   // A task is a chunk of rows and the same piece of each. It leaves a partial for each column of the piece.
   template <class Access, class Pass>
-  void over_columns(const Pass pass, typename Access::S* partials, int64_t begin, int64_t end) const {
+  void over_columns(const Pass pass, typename Access::S* partials, int64_t sample, int64_t begin,
+                    int64_t end) const {
     constexpr int lanes = Access::kLanes;
     Constants<typename Access::Vector, Pass::kConstants> table[kPieceVectors];
     typename Pass::Tally tallies[kPieceVectors];
@@ -119,7 +126,7 @@ class CpuWalk {
       if (Pass::kConstants && (task == begin || chunk == 0)) {
         table[vectors - 1] = {};
         for (int column = 0; column < columns; ++column) {
-          const auto scalars = pass.constants((first + column) / inner_ % channels_);
+          const auto scalars = pass.constants((first + column) / inner_ % channels_, sample);
           for (int i = 0; i < Pass::kConstants; ++i)
             table[column / lanes].values[i][column % lanes] = scalars.values[i];
         }
@@ -130,7 +137,7 @@ class CpuWalk {
         for (int vector = 0; vector < vectors; ++vector) {
           const auto constants = table[vector];
           auto tally = tallies[vector];
-          typename Access::Spot spot{top * width + first + vector * lanes,
+          typename Access::Spot spot{(sample * rows_ + top) * width + first + vector * lanes,
                                      std::min(lanes, columns - vector * lanes), ahead};
           for (int64_t left = std::min(kStripRows, stop - top); left > 0; --left, spot.offset += width)
             pass.visit(spot, pass.load(spot), constants, tally);
@@ -139,8 +146,8 @@ class CpuWalk {
       }
       if constexpr (kTallies<Pass>) {
         for (int column = 0; partials && column < columns; ++column)
-          write_partial(tallies[column / lanes].lane(column % lanes), partials, chunk, first + column,
-                        width_);
+          write_partial(tallies[column / lanes].lane(column % lanes), partials, sample * chunks_ + chunk,
+                        first + column, width_);
       }
     }
   }

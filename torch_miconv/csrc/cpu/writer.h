@@ -1,6 +1,8 @@
 // From a worker's float sums, whose channels lie along the lanes, to the result in either layout.
 #pragma once
 
+#include <utility>
+
 #include "common/epilogue.h"
 #include "cpu/simd_math.h"
 #include "cpu/tally.h"
@@ -37,11 +39,16 @@ MICONV_INLINE void for_each_square(const PixelSums& sums, Map map, Put put) {
 
 // The result and the epilogue of a prepared step.
 struct Output {
-  View result, moments;
+  View result, moments, second_result;  // the last only where the first has no activation
+  Activation second_activation;
   EpilogueArguments epilogue;
 
   explicit Output(const Arguments& arguments)
-      : result(arguments.view("result")), moments(arguments.view("moments")), epilogue(arguments) {}
+      : result(arguments.view("result")),
+        moments(arguments.view("moments")),
+        second_result(arguments.view("second_result")),
+        second_activation(Activation(arguments.integer_or_zero("second_activation"))),
+        epilogue(arguments) {}
 };
 
 // The commonest epilogues, in a form so short that a kernel can apply it to its registers: the affine map,
@@ -103,6 +110,10 @@ class Writer {
         moments_(output.moments, call, worker, room_) {
     std::fill_n(&lines_[0], room_, 1.f);
     std::fill_n(&lines_[2 * room_], room_, 1.f);
+    if (output.second_result) {  // then the first is the activation's input
+      early_ = std::exchange(result_, output.second_result.data<Element>(call));
+      epilogue_.activation.mode = output.second_activation, epilogue_.add_after = false;
+    }
     epilogue_.activation.with([&](auto activate) {
       using Activator = decltype(activate);
       finish_ = has_parameters() ? finish<Activator, Activator::kHasParameters> : finish<Activator>;
@@ -113,7 +124,8 @@ class Writer {
     high_ = mode == Activation::clipped_relu ? alpha : mode == Activation::clamp ? beta : INFINITY;
     const bool clamps = (rectifies || mode == Activation::clamp) && !has_parameters() &&
                         !(epilogue_.residual && epilogue_.add_after);
-    has_shortcut = channels_last && !moments_ && !epilogue_.sums && (clamps || mode == Activation::identity);
+    has_shortcut =
+        channels_last && !moments_ && !epilogue_.sums && !early_ && (clamps || mode == Activation::identity);
     for (int i = 0; i < kLanes; ++i) square_rows_[i] = {i * kLanes, i * view_.stride[1]};
   }
 
@@ -151,7 +163,8 @@ class Writer {
   // Adds a box of the residual and of the result.
   void prefetch(Prefetcher& prefetcher, const Box& box, int64_t channel, int64_t channels) const {
     const int64_t offset = offset_of(view_, box) + (block_.first + channel) * view_.stride[1];
-    for (const void* data : {epilogue_.residual, static_cast<const void*>(result_)}) {
+    for (const void* data :
+         {epilogue_.residual, static_cast<const void*>(result_), static_cast<const void*>(early_)}) {
       if (data)
         prefetcher.add({static_cast<const Element*>(data) + offset,
                         {box.size[0], channels, box.size[1], box.size[2], box.size[3]},
@@ -177,7 +190,8 @@ class Writer {
     if (moments_)
       moments_.add(sums.data, sums.pixels, sums.count, channel, sums.channels, line, line + room_);
     if (epilogue_.sums) keep(sums);
-    write(sums, {line, line + room_, line + 4 * room_, line + 5 * room_}, finish_, epilogue_, result_);
+    write(sums, {line, line + room_, line + 4 * room_, line + 5 * room_, early_}, finish_, epilogue_,
+          result_);
   }
 
   // Writes rows of pixels, whose sums are `pitch` floats apart along a row and `row_pitch` between rows.
@@ -214,6 +228,7 @@ class Writer {
   // The constants of some channels. In a square that was transposed, a row is a channel.
   struct Lines {
     const float *scale, *shift, *alpha, *beta;
+    Element* early = nullptr;  // receives the activation's input
     bool transposed = false;
 
     MICONV_INLINE Floats of(const float* line, int64_t row, int64_t column) const {
@@ -240,6 +255,7 @@ class Writer {
             recipe, load(from + c), Affine<Floats>{load(lines.scale + c), load(lines.shift + c)},
             [&](bool) MICONV_LAMBDA { return load(residual + row + c, lanes...); },
             [&](Floats v, bool) MICONV_LAMBDA {
+              if (lines.early) store(lines.early + row + c, v, lanes...);
               if constexpr (kPerChannel) {
                 return activate.given(lines.of(lines.alpha, i, c), lines.of(lines.beta, i, c))(v);
               } else {
@@ -272,7 +288,7 @@ class Writer {
         [&](const Floats* square, int64_t c, int64_t offset, int length) {
           finish({reinterpret_cast<const float*>(square), square_rows_, lanes_of(sums.channels - c), length,
                   offset + c * view_.stride[1]},
-                 {ones(), zeros(), lines.alpha + c, lines.beta + c, true}, epilogue, to);
+                 {ones(), zeros(), lines.alpha + c, lines.beta + c, lines.early, true}, epilogue, to);
         });
   }
 
@@ -287,7 +303,7 @@ class Writer {
   const float* zeros() const { return &lines_[3 * room_]; }
 
   const View& view_;
-  Element* result_;
+  Element *result_, *early_ = nullptr;
   Epilogue<float> epilogue_;
   int64_t room_;
   std::vector<float> lines_;  // the block's scales and shifts, ones, zeros, alphas and betas; room_ of each

@@ -16,7 +16,7 @@ from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Argument, Program
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
-from torch_miconv.problem.layout import Sizes, ceil_div, even_part
+from torch_miconv.problem.layout import Sizes, ceil_div, dense_strides, even_part
 from torch_miconv.solvers.base import NativeSolver, Operands, Packing
 from torch_miconv.solvers.cpu.layer import Layer, layer_of
 
@@ -155,9 +155,21 @@ class TiledSolver(NativeSolver[Tiling]):
 
     def workspace_bytes(self, problem: Problem, config: Tiling) -> int:
         plan = self._plan_for(problem, config)
-        if problem.epilogue.needs_finish(problem.geometry.n):
+        if problem.epilogue.needs_finish(problem.geometry.n) and not self.stores_whole(problem):
             return super().workspace_bytes(problem, config)
         return 4 * plan.workers * plan.scratch_floats
+
+    def stores_whole(self, problem: Problem) -> bool:
+        """The Writer finds all its full-size tensors by the result's strides, and has one activation."""
+        epilogue, shape = problem.epilogue, problem.shapes[2]
+        if epilogue.per_sample or epilogue.second_add or problem.direction is Direction.BACKWARD_WEIGHTS:
+            return False
+        if (strides := epilogue.destination_strides) is None:
+            return not epilogue.residual_strides and epilogue.activation == "identity"
+        wider = (shape[0], max(strides[-1], shape[1]), *shape[2:])
+        is_slice = problem.channels_last and strides == dense_strides(wider, True)
+        alike = not epilogue.add or epilogue.residual_strides == strides
+        return is_slice and alike and not (epilogue.keep_sums or epilogue.second_activation)
 
     def emit(
         self, program: Program, operands: Operands, problem: Problem, config: Tiling, packed: bool = False
@@ -193,7 +205,7 @@ class TiledSolver(NativeSolver[Tiling]):
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return None
         program = Program()
-        operands = Operands(program, problem)
+        operands = Operands(program, problem, self.stores_whole(problem))
         self.emit(program, operands, operands.problem, config, packed=True)
         [(unit, _, arguments)] = program.steps
         operands.finish()

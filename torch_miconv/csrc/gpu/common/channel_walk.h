@@ -33,9 +33,10 @@ struct BlockItems {
   }
 };
 
-// Row r of a column lies at origin + column column_stride + r / run run_stride + r % run, in vectors.
+// Within a sample, row r of a column lies at origin + column column_stride + r / run run_stride + r % run.
+// These count vectors.
 struct Tiling {
-  int64_t columns, rows, run, origin, column_stride, run_stride, adjacent, channels;
+  int64_t columns, rows, run, origin, column_stride, run_stride, sample_stride, adjacent, channels;
   int tile_columns, tile_rows, tiles, chunks;
 };
 
@@ -44,11 +45,12 @@ class Cursor {
  public:
   int left;
 
-  MICONV_INLINE Cursor(const Tiling& tiling, int64_t column, int64_t row, bool active) {
+  MICONV_INLINE Cursor(const Tiling& tiling, int64_t sample, int64_t column, int64_t row, bool active) {
     const int64_t step = int64_t(tiling.chunks) * tiling.tile_rows;
     left = active && row < tiling.rows ? int((tiling.rows - row + step - 1) / step) : 0;
     place_ = row % tiling.run;
-    spot_ = tiling.origin + column * tiling.column_stride + row / tiling.run * tiling.run_stride + place_;
+    spot_ = tiling.origin + sample * tiling.sample_stride + column * tiling.column_stride +
+            row / tiling.run * tiling.run_stride + place_;
   }
 
   MICONV_INLINE int64_t next(const Tiling& tiling, int64_t place_step, int64_t spot_step) {
@@ -79,9 +81,10 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
   const Pass& pass = job.pass;
   const Tiling& tiling = job.tiling;
   const int thread = threadIdx.x, x = thread % tiling.tile_columns, y = thread / tiling.tile_columns;
-  const int64_t chunk = blockIdx.x / tiling.tiles,
-                first = int64_t(blockIdx.x % tiling.tiles) * tiling.tile_columns;
-  Cursor cursor(tiling, first + x, chunk * tiling.tile_rows + y,
+  const unsigned partial_row = blockIdx.x / tiling.tiles;
+  const int64_t sample = partial_row / tiling.chunks, chunk = partial_row % tiling.chunks;
+  const int64_t first = int64_t(blockIdx.x % tiling.tiles) * tiling.tile_columns;
+  Cursor cursor(tiling, sample, first + x, chunk * tiling.tile_rows + y,
                 y < tiling.tile_rows && first + x < tiling.columns);
   // Besides, the first threads each see to one lane of one column: its constants, and its partial.
   const int tile_lanes = tiling.tile_columns * lanes;
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
   if constexpr (Pass::kConstants > 0) {
     __shared__ S table[Pass::kConstants][kWalkThreads];
     if (owns_lane) {
-      const auto scalars = pass.constants(own_channel);
+      const auto scalars = pass.constants(own_channel, sample);
       for (int i = 0; i < Pass::kConstants; ++i) table[i][thread] = scalars.values[i];
     }
     __syncthreads();
@@ -128,7 +131,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
 #pragma unroll
     for (int lane = 0; lane < lanes; ++lane) items[thread * lanes + lane] = tally.lane(lane);
     items.add_rows(tiling.tile_rows, tile_lanes);
-    if (owns_lane) write_partial(items[thread], job.partials, chunk, own_lane, tiling.columns * lanes);
+    if (owns_lane) write_partial(items[thread], job.partials, partial_row, own_lane, tiling.columns * lanes);
   }
 }
 
@@ -143,7 +146,7 @@ template <class Finisher>
 __global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const FinishJob<Finisher> job) {
   constexpr int depth = 4;
   const Finisher& finisher = job.finisher;
-  const PartialLayout& layout = finisher.layout;
+  const auto& layout = finisher.layout;
   const int width = kWalkThreads / job.sharers, sharer = threadIdx.x / width;
   const int64_t channel = int64_t(blockIdx.x) * width + threadIdx.x % width;
   const int items = int(layout.rows * layout.per_row);
@@ -182,7 +185,7 @@ class GpuWalk {
 
   template <class Finisher>
   static Step finisher(const Arguments& arguments) {
-    const PartialLayout layout(arguments);
+    const decltype(Finisher::layout) layout(arguments);
     int sharers = 1;
     while (sharers < kWalkThreads && sharers * kItemsPerSharer < layout.rows * layout.per_row) sharers *= 2;
     const Grid grid{dim3(unsigned(ceil_div(layout.channels, kWalkThreads / sharers))), dim3(kWalkThreads)};
@@ -201,12 +204,13 @@ class GpuWalk {
     using S = typename Access::S;
     const auto wide = [&](const char* name) { return arguments.integer(name); };
     const auto small = [&](const char* name) { return int(arguments.integer(name)); };
-    const Tiling tiling{wide("columns"),       wide("rows"),       wide("run"),      wide("origin"),
-                        wide("column_stride"), wide("run_stride"), wide("adjacent"), wide("channels"),
-                        small("tile_columns"), small("tile_rows"), small("tiles"),   small("chunks")};
+    const Tiling tiling{wide("columns"),       wide("rows"),          wide("run"),           wide("origin"),
+                        wide("column_stride"), wide("run_stride"),    wide("sample_stride"), wide("adjacent"),
+                        wide("channels"),      small("tile_columns"), small("tile_rows"),    small("tiles"),
+                        small("chunks")};
     const int64_t step = int64_t(tiling.chunks) * tiling.tile_rows, place_step = step % tiling.run;
     const int64_t spot_step = step / tiling.run * tiling.run_stride + place_step;
-    const Grid grid{dim3(unsigned(tiling.tiles) * tiling.chunks), dim3(kWalkThreads)};
+    const Grid grid{dim3(unsigned(wide("samples") * tiling.tiles * tiling.chunks)), dim3(kWalkThreads)};
     return [=, bind = Pass::prepare(arguments), partials = arguments.view("partials")](const Call& call) {
       launch(call, channel_pass_kernel<Pass, Access>, grid,
              PassJob<Pass, S>{bind(call), tiling, place_step, spot_step, partials.data<S>(call)});

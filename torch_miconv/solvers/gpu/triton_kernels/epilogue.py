@@ -69,6 +69,9 @@ def _activate(x, alpha, beta, gamma, MODE: tl.constexpr):
         x = _clamp(x / 6 + 0.5, 0.0, 1.0)
     elif MODE == "mish":
         x = x * _tanh(_softplus(x))
+    elif MODE == "snake":
+        sine = tl.sin(alpha * x)
+        x = x + beta * sine * sine
     else:
         tl.static_assert(MODE == "identity")
     return x
@@ -102,7 +105,7 @@ def _plus(value, scale, residual, places, stored):
 def apply_epilogue(
     value, samples, channels, valid_channels, stored, places, result_places, second_places, residual_places,
     result, sums, second_result, bias, scale, shift, mean, variance, alphas, betas, second_residual, residual,
-    conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+    conv_scale, residual_scale, eps, alpha, beta, gamma, gain, offset, second_scale,
     PER_SAMPLE: tl.constexpr, ADD: tl.constexpr, SECOND_ADD: tl.constexpr,
     ACTIVATION: tl.constexpr, SECOND_ACTIVATION: tl.constexpr,
 ):  # fmt: skip
@@ -121,6 +124,7 @@ def apply_epilogue(
         value *= _vector(scale, samples, channels, masks, PER_SAMPLE & 2)
     if shift is not None:
         value += _vector(shift, samples, channels, masks, PER_SAMPLE & 4)
+    value = value * gain + offset
     if alphas is not None:
         alpha = _vector(alphas, samples, channels, masks, False)
     if betas is not None:

@@ -58,7 +58,7 @@ def _walk(cell, phase, taps, stride, dilation, pad, period, BACKWARD: tl.constex
 def igemm_triton(
     source, weight, result, sums, second_result,
     bias, scale, shift, mean, variance, alphas, betas, destination, second_residual, residual,
-    conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+    conv_scale, residual_scale, eps, alpha, beta, gamma, gain, offset, second_scale,
     destination_n, destination_c, destination_pixel, residual_n, residual_c, residual_pixel,
     second_residual_n, second_residual_c, second_residual_pixel,
     n, c_vectors, k_vectors, groups,
@@ -156,7 +156,7 @@ def igemm_triton(
         slice_places(at, second_residual_n, second_residual_c, second_residual_pixel),
         slice_places(at, residual_n, residual_c, residual_pixel),
         result, sums, second_result, bias, scale, shift, mean, variance, alphas, betas, second_residual,
-        residual, conv_scale, residual_scale, eps, alpha, beta, gamma, second_scale,
+        residual, conv_scale, residual_scale, eps, alpha, beta, gamma, gain, offset, second_scale,
         PER_SAMPLE, ADD, SECOND_ADD, ACTIVATION, SECOND_ACTIVATION,
     )  # fmt: skip
 

@@ -1,0 +1,44 @@
+"""What a launch graph would like a chain's last stage to do besides, to spare a copy or a pass."""
+
+import dataclasses
+from collections.abc import Callable
+
+from torch import Tensor
+
+from torch_miconv.chain.moved import Use
+from torch_miconv.chain.op import Flow, Link
+from torch_miconv.chain.ops import OPS
+from torch_miconv.chain.staging import Stage, Tensors, split
+from torch_miconv.problem.epilogue import Scalars
+from torch_miconv.problem.layout import Sizes
+
+
+@dataclasses.dataclass
+class Wishes:
+    """Only the CPU's kernels grant them in their own stores. Elsewhere they would cost a finishing pass."""
+
+    # From the result's shape, and a tensor of its dtype and device, to a channels-last slice that takes it.
+    place: Callable[[Sizes, Tensor], Tensor | None] | None = None
+    activation: Link | None = None  # that another reader applies to the result
+    second: Tensor | None = None  # that reader's result, if the stage gave it
+
+    def granted(self, stage: Stage, tensors: Tensors, flow: Flow) -> tuple[Stage, Tensors]:
+        """The stage that does what it can of these, and its further tensors."""
+        if (
+            not flow.x.is_cpu
+            or stage.training
+            or stage.settings.get("measures")
+            or "ChannelNorm" in stage.ops
+        ):
+            return stage, {}
+        if self.place and flow.use != Use.SEEN and stage.channels_last:
+            if (destination := self.place(flow.shape, flow.x)) is not None:
+                return stage, {"destination": destination}
+        if self.activation and stage.call and stage.activation == "identity" and flow.use != Use.SEEN:
+            name, values = self.activation
+            if OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):
+                vectors, settings = split(flow.x, (self.activation,))
+                numbers = {key: settings[key] for key in Scalars._fields if key in settings}
+                stage = stage._replace(settings=stage.settings | {"second": settings["mode"]})
+                return stage._replace(scalars=stage.scalars._replace(**numbers)), vectors
+        return stage, {}

@@ -1,0 +1,83 @@
+"""A program of passes and finishers over tensors of one frame."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Program, View
+from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk, plan_walk
+from torch_miconv.passes.frame import Frame, enriched, unit
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.problem.layout import Sizes, dense_strides
+
+Arguments = dict[str, Argument]
+
+
+BARE: Arguments = {"scaled": True, "no_gain": True}  # an epilogue that applies none of the scalars
+
+
+def finishing_pass(
+    program: Program,
+    device: Device,
+    x: View,
+    channels_last: bool,
+    epilogue: Arguments,
+    declare_moments: Callable[[torch.dtype, Sizes], View] | None,
+) -> View | None:
+    """Append the pass that applies any epilogue to x. Returns its moments, which are per sample."""
+    walk = plan_sample_walk(device, x.dtype, x.sizes, channels_last)
+    sizes = (x.sizes[0] * walk["chunks"], 3, x.sizes[1])
+    moments = declare_moments(accumulator_dtype(x.dtype), sizes) if declare_moments else None
+    program.step(enriched(unit("norm", device, x.dtype)), "finish", x=x, moments=moments, **walk, **epilogue)
+    return moments
+
+
+def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:
+    """A ReLU's mask has a byte for each of the GPU's accesses, with a bit for each element."""
+    return math.prod(shape) // (GPU_ACCESS_BYTES // dtype.itemsize)
+
+
+class PassProgram(Program):
+    """Its walks keep the samples `apart`, or take the batch as one."""
+
+    def __init__(self, frame: Frame, rich: bool = False, apart: bool = False) -> None:
+        super().__init__()
+        self.device = Device.of(frame.device)
+        self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
+        self.wide = accumulator_dtype(frame.dtype)
+        self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
+        self.statistics_unit = unit("statistics", self.device)
+        self.norm_unit = enriched(unit("norm", self.device, frame.dtype), rich)
+        batch, self.channels, *spatial = frame.shape
+        self.count = batch * math.prod(spatial)
+        outer, inner = (self.count, 1) if frame.channels_last else (batch, math.prod(spatial))
+        self.samples = batch if apart else 1
+        sizes = (outer, self.channels, inner)
+        self._plan = functools.partial(plan_walk, self.device, frame.dtype, *sizes, samples=self.samples)
+
+    def walk(
+        self, library: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
+    ) -> Arguments:
+        """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
+        walk = self._plan(backwards)
+        partials = (
+            self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
+        )
+        self.step(library, kernel, **walk.arguments, **arguments, partials=partials)
+        return {"partials": partials, "adjacent": walk.adjacent}
+
+    def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:
+        sizes = {"channels": self.channels, "count": self.count, "samples": self.samples}
+        self.step(
+            library or self.statistics_unit, kernel, doubles=self.wide.itemsize == 8, **sizes, **arguments
+        )
+
+    def batch_statistics(self, statistics: View) -> Arguments:
+        """The arguments that make a pass normalise by [3, C] statistics."""
+        second_row = statistics.offset_bytes + self.channels * self.wide.itemsize
+        mean = statistics._replace(strides=(0, *statistics.strides[1:]))  # the same for each sample
+        return {"mean": mean, "invstd": mean._replace(offset_bytes=second_row)}

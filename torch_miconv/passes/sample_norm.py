@@ -1,0 +1,144 @@
+"""The passes that keep samples apart: group and instance norms, factors and terms [N, C], and means over pixels.
+
+csrc/common/sample_statistics.h has the formula. Moments are [N, 2, C]: means and biased variances. Forward
+folds them and the vectors into a table [N, TABLE_ROWS, C], which is all that the passes read.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.native.program import NativeLaunch, View
+from torch_miconv.passes.frame import CACHED_PASSES, Frame
+from torch_miconv.passes.pass_program import Arguments, PassProgram, finishing_pass
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.problem.layout import Sizes, dense_strides
+
+VECTORS = ("lift", "scale", "shift", "factor", "term")
+TABLE_ROWS = 5
+_READ_ROWS = ("mean", "invstd", "scale", "shift")  # the table's first
+
+
+class Vector(NamedTuple):
+    """A contiguous input, of any shape that holds [C] or [N, C]."""
+
+    name: str
+    dtype: torch.dtype
+    per_sample: bool
+
+
+class _Program(PassProgram):
+    def __init__(self, frame: Frame, rich: bool = False) -> None:
+        super().__init__(frame, rich, apart=True)
+
+    def table_of(self, rows: int) -> tuple[torch.dtype, Sizes]:
+        return self.wide, (self.samples, rows, self.channels)
+
+    def sizes_of(self, vector: Vector) -> tuple[torch.dtype, Sizes]:
+        return vector.dtype, (self.samples, self.channels) if vector.per_sample else (self.channels,)
+
+    def row(self, table: View, index: int) -> View:
+        return table._replace(offset_bytes=table.offset_bytes + index * self.channels * self.wide.itemsize)
+
+    def rows(self, table: View) -> Arguments:
+        return {name: self.row(table, index) for index, name in enumerate(_READ_ROWS)}
+
+    def measure(self, x: View, moments: View) -> None:
+        partials = self.walk(self.statistics_unit, "moments", {"x": x}, fields=3)
+        self.reduce("sample_moments", {**partials, "moments": moments})
+
+
+@functools.lru_cache(CACHED_PASSES)
+def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
+    """From (x,), or from the (partial moments,) that a convolution took of it, to [moments]."""
+    program = _Program(frame)
+    moments = program.output(*program.table_of(2))
+    if partial_rows:
+        partials = program.input(program.wide, (partial_rows, 3, program.channels))
+        program.reduce("sample_moments", {"partials": partials, "adjacent": 1, "moments": moments})
+    else:
+        program.measure(program.input(*program.full), moments)
+    return program.load("norm.moments")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
+    """From (x,) to [its mean over the pixels], which keeps every axis and has the strides of that format."""
+    program, sizes = _Program(frame), (*frame.shape[:2], *[1] * (len(frame.shape) - 2))
+    x, mean = (
+        program.input(*program.full),
+        program.output(frame.dtype, sizes, dense_strides(sizes, channels_last)),
+    )
+    partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
+    program.reduce("sample_sums", {**partials, "sums": mean, "divisor": program.count // program.samples})
+    return program.load("mean")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def forward_launch(
+    frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, measured: bool
+) -> NativeLaunch:
+    """From (x, *vectors, *epilogue inputs, [moments]) to [[y], [second result], table]. No groups means no norm."""
+    program = _Program(frame, epilogue.has_parameters)
+    x = program.input(*program.full)
+    given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
+    arguments = program.epilogue(epilogue, *program.full)
+    table = program.output(*program.table_of(TABLE_ROWS))
+    if measured:
+        given["moments"] = program.input(*program.table_of(2))
+    elif groups:
+        given["moments"] = moments = program.scratch(*program.table_of(2))
+        program.measure(x, moments)
+    program.reduce("group_statistics", {**given, "groups": groups or program.channels, "table": table})
+    arguments |= program.rows(table)
+    if epilogue.needs_finish(program.samples):
+        finishing_pass(program, program.device, x, frame.channels_last, arguments, None)
+    else:
+        program.walk(program.norm_unit, "normalize", {"x": x, **arguments}, backwards=True)
+    return program.load("norm.group" if groups else "scale")
+
+
+@functools.lru_cache(CACHED_PASSES)
+def backward_launch(
+    frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, wanted: tuple[str, ...]
+) -> NativeLaunch:
+    """From (dy, x, table, *vectors, *epilogue inputs) to the wanted gradients.
+
+    Those are of "x", of the vectors, of "alpha" and "beta", and "t", which is at the activation's input.
+    """
+    rich = epilogue.has_parameters
+    program, fields = _Program(frame, rich), 2 + 2 * rich
+    dy, x = program.input(*program.full), program.input(*program.full)
+    table = program.input(*program.table_of(TABLE_ROWS))
+    given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
+    norm = program.epilogue(epilogue, *program.full, outputs=False) | program.rows(table)
+    layouts = {vector.name: program.sizes_of(vector) for vector in vectors}
+    layouts |= {name: (getattr(epilogue, name), (program.channels,)) for name in ("alpha", "beta")}
+    made = {name: program.output(*layouts.get(name, program.full)) for name in wanted}
+    second_pass, t = groups and "x" in made, made.get("t")
+    if second_pass and epilogue.add and t is None:  # it reads no residual
+        t = program.scratch(frame.dtype, tuple(frame.shape), frame.channels_last)
+
+    first = {**norm, "dy": dy, "x": x, "t": t, "dx": None if groups else made.get("x")}
+    partials = program.walk(program.norm_unit, "activation_gradient", first, fields, backwards=True)
+    sums, shares = (program.scratch(*program.table_of(rows)) for rows in (fields, len(VECTORS)))
+    corrections = program.scratch(*program.table_of(2)) if second_pass else None
+    program.reduce("sample_sums", {**partials, "sums": sums, "divisor": 1})
+    given |= {
+        "groups": groups or program.channels,
+        "pixels": program.count // program.samples,
+        "table": table,
+    }
+    program.reduce(
+        "group_gradients", {**given, "sample_sums": sums, "shares": shares, "corrections": corrections}
+    )
+    rows = {name: program.row(shares, index) for index, name in enumerate(VECTORS)}
+    rows |= {"alpha": program.row(sums, 2), "beta": program.row(sums, 3)}
+    for name in filter(rows.__contains__, wanted):
+        program.reduce("add_shares", {"shares": rows[name], "gradient": made[name]})
+    if second_pass:
+        source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
+        second = {**norm, **source, "x": x, "dx": made["x"], "corrections": corrections}
+        program.walk(program.norm_unit, "input_gradient", second)
+    return program.load("norm.group.backward" if groups else "scale.backward")
