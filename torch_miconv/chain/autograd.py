@@ -183,7 +183,11 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     # The stage holds the given tensors in their order, though perhaps under other names.
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    flags = "mean" in kept or "residual" in kept, "weight" in casts, stage.channels_last != flow.channels_last
+    flags = (
+        any(name in kept for name in compute.SHELTERED),
+        "weight" in casts,
+        stage.channels_last != flow.channels_last,
+    )
     return list(made.values()), _Note(stage, wanted, kept, *picks, *flags, LaunchGraph())
 
 

@@ -38,6 +38,7 @@ _SUMMED = (
     "alpha",
     "beta",
 )  # the vectors that have gradients
+SHELTERED = ("mean", "variance", "residual", "lift", "term")
 _UNREAD = (*RUNNING, "moments", "measured")  # by backward
 
 
@@ -158,7 +159,7 @@ def kept(stage: Stage, names: Collection[str], wanted: Wanted) -> list[str]:
 def shelter(saved: Tensors) -> Tensors:
     """Copies of what a program may change before backward, as stock PyTorch's gradients would not notice."""
     with torch.enable_grad():  # a second derivative reaches the residual through its copy
-        return {name: saved[name].clone() for name in ("mean", "variance", "residual") if name in saved}
+        return {name: saved[name].clone() for name in SHELTERED if name in saved}
 
 
 def computed(stage: Stage, wanted: Wanted) -> list[str]:

@@ -26,19 +26,22 @@ class Wishes:
         """The stage that does what it can of these, and its further tensors."""
         if (
             not flow.x.is_cpu
+            or flow.use == Use.SEEN
             or stage.training
             or stage.settings.get("measures")
             or "ChannelNorm" in stage.ops
         ):
             return stage, {}
-        if self.place and flow.use != Use.SEEN and stage.channels_last:
-            if (destination := self.place(flow.shape, flow.x)) is not None:
-                return stage, {"destination": destination}
-        if self.activation and stage.call and stage.activation == "identity" and flow.use != Use.SEEN:
-            name, values = self.activation
-            if OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):
-                vectors, settings = split(flow.x, (self.activation,))
-                numbers = {key: settings[key] for key in Scalars._fields if key in settings}
-                stage = stage._replace(settings=stage.settings | {"second": settings["mode"]})
-                return stage._replace(scalars=stage.scalars._replace(**numbers)), vectors
-        return stage, {}
+        places = self.place and stage.channels_last
+        if places and (destination := self.place(flow.shape, flow.x)) is not None:  # type: ignore[misc]
+            return stage, {"destination": destination}
+        if not (self.activation and stage.call and stage.activation == "identity"):
+            return stage, {}
+        name, values = self.activation
+        if not OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):
+            return stage, {}
+        vectors, settings = split(flow.x, (self.activation,))
+        del vectors["x"]
+        numbers = {key: settings[key] for key in Scalars._fields if key in settings}
+        stage = stage._replace(settings=stage.settings | {"second": settings["mode"]})
+        return stage._replace(scalars=stage.scalars._replace(**numbers)), vectors

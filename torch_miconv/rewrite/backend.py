@@ -8,8 +8,9 @@ from torch import fx
 
 from torch_miconv.chain.ops.activation import Activation
 from torch_miconv.rewrite.compiled import Observer
+from torch_miconv.rewrite.graph.idioms import DROPOUTS
 from torch_miconv.rewrite.graph.lowering import lower, poolings, run_fused
-from torch_miconv.rewrite.graph.matcher import DROPOUTS, find_chains
+from torch_miconv.rewrite.graph.matcher import find_chains
 from torch_miconv.rewrite.inductor import pooling
 from torch_miconv.rewrite.inductor.batching import batch_updates
 from torch_miconv.rewrite.inductor.last_pass import LastPass
@@ -42,11 +43,10 @@ def lower_graph(module: fx.GraphModule, observer: Observer | None = None) -> fx.
                 n for n in part.graph.nodes if n.target in DROPOUTS or n.target in Activation.readers
             ]:
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _specialized)
-            matches = find_chains(part.graph)
+            matches = find_chains(part.graph, passes=False)
             if observer:
                 observer(part.graph, matches)
-            for match in matches:
-                lower(match)
+            lower(part.graph, matches, carries=False)
             for node in poolings(part.graph):  # after anything else, Inductor can fuse the two
                 if any(source.target is run_fused for source in node.all_input_nodes):
                     node.target = pooling.max_pool2d

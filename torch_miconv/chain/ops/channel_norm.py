@@ -62,7 +62,7 @@ class ChannelNorm(Op):
             return flow
         if widens(x) and not flow.may_stay_narrow:
             return None
-        if axes is None:
+        if values["kind"] == "unit":
             return flow
         vectors = [values[name] for name in ChannelNorm.tensors if values.get(name) is not None]
         promotes = values["kind"] == "rms" and any(vector.dtype is not x.dtype for vector in vectors)

@@ -55,7 +55,7 @@ def transposed_settings(factors: PerAxis, conv: Values, filter: Sizes) -> Values
     plain = _per_axis(conv["stride"], axes) == _per_axis(conv["dilation"], axes) == (1,) * axes
     if not (steps and padding and plain) or conv["output_padding"] is not None:
         return None
-    if isinstance(factors, Sequence) and len(factors) != axes or max(steps) > _MOST_FACTOR:
+    if (isinstance(factors, Sequence) and len(factors) != axes) or max(steps) > _MOST_FACTOR:
         return None
     cropped = tuple(size - 1 - pad for size, pad in zip(filter, padding, strict=True))
     return (

@@ -8,22 +8,45 @@ import torch
 from torch import Tensor, fx
 
 from torch_miconv.chain.autograd import run_stage
-from torch_miconv.chain.op import Chain
-from torch_miconv.rewrite.graph.matcher import Match, may_mutate
+from torch_miconv.chain.op import Chain, Link
+from torch_miconv.chain.pooling import max_pool2d
+from torch_miconv.chain.staging import RESULT, with_moments
+from torch_miconv.chain.wishes import Wishes
+from torch_miconv.rewrite.graph.effects import may_mutate
+from torch_miconv.rewrite.graph.matcher import Match, privacy_of
 
 
-def run_fused(x: Tensor, chain: Chain) -> Tensor:
-    return run_stage(x, chain)[0]
+def run_fused(x: Tensor, chain: Chain, wishes: Wishes | None = None) -> Tensor:
+    return run_stage(x, chain, False, wishes)[0]
 
 
-def lower(match: Match) -> None:
+def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = False) -> None:
+    """Where no compiler takes over, the ops that do not care for a format are wrapped so that it `carries`."""
+    privacy, measurers = privacy_of(graph, matches, carries), {match.measurer for match in matches}
+    for match in matches:
+        result = {"use": int(privacy.uses[match.nodes[-1]]), "measures": match in measurers}
+        _replace(match, [(RESULT, result)] * any(result.values()))
+    if carries:
+        for node in poolings(graph):
+            node.target = max_pool2d
+        privacy.wrap()
+    for match in matches if forks else ():
+        _fork(match.nodes[-1])
+    for match in matches:
+        if match.measurer:
+            node: Any = match.nodes[-1]
+            moments = further_result(match.measurer.nodes[-1], 1)
+            node.update_arg(1, with_moments(node.args[1], moments))  # type: ignore[arg-type]
+
+
+def _replace(match: Match, ending: list[Link]) -> None:
     """Turn the chain's last node into the fused call, and erase the others."""
     last: Any
     *interior, last = match.nodes
     last.op, last.target, last.args, last.kwargs = (
         "call_function",
         run_fused,
-        (match.input, tuple(match.chain)),
+        (match.input, (*match.chain, *ending)),
         {},
     )
     for node in reversed(interior):
@@ -32,7 +55,7 @@ def lower(match: Match) -> None:
 
 def links_of(node: Any) -> dict[str, Any]:
     """The values of each op of a lowered chain. For any other node there are none."""
-    return dict(node.args[1]) if node.target is run_fused else {}
+    return dict(node.args[1]) if node.target in (run_fused, run_stage) else {}
 
 
 def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
@@ -44,14 +67,20 @@ def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
-def fork(node: fx.Node) -> None:
+def _fork(node: fx.Node) -> None:
     """Where a lowered chain opens a residual branch, have the chain that closes it read x through this one.
 
     The two gradients of x then meet in a convolution's epilogue, and not in an addition of their own.
     """
     x: Any = node.args[0]
     end, links = max(x.users), links_of(node)
-    if "Conv" not in links or "Add" in links or end is node or end.target is not run_fused:
+    if (
+        "Conv" not in links
+        or "Add" in links
+        or end is node
+        or end.target is not run_fused
+        or node.target is not run_fused
+    ):
         return
     branch, each = {node}, node
     while each is not end:
@@ -69,7 +98,8 @@ def fork(node: fx.Node) -> None:
 def further_result(node: fx.Node, index: int) -> fx.Node:
     """Have a lowered chain give all the results of `run_stage`, and return a node for that one."""
     with node.graph.inserting_before(node.next):
-        first, further = (node.graph.call_function(operator.getitem, (node, at)) for at in (0, index))
-    node.replace_all_uses_with(first, lambda user: user is not first and user is not further)
-    node.target = run_stage
-    return further
+        if node.target is not run_stage:
+            first = node.graph.call_function(operator.getitem, (node, 0))
+            node.replace_all_uses_with(first, lambda user: user is not first)
+            node.target = run_stage
+        return node.graph.call_function(operator.getitem, (node, index))

@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import fx, nn
 
-from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.rewrite.capture.guards import Guards, is_constant
 from torch_miconv.rewrite.capture.resuming import check_again
 from torch_miconv.rewrite.capture.tracer import Trace
-from torch_miconv.rewrite.graph.lowering import fork, lower, poolings
+from torch_miconv.rewrite.graph.lowering import lower
 from torch_miconv.rewrite.graph.matcher import Match, find_chains
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
@@ -33,15 +32,9 @@ def make_plan(
     stages, body = {guards: ["self"]}, ["return ()"]
     if graph is not None:
         observe(matches := find_chains(graph))
-        for match in matches:
-            lower(match)
+        lower(graph, matches, carries=True, forks=not merge)
         if merge:
             merge(graph)
-        else:
-            for match in matches:
-                fork(match.nodes[-1])
-        for node in poolings(graph):
-            node.target = max_pool2d
         body = list(_statements(graph, stages))
         for node in graph.nodes:  # an outline keeps the graph, which must not keep the model
             node.meta.clear()

@@ -1,4 +1,4 @@
-"""In inference, chains that follow one another run as one launch graph.
+"""In inference, chains that follow one another run as one launch graph, with the splits and joins among them.
 
 Between two large kernels Python runs from cold caches, and a small batch on a GPU waits for it throughout.
 """
@@ -10,11 +10,18 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from torch_miconv.chain import carrying
+from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.moved import mark, marks
 from torch_miconv.chain.ops import OPS
-from torch_miconv.chain.staging import TRAINING
+from torch_miconv.chain.staging import TRAINING, result_of
+from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.checks import autocast_state
-from torch_miconv.native.launch_graph import LaunchGraph, Outcome
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, is_recording
+from torch_miconv.rewrite.graph.derived import Derived, add_derived, weight_of
+from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
+from torch_miconv.rewrite.graph.joints import Joining, Joints
 from torch_miconv.rewrite.graph.lowering import links_of, run_fused
 from torch_miconv.selection import dispatch
 
@@ -22,22 +29,27 @@ from torch_miconv.selection import dispatch
 class Stretch:
     """While `is_frozen()`, it runs on snapshots of its weights, and renews one that has been edited."""
 
-    def __init__(self, chains: list[fx.Node], is_frozen: Callable[[], bool]) -> None:
-        inside, edges = set(chains), [(source, node) for node in chains for source in node.all_input_nodes]
+    def __init__(self, nodes: list[fx.Node], is_frozen: Callable[[], bool], scratch: list[Tensor]) -> None:
+        self._joints = Joints(nodes)
+        inside, edges = set(nodes), [(source, node) for node in nodes for source in node.all_input_nodes]
         self.given = [source for source in dict(edges) if source not in inside]
-        self.results = [node for node in chains if not node.users.keys() <= inside]
-        self._calls: list[Any] = [(node, node.args, node.all_input_nodes) for node in chains]
-        self._last_reader = {source: node for source, node in edges if source not in self.results}
+        self.results = [node for node in nodes if not node.users.keys() <= inside]
+        self._calls: dict[fx.Node, Any] = {node: (node.target, node.args, node.kwargs) for node in nodes}
+        self._ends: dict[fx.Node, list[fx.Node]] = {node: [] for node in nodes}  # whose last reader it is
+        for source, node in dict(edges).items():
+            self._ends[node] += [source] * (source not in self.results)
+        self._readers = {node: reader for node in nodes if (reader := _activation_of(node, inside))}
         self._weights = [
             index
             for index, node in enumerate(self.given)
             if getattr(node.meta.get("stored"), "is_cpu", False)
-            and all(links_of(user)["Conv"]["weight"] is node for user in node.users.keys() & inside)
+            and all(weight_of(user) is node for user in node.users.keys() & inside)
         ]
-        self._is_frozen = is_frozen
+        self._is_frozen, self._scratch = is_frozen, scratch
         self.release()
 
     def release(self) -> None:
+        self._scratch.clear()
         self._state: tuple[list[Hashable], dict[int, Tensor], LaunchGraph] = ([], {}, LaunchGraph())
 
     def run(self, *given: Tensor) -> Sequence[Tensor]:
@@ -49,38 +61,97 @@ class Stretch:
                 for index, stamp, old in itertools.zip_longest(self._weights, stamps, known)
                 if stamp
             }
-            self._state = (stamps, snapshots, graph := LaunchGraph())
+            self._state = (stamps, snapshots, graph := LaunchGraph(idle_scratch=self._scratch))
         if snapshots:
             given = tuple(map(snapshots.get, range(len(given)), given))
-        return graph((dispatch.ambient(), autocast), given, lambda: self._run_in_turn(given))[0]
+        results, moved = graph(
+            (dispatch.ambient(), autocast, marks(given)), given, lambda: self._run_in_turn(given)
+        )
+        return list(map(mark, results, moved))
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> Outcome:
         values: dict[fx.Node, Any] = dict(zip(self.given, given, strict=True))
-        for node, args, inputs in self._calls:
-            values[node] = run_fused(*fx.map_arg(args, values.__getitem__))
-            for each in inputs:
-                if self._last_reader.get(each) is node:
-                    del values[each]
-        return [values[node] for node in self.results], None
+        joining = Joining(self._joints, values, self._calls) if is_recording() else None
+        for node in self.given if joining else ():
+            joining.note(node)  # type: ignore[union-attr]
+        for node, (target, *arguments) in self._calls.items():
+            args: Any
+            args, kwargs = fx.map_arg(arguments, values.__getitem__)
+            if node in values:  # its input's chain gave it as a second result
+                pass
+            elif joining and node in self._joints.runs:
+                values[node] = joining.join(node, args[0])
+            elif joining and target is run_fused:
+                wishes, reader = Wishes(joining.placer(node)), self._readers.get(node)
+                if reader:
+                    wishes.activation = fx.map_arg(self._calls[reader][1][1][0], values.__getitem__)
+                values[node] = run_fused(*args, wishes)
+                if reader and wishes.second is not None:
+                    values[reader] = wishes.second
+            else:
+                values[node] = target(*args, **kwargs)
+            if joining:
+                joining.note(node)
+            for each in self._ends[node]:
+                del values[each]
+        results = [values[node] for node in self.results]
+        return results, marks(results)
 
 
-def _is_static_inference(node: fx.Node) -> bool:
-    """Whether it is a convolution's chain that changes nothing, and whose settings are constants."""
-    links, nodes = links_of(node), list[fx.Node]()
-    for op, values in links.items():
-        fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], nodes.append)
-    return "Conv" in links and TRAINING not in links and not nodes
+def _activation_of(node: fx.Node, inside: set[fx.Node]) -> fx.Node | None:
+    """A chain that only applies an activation to this node's result."""
+    for user in node.users if node.target is run_fused else ():
+        chain: Any = user.args[1] if user in inside and user.target is run_fused else ()
+        alone = len(chain) == 2 and OPS[chain[0][0]].slot == "activation" and result_of(chain).get("use")
+        if alone and inside.intersection(user.all_input_nodes) == {node} and user.args[0] is node:
+            return user
+    return None
 
 
-def add_stretches(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Stretch]:
+def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
+    """Whether a launch graph can replay it: it changes nothing, and its settings are constants."""
+    if links := links_of(node):
+        settings = list[fx.Node]()
+        for op, values in links.items():
+            fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], settings.append)
+        return TRAINING not in links and not settings and "folded" in links.get("Upsample", {"folded"})
+    if node.target is carrying.concatenated:
+        return node.args[1] in (0, 1, 2)
+    views = (operator.getitem, carrying.sliced, carrying.contiguous)
+    sources = node.all_input_nodes
+    if node.target is operator.getitem and not (sources and sources[0].meta.get("several")):
+        return False
+    return len(sources) == 1 and (
+        node.target is carrying.pixel_mean or (node.target in views and sources[0] in members)
+    )
+
+
+def _runs(graph: fx.Graph) -> list[list[fx.Node]]:
+    """A stretch runs where its last member stood, so it passes any node that changes nothing and needs none of it."""
+    for node in list(graph.nodes):  # the items of a call with several results stay with it
+        items = [user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int]
+        if node.target in (carrying.sliced, run_stage) and items:
+            node.meta["several"] = True
+            for item in items:
+                node.append(item)
+    runs: list[dict[fx.Node, None]] = [{}]
+    for node in graph.nodes:
+        if _is_member(node, runs[-1]):
+            runs[-1][node] = None
+        elif may_mutate(node) or not runs[-1].keys().isdisjoint(node.all_input_nodes):
+            runs.append({})
+    return [list(run) for run in runs if any(map(links_of, run))]
+
+
+def add_stretches(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Stretch | Derived]:
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
-    nodes, stretches = [node for node in graph.nodes if node.op != "placeholder"], []
-    for chains in [list(run) for is_chain, run in itertools.groupby(nodes, _is_static_inference) if is_chain]:
-        stretches.append(stretch := Stretch(chains, is_frozen))
-        with graph.inserting_before(chains[-1].next):
+    made, scratch = list[Stretch | Derived](add_derived(graph, is_frozen)), list[Tensor]()
+    for nodes in _runs(graph):
+        made.append(stretch := Stretch(nodes, is_frozen, scratch))
+        with graph.inserting_before(nodes[-1].next):
             call = graph.call_function(stretch.run, tuple(stretch.given))
             for index, node in enumerate(stretch.results):
                 node.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)))
-        for node in reversed(chains):
+        for node in reversed(nodes):
             graph.erase_node(node)
-    return stretches
+    return made

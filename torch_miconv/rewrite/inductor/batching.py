@@ -19,8 +19,8 @@ from torch_miconv.chain.ops.batch_norm import RUNNING
 from torch_miconv.chain.staging import TRAINING
 from torch_miconv.conv.operators import is_ordinary, library
 from torch_miconv.problem.epilogue import accumulator_dtype
+from torch_miconv.rewrite.graph.effects import inputs_of
 from torch_miconv.rewrite.graph.lowering import further_result, links_of
-from torch_miconv.rewrite.graph.matcher import inputs_of
 from torch_miconv.support import torch_state
 
 

@@ -1,0 +1,251 @@
+"""Before matching: calls that do nothing go, and arithmetic that spells one op in several nodes becomes one."""
+
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, fx
+from torch.nn import functional as F
+
+from torch_miconv.chain.op import arguments_of, spellings
+from torch_miconv.chain.ops.activation import Activation
+from torch_miconv.chain.ops.channel_norm import channel_norm
+from torch_miconv.chain.ops.group_norm import moments_of
+from torch_miconv.chain.ops.linear import channel_linear
+from torch_miconv.chain.ops.snake import snake
+from torch_miconv.rewrite.capture.resuming import returned
+from torch_miconv.rewrite.graph.effects import between, may_mutate
+
+DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
+
+_SUMS, _PRODUCTS = (operator.add, *spellings("add")), (operator.mul, *spellings("mul"))
+_QUOTIENTS, _POWERS = (operator.truediv, *spellings("div")), (operator.pow, *spellings("pow"))
+_RESHAPES = ("view", *spellings("reshape"))
+_SWAPS = ({1, 2}, {1, -1}, {-2, -1})  # the transposes that put the channels of 1-D data last
+
+
+def simplify(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if isinstance(itself := _itself(node), fx.Node):
+            node.replace_all_uses_with(itself)
+            graph.erase_node(node)
+    for node in list(graph.nodes):
+        if node.target in _SUMS:
+            _take_snake(node)
+        elif node.target is F.instance_norm:
+            _part_tracking(node)
+        elif (move := _move_of(node)) is not None:
+            _take_last_axis(node, *move)
+
+
+def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
+    return input if training is False or p == 0 else None
+
+
+def _itself(node: fx.Node) -> Any:
+    """The input, if the call returns that."""
+    if node.target in DROPOUTS:
+        return _idle_input(*node.args, **node.kwargs)
+    if node.target == "to" and len(node.all_input_nodes) == 1:
+        example, wanted = (
+            node.all_input_nodes[0].meta.get("example_value"),
+            (*node.args[1:], *node.kwargs.values()),
+        )
+        return isinstance(example, Tensor) and wanted == (example.dtype,) and node.args[0]
+    return node.target is returned and node.args[0]
+
+
+def _become(node: fx.Node, function: Any, *args: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, {}
+
+
+def _erase_unused(nodes: list[fx.Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+# Snake
+
+
+def _operands(node: Any, targets: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Those of a call with one user, or none."""
+    is_call = isinstance(node, fx.Node) and node.target in targets and node.op != "placeholder"
+    return node.args if is_call and len(node.users) == 1 and not node.kwargs else ()
+
+
+def _either_way(operands: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    return itertools.permutations(operands if len(operands) == 2 else (), 2)
+
+
+def _take_snake(total: fx.Node) -> None:
+    """x + beta · sin(alpha · x)², or with a division."""
+    for x, term in _either_way(() if total.kwargs else total.args):
+        quotient = _operands(term, _QUOTIENTS)
+        for square, beta in [quotient] if len(quotient) == 2 else _either_way(_operands(term, _PRODUCTS)):
+            power = _operands(square, _POWERS)
+            sine = power[:1] if power[1:] == (2,) else _operands(square, (*spellings("square"),))
+            angle = _operands(sine[0], (*spellings("sin"),)) if sine else ()
+            for same, alpha in _either_way(_operands(angle[0], _PRODUCTS) if angle else ()):
+                if (
+                    same is x
+                    and x not in (alpha, beta)
+                    and not any(map(may_mutate, between(angle[0], total)))
+                ):
+                    if quotient:
+                        with total.graph.inserting_before(total):
+                            beta = total.graph.call_function(operator.truediv, (1, beta))
+                    _become(total, snake, x, alpha, beta, False)
+                    _erase_unused([term, square, *sine, *angle])
+                    _take_flattening(total)
+                    return
+
+
+def _size_of(value: Any, x: fx.Node) -> int | slice | None:
+    """Which of x's sizes a value is known to be: one, or all."""
+    if isinstance(value, fx.Node) and value.args[:1] == (x,):
+        is_shape = value.args[1:] == ("shape",) if value.target is getattr else value.target == "size"
+        return (
+            (value.args[1] if value.target == "size" and value.args[1:] else slice(None))
+            if is_shape
+            else None
+        )  # type: ignore[return-value]
+    if (
+        isinstance(value, fx.Node)
+        and value.target is operator.getitem
+        and _size_of(value.args[0], x) == slice(None)
+    ):
+        return value.args[1]  # type: ignore[return-value]
+    return None
+
+
+def _keeps_shape(node: fx.Node) -> bool:
+    before, after = (each.meta.get("example_value") for each in (node.all_input_nodes[0], node))
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return False
+    return list(map(str, before.shape)) == list(map(str, after.shape))  # comparing symbols would add a guard
+
+
+def _take_flattening(node: fx.Node) -> None:
+    """A Snake between `x.reshape(N, C, -1)` and the way back."""
+    flat: Any = node.args[0]
+    back = next(iter(node.users)) if len(node.users) == 1 else node
+    if (
+        not _operands(flat, _RESHAPES)
+        or back.target not in _RESHAPES
+        or back.args[0] is not node
+        or back.kwargs
+    ):
+        return
+    x, sizes = flat.args[0], _spread(flat.args[1:])
+    flattens = [_size_of(size, x) for size in sizes[:2]] == [0, 1] and sizes[2:] == (-1,)
+    restores = len(back.args) == 2 and _size_of(back.args[1], x) == slice(None)
+    idle = _keeps_shape(flat) and _keeps_shape(back)
+    if (idle or (flattens and restores)) and not any(map(may_mutate, between(flat, node))):
+        queries = [size for size in (*sizes, *back.args[1:]) if _size_of(size, x) is not None]
+        queries += [each for query in queries for each in query.all_input_nodes if each is not x]
+        node.args = (x, *node.args[1:3], not idle)
+        back.replace_all_uses_with(node)
+        _erase_unused([back, flat, *queries])
+
+
+def _spread(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Sizes or axes that were given one by one, or as one sequence."""
+    return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+
+
+# Ops on the last axis
+
+
+def _move_of(node: fx.Node) -> tuple[Any, Any] | None:
+    """For a call that may put the channels last: its axes as across.py has them, and those of its inverse."""
+    if node.op == "placeholder" or node.kwargs or not node.args or node.all_input_nodes != [node.args[0]]:
+        return None
+    axes = _spread(node.args[1:])
+    if node.target in spellings("permute") and len(axes) > 2 and axes == (0, *range(2, len(axes)), 1):
+        return axes, (0, len(axes) - 1, *range(1, len(axes) - 1))
+    if node.target in spellings("transpose") and set(axes) in _SWAPS:
+        return axes, axes
+    return (None, (-1, 1)) if node.target in spellings("movedim") and axes == (1, -1) else None
+
+
+def _undoes(node: fx.Node, move: fx.Node, inverse: tuple[int, ...]) -> bool:
+    name = getattr(move.target, "__name__", move.target)
+    if node.target not in spellings(name) or node.kwargs:
+        return False
+    return _spread(node.args[1:]) in (inverse, inverse[::-1] if name == "transpose" else inverse)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
+    return input, weight, bias
+
+
+def _on_channels(node: fx.Node, source: fx.Node, axes: Any) -> tuple[Any, ...] | None:
+    """The function and further arguments that do on the channels what a node does on the last axis."""
+    if node.target in (F.layer_norm, F.rms_norm):
+        input, shape, scale, *shift, eps = arguments_of(node.target, *node.args, **node.kwargs).values()  # type: ignore[arg-type]
+        values = {
+            "kind": "layer" if shift else "rms",
+            "scale": scale,
+            "eps": eps,
+            "axes": axes,
+            "written": "module",
+        }
+        if input is source and isinstance(shape, tuple | list) and len(shape) == 1:
+            return channel_norm, values | {"width": shape[0], "shift": shift[0] if shift else None}
+    elif node.target is F.linear and (given := _linear(*node.args, **node.kwargs))[0] is source:
+        return channel_linear, *given[1:], axes
+    return None
+
+
+def _channel_factor(node: fx.Node, source: fx.Node, axes: Any) -> fx.Node | None:
+    others = [each for each in node.all_input_nodes if each is not source]
+    is_product = node.target in _PRODUCTS and len(others) == 1 and axes and len(axes) > 2
+    return others[0] if is_product and getattr(others[0].meta.get("stored"), "ndim", 0) == 1 else None
+
+
+def _take_last_axis(move: fx.Node, axes: Any, inverse: tuple[int, ...]) -> None:
+    """Norms, linear layers and pointwise ops between a move and its inverse, which then both go."""
+    steps, source = [], move
+    while len(source.users) == 1 and not _undoes(node := next(iter(source.users)), move, inverse):
+        call, factor = _on_channels(node, source, axes), _channel_factor(node, source, axes)
+        if not (call or factor or (node.target in Activation.readers and node.all_input_nodes == [source])):
+            return
+        steps.append((source := node, call, factor))
+    if len(source.users) != 1 or not any(call for _, call, _ in steps):
+        return
+    (back,), previous = source.users, move.all_input_nodes[0]
+    move.replace_all_uses_with(previous)
+    for node, call, factor in steps:
+        if call:
+            _become(node, call[0], previous, *call[1:])
+        elif factor:
+            with node.graph.inserting_before(node):
+                node.replace_input_with(
+                    factor, node.graph.call_method("reshape", (factor, -1, *[1] * (len(axes) - 2)))
+                )
+        node.meta.pop("example_value", None)
+        previous = node
+    back.replace_all_uses_with(previous)
+    _erase_unused([move, back])
+
+
+# Instance norms that track their statistics
+
+
+def _track(x: Tensor, mean: Tensor | None, variance: Tensor | None, momentum: float) -> None:
+    if (pixels := x[:1, :1].numel()) > 1:
+        moments = moments_of(x).mean(0)
+        for buffer, batch in ((mean, moments[0]), (variance, moments[1] * (pixels / (pixels - 1)))):
+            if buffer is not None:
+                buffer.copy_((1 - momentum) * buffer.to(batch.dtype) + momentum * batch)
+
+
+def _part_tracking(node: fx.Node) -> None:
+    values = arguments_of(F.instance_norm, *node.args, **node.kwargs)
+    running = values["running_mean"], values["running_var"]
+    if values["use_input_stats"] is True and any(running):
+        with node.graph.inserting_before(node):
+            node.graph.call_function(_track, (values["input"], *running, values["momentum"]))
+        _become(node, F.instance_norm, *(values | {"running_mean": None, "running_var": None}).values())
