@@ -1,4 +1,7 @@
-"""Small blocks of present-day networks, spelt as their libraries spell them."""
+"""Small blocks of present-day networks, spelt as their libraries spell them.
+
+Most activations are smooth: in 16 bits, a value that rounds across a kink would decide a gradient's error.
+"""
 
 import functools
 
@@ -23,7 +26,7 @@ class Block(nn.Module):
 
     def __init__(self, axes):
         super().__init__()
-        self.axes, self.stem, self.head = axes, conv(axes, 3, self.width), conv(axes, self.out, 5, 1)
+        self.axes, self.stem, self.head = axes, conv(axes, 3, self.width), conv(axes, self.out, 5)
         self.a, self.b = conv(axes, self.width, self.width), conv(axes, self.width, self.width)
         self.build(axes, self.width)
 
@@ -60,26 +63,26 @@ class Film(Block):
 
 
 class Instance(Block):
-    gone = ("instance_norm", "leaky_relu_", "prelu", "add_", "copy_")
+    gone = ("instance_norm", "elu_", "prelu", "add_", "copy_")
 
     def build(self, axes, width):
         kind = getattr(nn, f"InstanceNorm{axes}d")
         self.plain, self.affine, self.slopes = kind(width), kind(width, affine=True), nn.PReLU(width)
 
     def body(self, x, code):
-        h = self.affine(self.b(F.leaky_relu(self.plain(self.a(x)), 0.1, inplace=True)))
+        h = self.affine(self.b(F.elu(self.plain(self.a(x)), 0.1, inplace=True)))
         h += x
         return self.slopes(h)
 
 
 class Tracking(Block):
-    gone = ("instance_norm", "relu")
+    gone = ("instance_norm", "tanh")
 
     def build(self, axes, width):
         self.norm = getattr(nn, f"InstanceNorm{axes}d")(width, affine=True, track_running_stats=True)
 
     def body(self, x, code):
-        return self.norm(x).relu()
+        return self.norm(x).tanh()
 
 
 class Next(Block):
@@ -91,7 +94,9 @@ class Next(Block):
 
     def body(self, x, code):
         h = self.norm(self.a(x).permute(0, *range(2, self.axes + 2), 1))
-        return (self.gamma * self.down(F.gelu(self.up(h)))).permute(0, -1 % (self.axes + 2), *range(1, self.axes + 1)) + x
+        return (self.gamma * self.down(F.gelu(self.up(h)))).permute(
+            0, -1 % (self.axes + 2), *range(1, self.axes + 1)
+        ) + x
 
 
 class Rms(Block):
@@ -129,19 +134,22 @@ class Excite(Block):
 
 
 class Branches(Block):
-    gone = ("leaky_relu", "add", "add_", "div", "copy_")
+    gone = ("elu", "add", "add_", "div", "copy_")
 
     def body(self, x, code):
-        total = self.a(F.leaky_relu(x, 0.1)) + x
-        total += self.b(F.leaky_relu(x, 0.1)) + x
-        return F.leaky_relu(total / 2)
+        total = self.a(F.elu(x, 0.1)) + x
+        total += self.b(F.elu(x, 0.1)) + x
+        return F.elu(total / 2)
 
 
 class Snakes(Block):
     gone = ("sin", "pow")
 
     def build(self, axes, width):
-        self.alpha, self.other, self.beta = self.vector(1, width, 1), *(self.vector(width, *[1] * axes) for _ in "ab")
+        self.alpha, self.other, self.beta = (
+            self.vector(1, width, 1),
+            *(self.vector(width, *[1] * axes) for _ in "ab"),
+        )
 
     def body(self, x, code):
         h = self.a(x + torch.sin(x * self.other) ** 2 / (self.beta.exp() + 1e-9)) + x
@@ -159,7 +167,7 @@ class Upsampling(Block):
         self.up, self.b = nn.Upsample(scale_factor=2), conv(axes, width, width, 2, groups=2, padding=0)
 
     def body(self, x, code):
-        h = F.leaky_relu(self.a(self.up(x)), 0.2)
+        h = F.elu(self.a(self.up(x)), 0.2)
         return self.b(F.interpolate(h, scale_factor=(1.0, 1.0, 3.0)[-self.axes :], mode="nearest-exact"))
 
 
@@ -175,7 +183,7 @@ class Padding(Block):
 
 
 class Dense(Block):
-    gone = ("leaky_relu", "mul", "add")
+    gone = ("elu", "mul", "add")
 
     def build(self, axes, width):
         self.inner = nn.ModuleList(conv(axes, width + 3 * i, 3) for i in range(3))
@@ -185,7 +193,7 @@ class Dense(Block):
         for _ in range(2):
             features = [x]
             for layer in self.inner:
-                features.append(F.leaky_relu(layer(torch.cat(features, 1)), 0.2))
+                features.append(F.elu(layer(torch.cat(features, 1)), 0.2))
             x = self.b(torch.cat(features, dim=1)) * 0.2 + x
         return x
 
@@ -204,13 +212,13 @@ class Partial(Block):
 
 
 class Skip(Block):
-    out, gone = 16, ("group_norm", "relu")
+    out, gone = 16, ("group_norm", "tanh")
 
     def build(self, axes, width):
         self.norm, self.joined = nn.GroupNorm(4, width), nn.GroupNorm(4, 2 * width)
 
     def body(self, x, code):
-        x = self.norm(x).relu()
+        x = self.norm(x).tanh()
         low = self.a(getattr(F, f"avg_pool{self.axes}d")(x, 2))
         return self.joined(torch.cat((F.interpolate(low, scale_factor=2), x), 1)).contiguous()
 
@@ -228,8 +236,8 @@ class Cached(Block):
 BLOCKS = {
     kind.__name__.lower(): kind
     for kind in (
-        Resnet, Film, Instance, Tracking, Next, Rms, FrozenNorm, Excite, Branches, Snakes, Upsampling, Padding,
-        Dense, Partial, Skip, Cached,
+        Resnet, Film, Instance, Tracking, Next, Rms, FrozenNorm, Excite, Branches, Snakes, Upsampling,
+        Padding, Dense, Partial, Skip, Cached,
     )
 }  # fmt: skip
 

@@ -36,6 +36,7 @@ ACTIVATIONS = {
     "hardswish": ({}, lambda x: x * F.relu6(x + 3) / 6),
     "hardsigmoid": ({}, lambda x: F.relu6(x + 3) / 6),
     "mish": ({}, F.mish),
+    "snake": ({"alpha": 1.7, "beta": 0.6}, lambda x: x + 0.6 * torch.sin(1.7 * x) ** 2),
 }
 
 

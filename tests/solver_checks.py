@@ -203,6 +203,8 @@ class EpilogueCase:
         )  # bring the sums to where the activation bends
         conv_scale = 2 / (1 + sums.square().mean().sqrt().item()) if scaled else 1.0
         self.scalars = Scalars(conv_scale, 0.5 if scaled else 1.0, eps=0.25, alpha=0.75, beta=1.5, gamma=2.0)
+        if scaled:
+            self.scalars = self.scalars._replace(gain=0.75, offset=0.125)
         given = self.scalars._asdict()
         for name in epilogue.inputs:
             if name == "destination" or name.endswith("residual"):
@@ -222,7 +224,7 @@ class EpilogueCase:
         value = conv_scale * sums + given.get("bias", 0) - given.get("mean", 0)
         if epilogue.variance:
             value = value / (given["variance"] + given["eps"]).sqrt()
-        value = value * given.get("scale", 1) + given.get("shift", 0)
+        value = (value * given.get("scale", 1) + given.get("shift", 0)) * given["gain"] + given["offset"]
         added = {"before": 0, "after": 0, None: 0}
         added[epilogue.add] += given["residual_scale"] * given.get("residual", 0)
         added[epilogue.second_add] += epilogue.second_residual_scale * given.get("second_residual", 0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from blocks import BLOCKS, build
 from chains import profiled
-from graphs import Capture
+from graphs import Capture, has_stock_layers, operator_counts
 from reference import BOUNDS, DTYPES, assert_close, in_float64, relative_error
 
 import torch_miconv as mc
@@ -15,7 +15,7 @@ import torch_miconv as mc
 def step(block, inputs, call=None):
     """What a forward and a backward produce, by name. The gradient is the same for each copy of a block."""
     inputs = [x.detach().requires_grad_() for x in inputs]
-    y = (call or block)(*inputs)
+    y = (block if call is None else call)(*inputs)
     y.backward(torch.arange(y.numel(), device=y.device).cos().view(y.shape).bfloat16().to(y.dtype))
     named = {"y": y.detach(), "x": inputs[0].grad, "code": inputs[1].grad}
     named |= {name: p.grad for name, p in block.named_parameters()} | dict(block.named_buffers())
@@ -54,14 +54,17 @@ def check_inference(block, inputs, **settings):
     return fused
 
 
-@pytest.mark.parametrize(("axes", "samples", "channels_last"), [(1, 3, False), (2, 1, False), (2, 2, True), (3, 2, False)])
+@pytest.mark.parametrize(
+    ("axes", "samples", "channels_last"), [(1, 3, False), (2, 1, False), (2, 2, True), (3, 2, False)]
+)
 @pytest.mark.parametrize("name", BLOCKS)
 def test_fuse(device, name, axes, samples, channels_last):
     block, inputs = build(name, axes, device, samples=samples, channels_last=channels_last)
     trained = check_training(block, inputs)
     fused = check_inference(block, inputs, freeze=samples == 1)
     gone = set(block.gone) - {"copy_"}
-    assert not gone & profiled(lambda: trained(*inputs))[1]
+    learning = [x.detach().requires_grad_() for x in inputs]
+    assert not gone & profiled(lambda: trained(*learning))[1]
     with torch.no_grad():
         assert not set(block.gone) & profiled(lambda: fused(*inputs))[1]
 
@@ -98,6 +101,8 @@ def test_second_derivatives(device, name):
 def test_backend(device, name):
     block, inputs = build(name, 2, device)
     torch.compiler.reset()
-    capture = Capture(fuse=True)
-    call = check_training(block, inputs, lambda model: torch.compile(model, backend=capture, fullgraph=True), 1)
-    assert not {"native_group_norm", "native_layer_norm", "convolution", "sin"} & profiled(lambda: call(*inputs))[1]
+    capture = Capture(lower=True)
+    check_training(block, inputs, lambda model: torch.compile(model, backend=capture, fullgraph=True), 1)
+    counts = operator_counts(*capture.graphs)
+    assert not has_stock_layers(counts)
+    assert not [name for name in counts if name.startswith("aten.") and name.endswith(("_norm", "sin"))]

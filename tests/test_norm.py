@@ -5,7 +5,7 @@ import torch
 from chains import ACTIVATIONS, Unfused, assert_same_step, batch_norm, norm_block, randn, step
 from forcing import guarded, run_guarded, strides_of
 from reference import BOUNDS, DTYPES, assert_close, in_float64
-from solver_checks import FORMULAS, EpilogueCase, check_sample_moments, rich_epilogues
+from solver_checks import FORMULAS, EpilogueCase, rich_epilogues
 from torch import nn
 
 from torch_miconv.passes.frame import Frame
@@ -16,8 +16,8 @@ from torch_miconv.passes.norm import (
     backward_launch,
     channel_sum,
     forward_launch,
-    sample_moments_launch,
 )
+from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.problem.device import supported_cpu_isas
 from torch_miconv.problem.epilogue import Epilogue, Scalars, accumulator_dtype
 from torch_miconv.selection import dispatch
@@ -187,18 +187,15 @@ def test_rich_epilogue_forward(device, walk, dtype):
         for given, strides in ((x, None), (part, part.stride())):
             launch = forward_launch(frame, epilogue, None, False, strides)
             case.check(run_guarded(launch, (given, *case.inputs), case.scalars), with_moments=True)
-    check_sample_moments(run_guarded(sample_moments_launch(frame), (x,), Scalars(3.0))[0], x)
+    exact = torch.var_mean(x.double().reshape(*shape[:2], -1), 2, correction=0)[::-1]
+    assert_close(run_guarded(moments_launch(frame), (x,), Scalars(3.0))[0], torch.stack(exact, 1))
 
 
 @pytest.mark.parametrize("last", [False, True])
 def test_rich_epilogue_keeps_a_small_deviation_from_a_large_mean(device, last):
     x = 1000 + 0.1 * randn((3, 16, 90, 91), device, channels_last=last)
     x += torch.arange(3, device=device).view(3, 1, 1, 1)
-    count, means, squares = (
-        sample_moments_launch(Frame.of(x, last))((x,))[0].double().view(3, -1, 3, 16).unbind(2)
-    )
-    mean = (count * means).sum(1) / count.sum(1)
-    variance = (squares + count * (means - mean[:, None]) ** 2).sum(1) / count.sum(1)
+    mean, variance = (each.contiguous() for each in moments_launch(Frame.of(x, last))((x,))[0].unbind(1))
     assert_close(variance.float(), x.double().var((2, 3), correction=0), 1e-4)
     epilogue = Epilogue(mean=x.dtype, variance=x.dtype, per_sample=("mean", "variance"))
     y = forward_launch(Frame.of(x, last), epilogue, None, False)((x, mean.float(), variance.float()))[0]

@@ -55,7 +55,7 @@ class _Note(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    count: int  # of the links that the first stage takes
+    links: int  # how many the first stage takes
     measures: bool  # whether the next wants the moments of its result
 
 
@@ -129,11 +129,11 @@ def _run_in_parts(
     x: Tensor, chain: Chain, cut: _Cut, fork: bool, wishes: Wishes | None
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """For a chain that is more than one stage, or whose first op no kernel takes as it stands."""
-    (name, values), rest = chain[0], chain[cut.count or 1 :]
-    if cut.count:
+    (name, values), rest = chain[0], chain[cut.links or 1 :]
+    if cut.links:
         use = min(result_of(chain).get("use", Use.SEEN), Use.UNSEEN)
         y, statistics, x = run_stage(
-            x, (*chain[: cut.count], (RESULT, {"use": use, "measures": cut.measures})), fork
+            x, (*chain[: cut.links], (RESULT, {"use": use, "measures": cut.measures})), fork
         )
         if cut.measures:
             rest, statistics = with_moments(rest, statistics), None
@@ -174,8 +174,8 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
     if wishes:
         stage, extra = wishes.granted(stage, tensors, flow)
-        wishes.second = (made := compute.forward(stage, tensors | extra)).pop("second", None)
-        mark(wishes.second, wishes.second is not None and stage.channels_last != flow.channels_last)
+        if "second" in (made := compute.forward(stage, tensors | extra)):
+            wishes.second = mark(made.pop("second"), stage.channels_last != flow.channels_last)
     else:
         made = compute.forward(stage, tensors, wanted)
     made = {"y": made["y"], **(casts if wanted else {}), **made}

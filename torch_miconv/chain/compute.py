@@ -2,8 +2,8 @@
 
 Forward makes "y" and, as need be, "sums" (the convolution's bare output), "mask" (a bit for each value that a
 ReLU let through), a training norm's "statistics" or the "table" of a stage that keeps its samples apart, the
-"second" result, and the moments that it has "measured" of y. `wanted` names the tensors whose gradients will be
-asked for. Where none is, y may go into a "destination" among the tensors.
+"second" result, and the moments that it has "measured" of y. `wanted` names the tensors whose gradients will
+be asked for. Where none is, y may go into a "destination" among the tensors.
 """
 
 from collections.abc import Collection

@@ -143,7 +143,7 @@ def spellings(name: str) -> list[Any]:
 
 
 def vector_kind(value: Any, flow: Flow, aligned: bool = False, keeps_dtype: bool = False) -> str | None:
-    """Whether an operand has a value for each "channel" (or one for all), for each "sample" too, or is neither.
+    """Whether an operand has a value for each "channel" (or one for all), or for each "sample" too.
 
     It broadcasts as in PyTorch or, if `aligned`, from the channels on as a plan's arguments do.
     """

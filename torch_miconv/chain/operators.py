@@ -1,8 +1,9 @@
 """Chains as operators under torch.ops.miconv. All three take their arguments as encoding.py writes them.
 
 `chain` holds [x, links], any chain as the user wrote it. It gives the result, and the statistics of each
-training norm, or the moments that it asks for. It decomposes into `stage_forward`, whose gradient is `stage_backward` and then the
-convolution's two. None of them changes a tensor: running statistics are updated outside.
+training norm, or the moments that it asks for. It decomposes into `stage_forward`, whose gradient is
+`stage_backward` and then the convolution's two. None of them changes a tensor: running statistics are updated
+outside.
 
 Those two hold [tensors by name, ops, settings, names of the wanted gradients, convolution, channels-last].
 The convolution is null, or whether it is transposed and then all but the last of `RESOLVED`.

@@ -1,4 +1,4 @@
-"""A stage with a norm over the channels. Its kernels are channels-last, whatever the stage is. See compute.py."""
+"""A stage with a norm over the channels. Its kernels are channels-last, whatever its result is."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""A stage that keeps its samples apart: a group norm, or a factor or a term for each sample. See compute.py."""
+"""A stage that keeps its samples apart: a group norm, or a factor or a term for each sample."""
 
 from torch import Tensor
 

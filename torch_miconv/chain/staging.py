@@ -1,6 +1,5 @@
 """Cutting a chain into stages, each one kernel's work: a convolution and its epilogue, or a pass."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch_miconv.chain.moved import Use, stock_is_channels_last
 from torch_miconv.chain.op import Chain, Flow, Values, vector_kind
 from torch_miconv.chain.ops import OPS
 from torch_miconv.conv.autograd import Call
-from torch_miconv.passes.frame import is_channels_last
+from torch_miconv.passes.frame import is_channels_last, is_ordered
 from torch_miconv.problem.epilogue import ACTIVATIONS, Scalars
 
 TRAINING, RESULT = "BatchNormTraining", "Result"
@@ -40,7 +39,7 @@ def fit(x: Tensor, chain: Chain) -> tuple[int, Flow]:
     flow = Flow(x, x.shape, stock_is_channels_last(x), use=Use(result_of(chain).get("use", Use.SEEN)))
     # Pointwise ops keep any order of the axes, and the kernels have two.
     pointwise = OPS[chain[0][0]].slot not in ("conv", "norm", "group norm", "channel norm")
-    if not 2 <= x.dim() <= 5 or (pointwise and not _is_ordered(x)):
+    if not 2 <= x.dim() <= 5 or (pointwise and not is_ordered(x)):
         return 0, flow
     for count, (name, values) in enumerate(chain):
         after = OPS[name].join(values, flow._replace(coming=chain[count + 1 :]))
@@ -48,11 +47,6 @@ def fit(x: Tensor, chain: Chain) -> tuple[int, Flow]:
             return count, flow
         flow = after
     return len(chain), flow
-
-
-def _is_ordered(x: Tensor) -> bool:
-    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size != 1 and step != 0]
-    return is_channels_last(x) or all(outer >= inner for outer, inner in itertools.pairwise(steps))
 
 
 def held_chain(flow: Flow) -> Chain:

@@ -218,7 +218,7 @@ class Replay:
         return list(map(tensors.__getitem__, self._results))
 
     def _resolved(self) -> tuple[list[Recorded], Callable[[int], tuple[int, Viewing | None]]]:
-        """The native launches, and a way from any tensor to the one whose memory it has, and its view of that."""
+        """The native launches, and a way from any tensor to the owner of its memory and its view of that."""
         views: dict[int, tuple[int, Viewing | None]] = {}
         for launch, inputs, outputs, *_ in self._launches:
             if isinstance(launch, Viewing):

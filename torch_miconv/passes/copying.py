@@ -22,7 +22,7 @@ def laid_out(x: Tensor, channels_last: bool) -> Tensor:
 
 
 def copy_into(destination: Tensor, x: Tensor) -> None:
-    """Outside autograd. The two are alike but for their strides, and the destination's pixels are evenly spaced."""
+    """Outside autograd. The two differ only in strides, and the destination's pixels are evenly spaced."""
     if _is_even(x):
         frame, epilogue = (
             Frame.of(x, is_channels_last(destination)),

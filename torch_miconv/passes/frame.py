@@ -1,5 +1,6 @@
 """What the passes share: their libraries, and the dense tensors that they walk over."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,12 @@ def is_channels_last(x: Tensor) -> bool:
     if x.dim() == 3:
         return x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(2)
     return suggests_channels_last(x.shape, x.stride())
+
+
+def is_ordered(x: Tensor) -> bool:
+    """Whether its axes lie in the order of one of the two formats, gaps aside. A pointwise op keeps that."""
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size != 1]
+    return 0 not in steps and (is_channels_last(x) or all(a > b for a, b in itertools.pairwise(steps)))
 
 
 def is_readable(x: Tensor, channels_last: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The passes that keep samples apart: group and instance norms, factors and terms [N, C], and means over pixels.
+"""The passes that keep samples apart: group norms, factors and terms [N, C], and means over the pixels.
 
 csrc/common/sample_statistics.h has the formula. Moments are [N, 2, C]: means and biased variances. Forward
 folds them and the vectors into a table [N, TABLE_ROWS, C], which is all that the passes read.
@@ -79,7 +79,10 @@ def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
 def forward_launch(
     frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, measured: bool
 ) -> NativeLaunch:
-    """From (x, *vectors, *epilogue inputs, [moments]) to [[y], [second result], table]. No groups means no norm."""
+    """From (x, *vectors, *epilogue inputs, [moments]) to [[y], [second result], table].
+
+    With no groups there is no norm.
+    """
     program = _Program(frame, epilogue.has_parameters)
     x = program.input(*program.full)
     given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}

@@ -20,6 +20,7 @@ from torch_miconv.rewrite.capturing import Captures
 from torch_miconv.rewrite.classes import class_of, derived_class, own_forward, planned, set_class, unplanned
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, Model, convert, is_converted, revert_one
 from torch_miconv.rewrite.findings import Findings
+from torch_miconv.rewrite.graph.derived import Derived
 from torch_miconv.rewrite.graph.plan import Plan, make_plan
 from torch_miconv.rewrite.graph.stretch import Stretch, add_stretches
 from torch_miconv.support import torch_state
@@ -108,7 +109,7 @@ class Plans:
         freeze.members.add(self)
         self.kept: dict[tuple[bool, bool], list[tuple[Plan, Findings]]] = collections.defaultdict(list)
         self.captures = Captures()
-        self.stretches: weakref.WeakSet[Stretch] = weakref.WeakSet()
+        self.stretches: weakref.WeakSet[Stretch | Derived] = weakref.WeakSet()
         self.misses = 0
         self.latest: Findings | None = None  # of what served the latest call
 

@@ -26,8 +26,8 @@ from torch_miconv.support.torch_modules import has_hooks
 OPS: dict[str, type[Op]] = {
     op.__name__: op
     for op in (
-        Pad, Upsample, Conv, Linear, Bias, Lift, BatchNormInference, BatchNormTraining, GroupNorm, ChannelNorm,
-        Scale, Factor, Term, Gain, Add, Activation, PReLU, Snake, Result,
+        Pad, Upsample, Conv, Linear, Bias, Lift, BatchNormInference, BatchNormTraining, GroupNorm,
+        ChannelNorm, Scale, Factor, Term, Gain, Add, Activation, PReLU, Snake, Result,
     )
 }  # fmt: skip
 READERS = {target: reader for op in OPS.values() for target, reader in op.readers.items()}

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torch_miconv.chain.moved import is_moved
+from torch_miconv.chain.moved import is_moved, stock_is_channels_last
 from torch_miconv.chain.op import AFFINE, REQUIRED, Chain, Flow, Found, Op, Values, spellings
 from torch_miconv.chain.ops.affine import Term, is_number, swapped, with_numbers, with_vector
-from torch_miconv.passes.frame import is_channels_last
+from torch_miconv.passes.frame import is_ordered
 from torch_miconv.problem.layout import Sizes, is_dense
 
 
@@ -72,11 +72,10 @@ class Add(Op):
                 return None
             if not values.get("residual_first"):
                 return flow
-            if is_moved(residual):
-                return flow._replace(channels_last=False)
-            for last in (flow.channels_last, is_channels_last(residual)):
-                if is_dense(flow.shape, residual.stride(), last):
-                    return flow._replace(channels_last=last)
+            if is_dense(flow.shape, residual.stride(), flow.channels_last) and not is_moved(residual):
+                return flow
+            if is_moved(residual) or is_ordered(residual):
+                return flow._replace(channels_last=stock_is_channels_last(residual))
         return None
 
     @staticmethod

@@ -41,8 +41,8 @@ def _as_written(x: Tensor, values: Values) -> Tensor:
 
 @dataclass(frozen=True)
 class ChannelNorm(Op):
-    """Normalises each pixel's channels: by their mean and variance ("layer"), by their root mean square ("rms")
-    or to a length of one ("unit"). Takes `eps`, and perhaps `scale` and `shift`.
+    """Normalises each pixel's channels: by their mean and variance ("layer"), by their root mean square
+    ("rms") or to a length of one ("unit"). Takes `eps`, and perhaps `scale` and `shift`.
     """
 
     kind: str = "layer"
@@ -68,8 +68,7 @@ class ChannelNorm(Op):
         promotes = values["kind"] == "rms" and any(vector.dtype is not x.dtype for vector in vectors)
         if not puts_channels_last(axes, len(shape)) or values["width"] != shape[1] or promotes:
             return None
-        # On the CPU, stock's RMS norm is pointwise arithmetic, which keeps the input's order.
-        return flow if values["kind"] == "rms" and x.is_cpu else flow._replace(channels_last=True)
+        return flow._replace(channels_last=True)
 
     @staticmethod
     def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:

@@ -70,7 +70,7 @@ def groups_of(values: Values, shape: Sizes) -> int:
 
 
 def widens(x: Tensor) -> bool:
-    """Whether stock's group and layer norms return float32 for this input, as they do under a GPU's autocast."""
+    """Whether stock's group and layer norms return float32 for it, as under a GPU's autocast."""
     return x.is_cuda and x.element_size() == 2 and torch.is_autocast_enabled("cuda")
 
 

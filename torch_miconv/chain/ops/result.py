@@ -1,4 +1,4 @@
-"""A last link that changes nothing. It tells of the result's `use`, and whether a group norm wants its moments."""
+"""A last link that changes nothing. It tells the result's `use`, and whether the chain `measures` it."""
 
 from dataclasses import dataclass
 

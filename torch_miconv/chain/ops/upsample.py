@@ -1,7 +1,7 @@
 """Nearest upsampling by whole factors. With the convolution after it, it is one transposed convolution.
 
-Each tap of that filter is the sum of the taps which meet the same pixel. Twofold upsampling before 3×3 becomes
-4×4 at stride 2, with 4/9 of the arithmetic. `folded` is that filter, where a graph has it at hand.
+Each tap of that filter is the sum of the taps which meet the same pixel. Twofold upsampling before 3×3
+becomes 4×4 at stride 2, with 4/9 of the arithmetic. `folded` is that filter, where a graph has it at hand.
 """
 
 from collections.abc import Sequence

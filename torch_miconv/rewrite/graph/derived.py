@@ -1,4 +1,4 @@
-"""Weights that a graph computes from the model's tensors alone, as weight norm does. Frozen, that runs once."""
+"""Weights that a graph computes from the model's tensors alone, as weight norm does. Frozen, once will do."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,17 +14,17 @@ from torch_miconv.rewrite.graph.matcher import example_of
 
 # By name: the calls that give the same result each time.
 _DETERMINED = frozenset((
-    "_weight_norm", "folded_filter", "add", "sub", "mul", "div", "truediv", "neg", "pow", "sqrt", "rsqrt", "abs",
-    "exp", "square", "clamp", "reciprocal", "norm", "linalg_vector_norm", "normalize", "sum", "mean", "var", "std",
-    "var_mean", "std_mean", "matmul", "mv", "dot", "vdot", "view", "view_as", "reshape", "reshape_as", "flatten",
-    "unsqueeze", "expand", "repeat", "permute", "transpose", "t", "flip", "pad", "contiguous", "to", "float",
-    "getitem", "getattr", "size",
+    "_weight_norm", "folded_filter", "add", "sub", "mul", "div", "truediv", "neg", "pow", "sqrt", "rsqrt",
+    "abs", "exp", "square", "clamp", "reciprocal", "norm", "linalg_vector_norm", "normalize", "sum", "mean",
+    "var", "std", "var_mean", "std_mean", "matmul", "mv", "dot", "vdot", "view", "view_as", "reshape",
+    "reshape_as", "flatten", "unsqueeze", "expand", "repeat", "permute", "transpose", "t", "flip", "pad",
+    "contiguous", "to", "float", "getitem", "getattr", "size",
 ))  # fmt: skip
 
 
 class Derived:
     def __init__(self, nodes: list[fx.Node], sources: list[fx.Node], is_frozen: Callable[[], bool]) -> None:
-        self._calls = [(node, node.op, node.target, node.args, node.kwargs) for node in nodes]
+        self._calls: list[Any] = [(node, node.op, node.target, node.args, node.kwargs) for node in nodes]
         self._sources, self._is_frozen = sources, is_frozen
         self.release()
 
@@ -33,7 +33,7 @@ class Derived:
 
     def run(self, *given: Tensor) -> Any:
         (known, kept), autocast = self._state, autocast_state()
-        stamps = [stamp_of(each, autocast) for each in given] if self._is_frozen() else [None]
+        stamps: list[Hashable] = [stamp_of(each, autocast) for each in given] if self._is_frozen() else [None]
         if not all(stamps):
             return self._compute(given)
         if stamps != known:  # on copies, as an op may lower the flags that the stamps have raised

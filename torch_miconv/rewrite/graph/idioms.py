@@ -1,4 +1,4 @@
-"""Before matching: calls that do nothing go, and arithmetic that spells one op in several nodes becomes one."""
+"""Before matching: calls that do nothing go, and the nodes that spell one op together become one."""
 
 import itertools
 import operator
@@ -39,7 +39,7 @@ def simplify(graph: fx.Graph) -> None:
             _take_last_axis(node, *move)
 
 
-def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Any:
+def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     return input if training is False or p == 0 else None
 
 
@@ -102,21 +102,21 @@ def _take_snake(total: fx.Node) -> None:
                     return
 
 
-def _size_of(value: Any, x: fx.Node) -> int | slice | None:
-    """Which of x's sizes a value is known to be: one, or all."""
+def _size_of(value: Any, x: fx.Node) -> Any:
+    """Which of x's sizes a value is known to be: one by its index, or all by a slice."""
     if isinstance(value, fx.Node) and value.args[:1] == (x,):
         is_shape = value.args[1:] == ("shape",) if value.target is getattr else value.target == "size"
         return (
             (value.args[1] if value.target == "size" and value.args[1:] else slice(None))
             if is_shape
             else None
-        )  # type: ignore[return-value]
+        )
     if (
         isinstance(value, fx.Node)
         and value.target is operator.getitem
         and _size_of(value.args[0], x) == slice(None)
     ):
-        return value.args[1]  # type: ignore[return-value]
+        return value.args[1]
     return None
 
 
@@ -143,7 +143,7 @@ def _take_flattening(node: fx.Node) -> None:
     restores = len(back.args) == 2 and _size_of(back.args[1], x) == slice(None)
     idle = _keeps_shape(flat) and _keeps_shape(back)
     if (idle or (flattens and restores)) and not any(map(may_mutate, between(flat, node))):
-        queries = [size for size in (*sizes, *back.args[1:]) if _size_of(size, x) is not None]
+        queries: list[Any] = [size for size in (*sizes, *back.args[1:]) if _size_of(size, x) is not None]
         queries += [each for query in queries for each in query.all_input_nodes if each is not x]
         node.args = (x, *node.args[1:3], not idle)
         back.replace_all_uses_with(node)
@@ -171,7 +171,7 @@ def _move_of(node: fx.Node) -> tuple[Any, Any] | None:
 
 
 def _undoes(node: fx.Node, move: fx.Node, inverse: tuple[int, ...]) -> bool:
-    name = getattr(move.target, "__name__", move.target)
+    name = getattr(move.target, "__name__", str(move.target))
     if node.target not in spellings(name) or node.kwargs:
         return False
     return _spread(node.args[1:]) in (inverse, inverse[::-1] if name == "transpose" else inverse)
@@ -184,7 +184,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
 def _on_channels(node: fx.Node, source: fx.Node, axes: Any) -> tuple[Any, ...] | None:
     """The function and further arguments that do on the channels what a node does on the last axis."""
     if node.target in (F.layer_norm, F.rms_norm):
-        input, shape, scale, *shift, eps = arguments_of(node.target, *node.args, **node.kwargs).values()  # type: ignore[arg-type]
+        input, shape, scale, *shift, eps = arguments_of(node.target, *node.args, **node.kwargs).values()
         values = {
             "kind": "layer" if shift else "rms",
             "scale": scale,

@@ -27,7 +27,7 @@ def _is_cat(node: Any) -> bool:
 def _split_arguments(
     function: Any, x: Any, pieces: Any = None, dim: Any = 0, **others: Any
 ) -> tuple[Any, int]:
-    """What a split along the channels takes, and how many pieces it gives at most. Zero if that is unknown."""
+    """What a split along the channels takes, and how many pieces it gives at most, or else zero."""
     count = (
         pieces if function in spellings("chunk") else len(pieces) if isinstance(pieces, tuple | list) else 0
     )
@@ -140,7 +140,7 @@ class Joining:
             conv := next((dict(args[1])[op] for op in ("Conv", "Linear") if op in dict(args[1])), None)
         ) is None:
             return self._width(args[0])
-        shape = getattr(self._values.get(conv["weight"]), "shape", ())
+        shape: Sizes = getattr(self._values.get(conv["weight"]), "shape", ())
         if len(shape) < 2:
             return None
         return shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]

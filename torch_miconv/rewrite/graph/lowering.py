@@ -21,7 +21,7 @@ def run_fused(x: Tensor, chain: Chain, wishes: Wishes | None = None) -> Tensor:
 
 
 def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = False) -> None:
-    """Where no compiler takes over, the ops that do not care for a format are wrapped so that it `carries`."""
+    """Where no compiler takes over, the format `carries` across the ops that do not care for it."""
     privacy, measurers = privacy_of(graph, matches, carries), {match.measurer for match in matches}
     for match in matches:
         result = {"use": int(privacy.uses[match.nodes[-1]]), "measures": match in measurers}
@@ -34,7 +34,7 @@ def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = Fa
         _fork(match.nodes[-1])
     for match in matches:
         if match.measurer:
-            node: Any = match.nodes[-1]
+            node = match.nodes[-1]
             moments = further_result(match.measurer.nodes[-1], 1)
             node.update_arg(1, with_moments(node.args[1], moments))  # type: ignore[arg-type]
 

@@ -167,7 +167,7 @@ class _Matcher:
         return input in results and all(user <= node and user in self.found for user in input.users)
 
     def linked(self, matches: list[Match]) -> list[Match]:
-        """A group norm's or a Snake's chain goes on from the one before, or else has that take its moments."""
+        """A group norm or a Snake goes on from the chain before. Failing that, a norm gets its moments."""
         ends: dict[fx.Node, Match] = {match.nodes[-1]: match for match in matches}
         for match in list(matches):
             before, name = ends.get(match.input), match.chain[0][0]

@@ -45,7 +45,7 @@ def _is_slicing(index: Any) -> bool:
 
 
 def _wrapper_of(node: fx.Node) -> Callable[..., Any] | None:
-    """That of chain/carrying.py which takes the node's call. For an item of a split, it is `getitem` itself."""
+    """That of chain/carrying.py which takes the node's call, or `getitem` for an item of a split."""
     target, first = node.target, node.args[0] if node.args else None
     if node.op not in ("call_function", "call_method") or {"out", "memory_format", "return_indices"} & {
         name for name, value in node.kwargs.items() if value is not False
@@ -92,7 +92,7 @@ def _mean_rank(node: fx.Node) -> int | None:
     if node.target in _ADAPTIVE_RANKS:
         (size,) = (*node.args[1:], *node.kwargs.values())
         is_one = size == 1 or (isinstance(size, tuple | list) and all(each == 1 for each in size))
-        return _ADAPTIVE_RANKS[node.target] if is_one else None  # type: ignore[index]
+        return _ADAPTIVE_RANKS[node.target] if is_one else None
     axes, kept = _mean_arguments(*node.args, **node.kwargs)
     axes = list(axes) if isinstance(axes, tuple | list) else [axes]
     if not kept or not axes or any(type(axis) is not int for axis in axes):
@@ -106,7 +106,7 @@ def _mean_rank(node: fx.Node) -> int | None:
 
 
 class Privacy:
-    """`uses` has a level for each of our results. `hidden` are the values whose memory nothing foreign sees."""
+    """`uses` has a level for each of our results. `hidden` are those whose memory nothing foreign sees."""
 
     def __init__(self, graph: fx.Graph, readings: Readings, results: set[fx.Node], carries: bool) -> None:
         nodes = [node for node in graph.nodes if node not in readings]
@@ -138,6 +138,7 @@ class Privacy:
         return Use.UNSEEN if wrapper is carrying.reduced else self.uses[user]
 
     def wrap(self) -> None:
+        node: Any
         for node, wrapper in self.wrappers.items():
             if wrapper is carrying.concatenated:
                 parts, dim = _cat_arguments(*node.args, **node.kwargs)

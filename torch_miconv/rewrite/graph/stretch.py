@@ -127,7 +127,7 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
 
 
 def _runs(graph: fx.Graph) -> list[list[fx.Node]]:
-    """A stretch runs where its last member stood, so it passes any node that changes nothing and needs none of it."""
+    """A stretch runs where its last member stood, past any node that changes nothing and needs none of it."""
     for node in list(graph.nodes):  # the items of a call with several results stay with it
         items = [user for user in node.users if user.target is operator.getitem and type(user.args[1]) is int]
         if node.target in (carrying.sliced, run_stage) and items:
