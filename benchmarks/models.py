@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from routes import INFERENCE_ONLY, OURS, STOCK, Route, Step, prepare
+from routes import INFERENCE_ONLY, OURS, RUNTIMES, STOCK, Route, Step, prepare
 from stopwatch import ceilings, machine, output_file
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -145,9 +145,9 @@ def parse() -> argparse.Namespace:
     arguments.dtype = arguments.dtype or ("float32" if cpu else "bfloat16")
     arguments.batch = arguments.batch or batch
     unfit = set(INFERENCE_ONLY if arguments.train else ())
-    unfit.update(() if cpu and arguments.dtype == "float32" else ["onnxruntime"])
+    unfit.update(() if cpu and arguments.dtype == "float32" else RUNTIMES)
     if unfit.intersection(arguments.routes or ()):
-        parser.error("frozen is for inference, and onnxruntime for float32 inference on the CPU")
+        parser.error("frozen is for inference, and onnxruntime and openvino for float32 inference on the CPU")
     if cpu and arguments.dtype == "tf32":
         parser.error("tf32 needs a GPU")
     chosen = arguments.routes or [
@@ -164,7 +164,7 @@ def measure(arguments: argparse.Namespace, routes: list[Route]) -> dict[str, Any
         route.name: {
             "seconds": seconds,
             "graph_seconds": None,
-            "peak_bytes": None if route.name == "onnxruntime" else peak_bytes(route.step, device),
+            "peak_bytes": None if route.name in RUNTIMES else peak_bytes(route.step, device),
             "errors": route.errors,
             "right": all(error <= bound for error, bound in zip(route.errors, bounds, strict=True)),
         }

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import os
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +15,11 @@ import torch_miconv as mc
 from torch_miconv.support.accuracy import relative_error
 from torch_miconv.support.torch_state import tensors_in
 
-STOCK = ("eager", "contiguous", "compiled", "onnxruntime")
+RUNTIMES = ("onnxruntime", "openvino")  # for float32 inference on the CPU
+STOCK = ("eager", "contiguous", "compiled", *RUNTIMES)
 OURS = ("converted", "unmodified", "fused", "frozen", "tuned", "fused-compiled", "backend")
-AS_SHIPPED = ("contiguous", "unmodified", "onnxruntime")  # these keep the layout of the model's library
-INFERENCE_ONLY = ("onnxruntime", "frozen")
+AS_SHIPPED = ("contiguous", "unmodified", *RUNTIMES)  # these keep the layout of the model's library
+INFERENCE_ONLY = (*RUNTIMES, "frozen")
 LEARNING_CALLS = 4  # after which our routes repeat their launches, as they do while timed
 CHECKED_SAMPLES = 4  # in inference, where samples are independent
 
@@ -48,22 +50,37 @@ def condition(model: nn.Module, x: Tensor) -> None:
         norm.momentum = momentum
 
 
+def exported(model: nn.Module, x: Tensor) -> bytes:
+    return torch.onnx.export(model, (x,), input_names=["x"], verbose=False).model_proto.SerializeToString()
+
+
 def onnx_session(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
     import onnxruntime
 
-    program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next route
-    session = onnxruntime.InferenceSession(
-        program.model_proto.SerializeToString(), settings, ["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(exported(model, x), settings, ["CPUExecutionProvider"])
     return lambda _: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
 
 
+def openvino_request(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    sys.modules["openvino_telemetry"] = None  # so that OpenVINO takes its stub, which sends nothing
+    import openvino
+
+    core = openvino.Core()
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
+    request = core.compile_model(core.read_model(exported(model, x)), "CPU", settings).create_infer_request()
+    return lambda _: torch.from_numpy(request.infer([x.numpy()], share_inputs=True, share_outputs=True)[0])
+
+
 def rewritten(name: str, model: nn.Module, x: Tensor, train: bool) -> Callable[[Tensor], Tensor]:
-    if name == "onnxruntime":
-        return onnx_session(model, x)
+    if name in RUNTIMES:
+        return (onnx_session if name == "onnxruntime" else openvino_request)(model, x)
     if name == "converted":
         return mc.convert(model)
     if name in ("unmodified", "fused", "frozen", "tuned", "fused-compiled"):

@@ -36,6 +36,7 @@ VIEWS = ("channels", "odd_channels", "crop", "step", "expanded", "loose")
 NAIVE_FLOPS = {"cpu": 1e6, "cuda": 2e8}
 
 FORMULAS = {
+    "snake": lambda x, a, b, g: x + b * (a * x).sin().square(),
     "identity": lambda x, a, b, g: x,
     "logistic": lambda x, a, b, g: x.sigmoid(),
     "tanh": lambda x, a, b, g: b * (a * x).tanh(),
