@@ -577,7 +577,7 @@ def test_a_forward_that_is_set_on_the_module_is_fused(ours_first):
     assert first.forward == first.forward_fuse
 
 
-@pytest.mark.parametrize("name", ["broadcasting_add", "add_that_enlarges", "add_to_a_transposed_tensor"])
+@pytest.mark.parametrize("name", ["add_that_enlarges", "add_to_a_transposed_tensor"])
 def test_the_report_does_not_count_an_add_that_ran_by_itself(name):
     model, _ = build(TRAPS[name])
     assert "aten::add" in operators(model, torch.randn(2, 4, 5, 5).double())

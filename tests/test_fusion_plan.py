@@ -107,7 +107,7 @@ def test_each_activation_forward_and_backward(device, mode):
     assert_close(y, exact_y)
     backward = FusionPlan(ActivationBackward(mode, **parameters)).compile(dy)
     assert_close(backward(dy, input=x), exact_dx)
-    if mode in ("abs", "power", "silu", "gelu", "gelu_tanh", "hardswish", "mish"):
+    if mode in ("abs", "power", "silu", "gelu", "gelu_tanh", "hardswish", "mish", "snake"):
         with pytest.raises(ValueError, match=f"ActivationBackward: this {mode} has no derivative"):
             backward(dy, output=y)
     else:

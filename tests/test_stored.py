@@ -14,6 +14,8 @@ from stored_networks import Network
 
 import torch_miconv as mc
 from torch_miconv import cli
+from torch_miconv.chain.moved import Use
+from torch_miconv.rewrite.graph.privacy import Privacy
 from torch_miconv.selection import database, dispatch
 
 STORED = ROOT / "tests/stored/1"
@@ -85,6 +87,7 @@ def test_tuning_results_answer_the_same_calls(empty_database, route, monkeypatch
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))
     torch.set_num_threads(1)
+    monkeypatch.setattr(Privacy, "_use", lambda *_: Use.SEEN)  # they are of layers in the model's own format
     model, x = mc.fuse(Network()), torch.randn(2, 4, 6, 6)
     with dispatch.watch() as selections:
         model(x).backward(torch.ones(2, 2, 6, 6))

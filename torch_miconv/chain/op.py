@@ -150,7 +150,7 @@ def vector_kind(value: Any, flow: Flow, aligned: bool = False, keeps_dtype: bool
     x, (samples, channels) = flow.x, flow.shape[:2]
     if not isinstance(value, Tensor) or value.device != x.device or not value.is_floating_point():
         return None
-    widens = value.dim() and torch.promote_types(value.dtype, x.dtype) is not x.dtype
+    widens = value.dim() and value.dtype is not x.dtype and value.element_size() >= x.element_size()
     if value.dim() > len(flow.shape) or (widens and not (aligned or keeps_dtype or flow.may_stay_narrow)):
         return None
     first, second, *pixels = (1,) * ((2 if aligned else len(flow.shape)) - value.dim()) + tuple(value.shape)

@@ -50,7 +50,7 @@ class Frame(NamedTuple):
 def is_channels_last(x: Tensor) -> bool:
     """PyTorch has no such format for 1-D data. There it means that a pixel's channels are adjacent."""
     if x.dim() == 3:
-        return x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(2)
+        return bool(x.stride(1) == 1 and 1 < x.shape[1] <= x.stride(2))
     return suggests_channels_last(x.shape, x.stride())
 
 

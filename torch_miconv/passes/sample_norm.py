@@ -28,7 +28,7 @@ class Vector(NamedTuple):
     per_sample: bool
 
 
-class _Program(PassProgram):
+class _SampleProgram(PassProgram):
     def __init__(self, frame: Frame, rich: bool = False) -> None:
         super().__init__(frame, rich, apart=True)
 
@@ -52,7 +52,7 @@ class _Program(PassProgram):
 @functools.lru_cache(CACHED_PASSES)
 def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
     """From (x,), or from the (partial moments,) that a convolution took of it, to [moments]."""
-    program = _Program(frame)
+    program = _SampleProgram(frame)
     moments = program.output(*program.table_of(2))
     if partial_rows:
         partials = program.input(program.wide, (partial_rows, 3, program.channels))
@@ -65,7 +65,7 @@ def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
 @functools.lru_cache(CACHED_PASSES)
 def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
     """From (x,) to [its mean over the pixels], which keeps every axis and has the strides of that format."""
-    program, sizes = _Program(frame), (*frame.shape[:2], *[1] * (len(frame.shape) - 2))
+    program, sizes = _SampleProgram(frame), (*frame.shape[:2], *[1] * (len(frame.shape) - 2))
     x, mean = (
         program.input(*program.full),
         program.output(frame.dtype, sizes, dense_strides(sizes, channels_last)),
@@ -83,7 +83,7 @@ def forward_launch(
 
     With no groups there is no norm.
     """
-    program = _Program(frame, epilogue.has_parameters)
+    program = _SampleProgram(frame, epilogue.has_parameters)
     x = program.input(*program.full)
     given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
     arguments = program.epilogue(epilogue, *program.full)
@@ -111,7 +111,7 @@ def backward_launch(
     Those are of "x", of the vectors, of "alpha" and "beta", and "t", which is at the activation's input.
     """
     rich = epilogue.has_parameters
-    program, fields = _Program(frame, rich), 2 + 2 * rich
+    program, fields = _SampleProgram(frame, rich), 2 + 2 * rich
     dy, x = program.input(*program.full), program.input(*program.full)
     table = program.input(*program.table_of(TABLE_ROWS))
     given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}

@@ -80,7 +80,7 @@ class Joining:
 
     def __init__(self, joints: Joints, values: dict[fx.Node, Any], arguments: dict[fx.Node, Any]) -> None:
         self._joints, self._values, self._arguments = joints, values, arguments
-        self._buffers: dict[int, tuple[Tensor, list[int]]] = {}  # with the channel at which each part starts
+        self._rooms: dict[int, tuple[Tensor, list[int]]] = {}  # with the channel at which each part starts
         self._filled: set[tuple[int, int]] = set()
         self._widths: dict[fx.Node, int] = {}
         self._slices: dict[tuple[int, int], Tensor] = {}
@@ -108,19 +108,19 @@ class Joining:
             if place not in self._filled:
                 copy_into(self._slices[place], part)
         self._filled.update(places)
-        buffer, starts = self._buffers[index]
+        buffer, starts = self._rooms[index]
         return carrying.mark_joined(
             viewed(buffer, buffer[:, starts[first] : starts[first + len(parts)]]), parts
         )
 
     def _place(self, index: int, at: int, shape: Sizes, like: Tensor) -> Tensor | None:
-        if index not in self._buffers:
+        if index not in self._rooms:
             widths: list[Any] = list(map(self._width, self._joints.buffers[index]))
             if not all(widths) or len(shape) < 3:
                 return None
             starts = [sum(widths[:count]) for count in range(len(widths) + 1)]
-            self._buffers[index] = allocated(like, (shape[0], starts[-1], *shape[2:]), True), starts
-        buffer, starts = self._buffers[index]
+            self._rooms[index] = allocated(like, (shape[0], starts[-1], *shape[2:]), True), starts
+        buffer, starts = self._rooms[index]
         if (index, at) not in self._slices:
             self._slices[index, at] = viewed(buffer, buffer[:, starts[at] : starts[at + 1]])
         found = self._slices[index, at]
