@@ -106,8 +106,8 @@ def test_opcheck_on_a_chain_of_two_stages(device):
     normalized = nn.functional.batch_norm(x.double(), None, None, training=True, eps=0.1)
     assert_close(y, torch.conv1d(normalized.prelu(alpha.double()), weight.double()))
     assert_close(statistics[0], x.double().mean((0, 2)))
-    with pytest.raises(ValueError, match="unknown op 'Snake', perhaps of a later release"):
-        miconv.chain(*encode((x, [("Snake", {})])))
+    with pytest.raises(ValueError, match="unknown op 'Serpent', perhaps of a later release"):
+        miconv.chain(*encode((x, [("Serpent", {})])))
     with pytest.raises(ValueError, match="2 tensors, 3 integers and 1 reals do not fill"):
         miconv.chain(arguments[0], arguments[1][1:], *arguments[2:])
 

@@ -7,10 +7,9 @@ from torch import Tensor, fx
 
 from torch_miconv.chain.ops.upsample import folded_filter, transposed_settings
 from torch_miconv.conv.checks import autocast_state
-from torch_miconv.rewrite.graph.effects import between, may_mutate
+from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.rewrite.graph.freezing import stamp_of
 from torch_miconv.rewrite.graph.lowering import links_of
-from torch_miconv.rewrite.graph.matcher import example_of
 
 # By name: the calls that give the same result each time.
 _DETERMINED = frozenset((

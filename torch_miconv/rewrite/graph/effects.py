@@ -1,4 +1,4 @@
-"""What a node may do besides giving its result."""
+"""What is known of a node: what it may do besides giving its result, and what that looks like."""
 
 import operator
 from collections.abc import Iterator
@@ -40,6 +40,12 @@ def counts_batch(node: fx.Node) -> bool:
     counter: Any = node.args[0] if node.target in ("add_", operator.iadd) else None
     example = counter.meta.get("example_value") if isinstance(counter, fx.Node) else None
     return isinstance(example, Tensor) and not example.is_floating_point()
+
+
+def example_of(node: Any) -> Tensor | None:
+    """A tensor with the node's shape and device, where the graph knows them."""
+    known = (node.meta.get(key) for key in ("stored", "example_value")) if isinstance(node, fx.Node) else ()
+    return next((each for each in known if isinstance(each, Tensor)), None)
 
 
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:

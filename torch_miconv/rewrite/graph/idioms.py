@@ -15,7 +15,7 @@ from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.ops.linear import channel_linear
 from torch_miconv.chain.ops.snake import snake
 from torch_miconv.rewrite.capture.resuming import returned
-from torch_miconv.rewrite.graph.effects import between, may_mutate
+from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
@@ -202,7 +202,7 @@ def _on_channels(node: fx.Node, source: fx.Node, axes: Any) -> tuple[Any, ...] |
 def _channel_factor(node: fx.Node, source: fx.Node, axes: Any) -> fx.Node | None:
     others = [each for each in node.all_input_nodes if each is not source]
     is_product = node.target in _PRODUCTS and len(others) == 1 and axes and len(axes) > 2
-    return others[0] if is_product and getattr(others[0].meta.get("stored"), "ndim", 0) == 1 else None
+    return others[0] if is_product and getattr(example_of(others[0]), "ndim", 0) == 1 else None
 
 
 def _take_last_axis(move: fx.Node, axes: Any, inverse: tuple[int, ...]) -> None:

@@ -79,17 +79,17 @@ class Joining:
     """The buffers during one recorded run, in which `values` are the nodes' that are alive."""
 
     def __init__(self, joints: Joints, values: dict[fx.Node, Any], arguments: dict[fx.Node, Any]) -> None:
-        self._joints, self._values, self._arguments = joints, values, arguments
+        self._joints, self._alive, self._arguments = joints, values, arguments
         self._rooms: dict[int, tuple[Tensor, list[int]]] = {}  # with the channel at which each part starts
         self._filled: set[tuple[int, int]] = set()
         self._widths: dict[fx.Node, int] = {}
-        self._slices: dict[tuple[int, int], Tensor] = {}
+        self._pieces: dict[tuple[int, int], Tensor] = {}
 
     def note(self, node: fx.Node) -> None:
         """Call it for each value that has been computed."""
-        if isinstance(value := self._values[node], Tensor) and value.dim() > 1:
+        if isinstance(value := self._alive[node], Tensor) and value.dim() > 1:
             self._widths[node] = value.shape[1]
-        if (place := self._joints.places.get(node)) is not None and self._slices.get(place) is value:
+        if (place := self._joints.places.get(node)) is not None and self._pieces.get(place) is value:
             self._filled.add(place)
 
     def placer(self, node: fx.Node) -> Callable[[Sizes, Tensor], Tensor | None] | None:
@@ -106,7 +106,7 @@ class Joining:
             return carrying.concatenated(parts, 1)
         for place, part in zip(places, parts, strict=True):
             if place not in self._filled:
-                copy_into(self._slices[place], part)
+                copy_into(self._pieces[place], part)
         self._filled.update(places)
         buffer, starts = self._rooms[index]
         return carrying.mark_joined(
@@ -121,9 +121,9 @@ class Joining:
             starts = [sum(widths[:count]) for count in range(len(widths) + 1)]
             self._rooms[index] = allocated(like, (shape[0], starts[-1], *shape[2:]), True), starts
         buffer, starts = self._rooms[index]
-        if (index, at) not in self._slices:
-            self._slices[index, at] = viewed(buffer, buffer[:, starts[at] : starts[at + 1]])
-        found = self._slices[index, at]
+        if (index, at) not in self._pieces:
+            self._pieces[index, at] = viewed(buffer, buffer[:, starts[at] : starts[at + 1]])
+        found = self._pieces[index, at]
         return found if (found.shape, found.dtype, found.device) == (shape, like.dtype, like.device) else None
 
     def _width(self, node: Any) -> int | None:
@@ -140,7 +140,7 @@ class Joining:
             conv := next((dict(args[1])[op] for op in ("Conv", "Linear") if op in dict(args[1])), None)
         ) is None:
             return self._width(args[0])
-        shape: Sizes = getattr(self._values.get(conv["weight"]), "shape", ())
+        shape: Sizes = getattr(self._alive.get(conv["weight"]), "shape", ())
         if len(shape) < 2:
             return None
         return shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]

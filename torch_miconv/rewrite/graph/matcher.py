@@ -18,7 +18,7 @@ from torch_miconv.chain.ops import OPS, READERS
 from torch_miconv.chain.ops.batch_norm import RUNNING
 from torch_miconv.chain.ops.upsample import transposed_settings
 from torch_miconv.chain.staging import TRAINING, stages
-from torch_miconv.rewrite.graph.effects import between, counts_batch, inputs_of, may_mutate
+from torch_miconv.rewrite.graph.effects import between, counts_batch, example_of, inputs_of, may_mutate
 from torch_miconv.rewrite.graph.idioms import simplify
 from torch_miconv.rewrite.graph.privacy import Privacy, is_carrier
 from torch_miconv.support.torch_state import has_storage
@@ -69,12 +69,6 @@ def privacy_of(graph: fx.Graph, matches: list[Match], carries: bool = True) -> P
             fx.map_arg([value for key, value in values.items() if key != op.operand], others.append)
             readings[node] = {each: use for each, use in free.items() if each not in others}
     return Privacy(graph, readings, {match.nodes[-1] for match in matches}, carries)
-
-
-def example_of(node: Any) -> Tensor | None:
-    """A tensor with the node's shape and device, where the graph knows them."""
-    known = (node.meta.get(key) for key in ("stored", "example_value")) if isinstance(node, fx.Node) else ()
-    return next((each for each in known if isinstance(each, Tensor)), None)
 
 
 def _read(node: fx.Node) -> Found | None:
