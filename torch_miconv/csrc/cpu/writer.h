@@ -220,7 +220,7 @@ class Writer {
     }
     for (int64_t left = runs.channels; left > 0; left -= kPiece, runs.data += kPiece, runs.offset += kPiece) {
       runs.channels = std::min(left, kPiece);
-      finish_(runs, {lines[0], lines[1], lines[2], lines[3]}, epilogue_, result_);
+      finish_(runs, {lines[0], lines[1], lines[2], lines[3], early_}, epilogue_, result_);
     }
   }
 
