@@ -32,6 +32,7 @@ from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, auto
 from torch_miconv.conv.operators import takes
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run, spoil
 from torch_miconv.passes.cast import cast_launch
+from torch_miconv.passes.copying import laid_out
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
 
@@ -51,6 +52,7 @@ class _Note(NamedTuple):
     shelters: bool
     casts_weight: bool
     moved: bool
+    unmoved: tuple[str, ...]  # the wanted gradients that must not be moved with the result
     backwards: LaunchGraph
 
 
@@ -171,6 +173,7 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
         return (), _Cut(count, bool(count) and wants_moments(flow, chain[count:]))
     tensors, settings = split(flow.x, held_chain(flow))
     wanted = wanted_of(tensors | operands)
+    settings["x_last"] = flow.channels_last or is_moved(x)  # the format of a convolution's input gradient
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
     if wishes:
         stage, extra = wishes.granted(stage, tensors, flow)
@@ -183,12 +186,15 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     # The stage holds the given tensors in their order, though perhaps under other names.
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    flags = (
-        any(name in kept for name in compute.SHELTERED),
-        "weight" in casts,
+    moved, shelters = (
         stage.channels_last != flow.channels_last,
+        any(name in kept for name in compute.SHELTERED),
     )
-    return list(made.values()), _Note(stage, wanted, kept, *picks, *flags, LaunchGraph())
+    unmoved = tuple(
+        name for name in ("x", "residual") if moved and name in wanted and not is_moved(tensors[name])
+    )
+    note = _Note(stage, wanted, kept, *picks, shelters, "weight" in casts, moved, unmoved, LaunchGraph())
+    return list(made.values()), note
 
 
 class _Fused(torch.autograd.Function):
@@ -224,7 +230,11 @@ _record, _record_forked = map(torch_state.direct_apply, (_Fused, _Forked))
 
 
 def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[Tensor]:
-    (stage, wanted, kept, *_, graph), uncast, tensors = ctx.note, ctx.uncast_weight, ctx.saved_tensors
+    (stage, wanted, kept, *_, unmoved, graph), uncast, tensors = (
+        ctx.note,
+        ctx.uncast_weight,
+        ctx.saved_tensors,
+    )
     incoming: Any = (readable(gradient),) if joining is None else (readable(gradient), readable(joining))
 
     def checked() -> Tensors:
@@ -237,6 +247,7 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         given = (stage, checked(), incoming[0], wanted)
         convolve = functools.partial(compute.launch_convolution, None if joining is None else incoming[1])
         found = compute.backward(*given, compute.tail_backward(*given), convolve)
+        found |= {name: laid_out(found[name], False) for name in unmoved}
         if uncast is not None and "weight" in found:
             (found["weight"],) = run(cast_launch(found["weight"], uncast.dtype), (found["weight"],))
         return list(found.values()), None
@@ -248,4 +259,5 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         with torch_state.without_transforms(), torch.enable_grad():
             saved["weight"] = uncast.to(saved["weight"].dtype)
     found = differentiable_backward(stage, saved, gradient, wanted)
+    found |= {name: found[name].contiguous() for name in unmoved}
     return list((found if joining is None else found | {"x": found["x"] + joining}).values())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.moved import is_moved, mark, restored, stock_is_channels_last
+from torch_miconv.chain.moved import entering, is_moved, mark, restored, stock_is_channels_last
 from torch_miconv.conv.checks import autocast_state, runs_eagerly
 from torch_miconv.native.launch_graph import allocated, is_recording, run, viewed
 from torch_miconv.passes.copying import copy_into, laid_out
@@ -70,8 +70,13 @@ def are_joinable(parts: Sequence[Any], dim: int) -> bool:
     return len(kinds) == 1 and 3 <= first.dim() <= 5
 
 
+def _moves(parts: Sequence[Tensor]) -> bool:
+    """Whether stock would join them into a contiguous tensor."""
+    return parts[0].dim() == 3 or not all(map(stock_is_channels_last, parts))
+
+
 def mark_joined(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
-    return mark(result, result.dim() == 3 or not all(map(stock_is_channels_last, parts)))
+    return mark(result, _moves(parts))
 
 
 def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
@@ -80,7 +85,8 @@ def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
         return torch.cat([restored(part) for part in parts], dim)
     if not is_recording() or dim > 2:
         axis = 0 if dim == 0 else -1 if dim == 1 else dim - 1
-        return mark_joined(torch.cat([part.movedim(1, -1) for part in parts], axis).movedim(-1, 1), parts)
+        given = map(entering, parts) if _moves(parts) else parts
+        return mark_joined(torch.cat([part.movedim(1, -1) for part in given], axis).movedim(-1, 1), parts)
     sizes, first = [part.shape[dim] for part in parts], parts[0]
     result = allocated(first, (*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]), True)
     for place, part in zip(result.split(sizes, dim), parts, strict=True):

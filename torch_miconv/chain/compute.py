@@ -219,5 +219,6 @@ def backward(
     found = {"x": gradient, "residual": gradient, **tail}
     if stage.call:
         operands, asked = (saved["x"], saved["weight"]), ("x" in wanted, "weight" in wanted)
-        found["x"], found["weight"] = operand_gradients(stage.call, *operands, found["x"], asked, convolve)
+        call = stage.call._replace(channels_last=stage.settings.get("x_last", stage.channels_last))
+        found["x"], found["weight"] = operand_gradients(call, *operands, found["x"], asked, convolve)
     return {name: found[name] for name in wanted}

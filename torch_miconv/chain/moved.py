@@ -1,7 +1,8 @@
 """Tensors that lie channels-last where stock PyTorch's would be contiguous.
 
 Only a result that no foreign code can see is moved so. Whatever takes one either passes the mark on, or works
-out what stock would have made of it.
+out what stock would have made of it. Foreign code gets no moved gradient either: a custom backward may assume
+a format, and PyTorch's own instance norm on the CPU is wrong for one channels-last sample.
 """
 
 from enum import IntEnum
@@ -41,6 +42,27 @@ def mark(tensor: Tensor, moved: bool = True) -> Tensor:
 
 def stock_is_channels_last(x: Tensor) -> bool:
     return is_channels_last(x) and not is_moved(x)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+def entering(x: Tensor) -> Tensor:
+    """For what goes into a moved result. If it is not moved itself, neither is its gradient."""
+    return (
+        _ContiguousGradient.apply(x) if x.requires_grad and torch.is_grad_enabled() and not is_moved(x) else x
+    )
 
 
 def restored(value: Any) -> Any:

@@ -1,0 +1,115 @@
+"""What a channels-last region must not show, and the passes and copies that it must not make."""
+
+import collections
+import copy
+
+import pytest
+import torch
+from blocks import build
+from chains import profiled, randn
+from reference import assert_close, reference
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.parametrizations import weight_norm
+
+import torch_miconv as mc
+from torch_miconv.selection import dispatch
+
+
+class Foreign(nn.Module):
+    """`body` takes three tensors from outside, whose gradients go back there."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.first, self.wide, self.last = (
+            nn.Conv2d(4, 4, 3, padding=1),
+            nn.Conv2d(8, 4, 1),
+            nn.Conv2d(4, 4, 1),
+        )
+        self.body = body
+
+    def forward(self, x, y, z):
+        return self.last(self.body(self, x, y, z))
+
+
+BODIES = {
+    "input and residual": lambda self, x, y, z: F.silu(self.first(x) + y) + z,
+    "part of a cat": lambda self, x, y, z: self.wide(torch.cat([self.first(x), y.sin()], 1)) * z,
+    "input of a channel norm": lambda self, x, y, z: self.first(F.normalize(x + y + z, dim=1)),
+}
+
+
+@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("name", BODIES)
+def test_gradients_leave_in_stocks_format(device, name, twice):
+    stock = Foreign(BODIES[name]).to(device)
+    inputs = [randn((1, 4, 5, 6), device).requires_grad_() for _ in range(3)]
+    dy = randn((1, 4, 5, 6), device)
+    ours, theirs = (
+        torch.autograd.grad(model(*inputs), inputs, dy, create_graph=twice)
+        for model in (mc.fuse(copy.deepcopy(stock)), stock)
+    )
+    for gradient, expected in zip(ours, theirs, strict=True):
+        assert gradient.is_contiguous() and expected.is_contiguous()
+        assert_close(gradient, expected, 1e-5)
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_inner_layers_run_channels_last(device, axes):
+    block, inputs = build("resnet", axes, device)
+    with dispatch.watch() as selections, torch.no_grad():
+        assert mc.fuse(block)(*inputs).is_contiguous()
+    assert [each.problem.channels_last for each in selections] == [True, True, True, False]
+
+
+def launches(name, device, samples=1):
+    block, inputs = build(name, 2, device, samples=samples)
+    fused = mc.fuse(block.eval(), freeze=True)
+    with torch.no_grad():
+        fused(*inputs)
+        names, operators = profiled(lambda: fused(*inputs))
+    kinds = (
+        "conv" if each.endswith(("forward", "backward_data")) else each
+        for each in names
+        if each != "allocate"
+    )
+    return collections.Counter(kinds), operators
+
+
+def test_a_group_norm_is_one_pass_after_its_moments(device):
+    assert launches("resnet", device)[0] == {"conv": 4, "norm.moments": 3, "norm.group": 3}
+
+
+def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
+    assert launches("excite", device)[0] == {"conv": 4, "mean": 1, "norm.inference": 1}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("dense", {"conv": 10, "norm.inference": 1}), ("partial", {"conv": 4})]
+)
+@pytest.mark.parametrize("samples", [1, 2])
+def test_the_cpu_joins_without_copies(name, expected, samples):
+    """The dense block's one pass gathers its last residual, a slice that joins a result which is none."""
+    counts, operators = launches(name, "cpu", samples)
+    assert counts == expected and not operators & {"cat", "copy_"}
+
+
+def test_the_cpu_gives_an_activation_as_a_second_result():
+    stock = Foreign(lambda self, x, y, z: self.wide(torch.cat([F.elu(h := self.first(x)), h + y], 1)))
+    model, inputs = mc.fuse(copy.deepcopy(stock)), [randn((2, 4, 5, 6), "cpu") for _ in range(3)]
+    with torch.no_grad():
+        assert_close(model(*inputs), reference(stock, *inputs))
+    assert launches("snakes", "cpu")[0] == {"conv": 3}
+
+
+def test_weight_norm_runs_once_when_frozen_and_again_after_an_edit():
+    stock = nn.Sequential(
+        weight_norm(nn.Conv1d(4, 8, 3)), nn.ELU(), weight_norm(nn.ConvTranspose1d(8, 4, 4, 2))
+    )
+    model, x = mc.fuse(copy.deepcopy(stock).eval(), freeze=True), torch.randn(2, 4, 9)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(model(x), reference(stock, x))
+            assert not [name for name in profiled(lambda: model(x))[1] if "norm" in name]
+            for each in (model, stock):
+                each[0].parametrizations.weight.original0.data.mul_(2)

@@ -1,0 +1,129 @@
+"""Forwards made at random of present-day ops, views, joins and escapes. Each must do what stock does."""
+
+import copy
+import random
+
+import pytest
+import torch
+from networks import assert_same_state, flattened, lively
+from reference import assert_close
+from torch import nn
+
+import torch_miconv as mc
+
+# {a} and {b} are tensors [N, 8, 6, 6] that exist. {conv} and the like are the model's layers.
+EXPRESSIONS = [
+    "{conv}({a})", "{conv}({a})", "{act}({conv}({a}))", "{conv}({act}({a})) + {a}",
+    "{b} + {act}({conv}({a}))", "{norm}({a})", "{act}({norm}({conv}({a})))",
+    "{norm}({conv}({a}) + {vector})", "{norm}({a} + {b})", "{act}({norm}({a}) * {vector} + {vector2})",
+    "{conv}({a}) * {vector} + {number}", "{act}({a})", "({conv}({a}) + {b}) / {number}",
+    "{conv}({a}) * {number} + {b}", "{vector} * {a}", "{vector} + {a} - {number}",
+    "({a} + {vector}) * {number} + {vector2}", "{a} * {b}", "{a} + {b} + {a}", "{a} / (2 + {vector} ** 2)",
+    "{a} + {channel} * torch.sin({channel2} * {a}) ** 2", "F.normalize({a}, dim=1) * {number} * {vector}",
+    "self.across({a}.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)",
+    "F.layer_norm({a}.transpose(1, 2), (6,)).transpose(1, 2)",
+    "{conv}({a}.mean((2, 3), keepdim=True)).sigmoid() * {a}", "{a} + F.adaptive_avg_pool2d({b}, 1)",
+    "self.wide(torch.cat([{a}, {conv}({b})], 1))",
+    "self.wide(torch.cat([{conv}({a}), {act}({norm}({b}))], 1))",
+    "self.wide(torch.cat([{a}, {a}], 1)) + self.wider(torch.cat([{a}, {a}, {conv}({b})], 1))",
+    "self.wider(torch.cat([torch.cat([{a}, {b}], 1), self.wide(torch.cat([{a}, {b}], 1))], 1))",
+    "self.wide(torch.cat([*{conv}({a}).chunk(2, 1), {b}], 1))", "torch.cat({a}.split([3, 5], 1)[::-1], 1)",
+    "torch.cat([{a}.chunk(2, 1)[0], self.narrow({a}.chunk(2, 1)[0])], 1)",
+    "torch.cat([{a}[:, :, 2:], {b}[:, :, :2]], 2)", "torch.cat([{a}, {b}], 1)[:, 4:12]",
+    "F.avg_pool2d({conv}(F.interpolate({a}, scale_factor=2)), 2)",
+    "F.max_pool2d(F.interpolate({a}, scale_factor=2.0, mode='bilinear'), 2)",
+    "{conv}(F.pad({a}, (2, 0, 0, 1)))[..., 1:, 2:]", "F.pad({a}, (1, 0, 1, 0), 'reflect')[..., :6, :6]",
+    "{a}.contiguous()", "{a}.clone()", "{a}.to({b}.dtype)",
+    "{a}.contiguous().view(-1, 8, 36).view(-1, 8, 6, 6)", "{a}.mT", "{a} * {b}.shape[1]",
+    "{a} + {b}.stride(1)",
+    "F.conv2d({a}, {conv}.weight * self.channel.view(-1, 1, 1, 1), padding='same', groups={conv}.groups)",
+]  # fmt: skip
+IN_PLACE = [
+    "{a} += {conv}({b}); {new} = {a}",
+    "{a} *= {vector}; {new} = {b}",
+    "{a} /= {number}; {new} = {conv}({a})",
+    "{new} = {conv}({a}); {new} *= {number}; {new} += {vector}",
+    "{new} = F.silu({a}, inplace=True)",
+    "half = {a}.chunk(2, 1)[0]; {a}.mul_(0.5); {new} = torch.cat([self.narrow(half), half], 1)",
+    "{a}[:, :4].mul_(2); {new} = {norm}({a})",
+    "both = torch.cat([{a}, {b}], 1); {a}.add_(1); {new} = self.wide(both)",
+    "kept = {a}.contiguous(); {a}.tanh_(); {new} = {conv}(kept)",
+]
+VECTORS = ["self.channel", "self.channel[None]", "code[:, :, None, None]", "self.single"]
+
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(
+            [nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=8)]
+        )
+        self.norms = nn.ModuleList([nn.GroupNorm(2, 8), nn.InstanceNorm2d(8, affine=True), nn.BatchNorm2d(8)])
+        self.acts = nn.ModuleList([nn.ELU(0.7), nn.SiLU(), nn.Tanh()])
+        self.narrow, self.wide, self.wider = (
+            nn.Conv2d(4, 4, 1),
+            nn.Conv2d(16, 8, 3, padding=1),
+            nn.Conv2d(24, 8, 1),
+        )
+        self.across = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())
+        self.channel, self.single = nn.Parameter(torch.rand(8, 1, 1) + 0.5), nn.Parameter(torch.tensor(0.8))
+
+
+def generate(chance):
+    statements = ["{new} = " + each for each in EXPRESSIONS] + IN_PLACE * (chance.random() < 0.4)
+    lines = ["def forward(self, t0, code):", "  t1 = self.convs[0](t0)"]
+    for count in range(2, chance.randint(4, 9)):
+        names = {
+            "a": f"t{chance.randrange(max(count - 2, 1), count)}",
+            "b": f"t{chance.randrange(count)}",
+            "new": f"t{count}",
+            "number": chance.choice([0.5, -2, 3]),
+            **{name: chance.choice(VECTORS) for name in ("vector", "vector2")},
+            **{name: chance.choice(VECTORS[:2]) for name in ("channel", "channel2")},
+            **{kind: f"self.{kind}s[{chance.randrange(3)}]" for kind in ("conv", "norm", "act")},
+        }
+        lines.append("  " + chance.choice(statements).format(**names))
+    escaping = f"t{chance.randrange(count + 1)}" if chance.random() < 0.4 else "t0"
+    return "\n".join([*lines, f"  return self.convs[1](t{count}), {escaping}"])
+
+
+def outcome(model, inputs, backward):
+    leaves = [each.detach().requires_grad_(backward) for each in inputs]
+    results = model(*(each.clone() for each in leaves))
+    if backward:
+        sum(each.sin().sum() for each in results).backward()
+    return results, [each.grad for each in leaves if each.grad is not None]
+
+
+def check(seed, device, dtype, bound):
+    chance, scope = random.Random(seed), {"torch": torch, "F": nn.functional}
+    exec(source := generate(chance), scope)
+    stock = lively(type("Model", (Base,), {"forward": scope["forward"]})()).to(device, dtype)
+    samples, layout = (
+        chance.choice([1, 3]),
+        chance.choice([torch.contiguous_format] * 2 + [torch.channels_last]),
+    )
+    model = mc.fuse(copy.deepcopy(stock), freeze=chance.random() < 0.5)
+    for training in (False, False, False, True, True):
+        samples = max(samples, 2 * training)  # stock's instance norm has wrong gradients for one sample
+        x, code = (torch.randn(samples, 8, *pixels, device=device, dtype=dtype) for pixels in ((6, 6), ()))
+        inputs = x.contiguous(memory_format=layout), code
+        with torch.set_grad_enabled(training):
+            try:
+                expected, slopes = outcome(stock.train(training), inputs, training)
+            except RuntimeError:  # autograd refuses many edits in place, and we need not
+                assert training, source
+                break
+            results, gradients = outcome(model.train(training), inputs, training)
+        assert [each.stride()[1:] for each in results] == [each.stride()[1:] for each in expected], source
+        assert_close(flattened([*results, *gradients]), flattened([*expected, *slopes]), bound, source)
+        assert_same_state(model, stock, 10 * bound)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float64, 1e-9), (torch.float32, 3e-4)], ids=str)
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(20, 400, 20))]
+)
+def test_a_generated_region_behaves_as_in_stock(device, first_seed, dtype, bound):
+    for seed in range(first_seed, first_seed + 20):
+        check(2 * seed + (dtype is torch.float32), device, dtype, bound)
