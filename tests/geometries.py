@@ -26,6 +26,7 @@ TOOM_COOK = [
     conv(1, 75, 13, (12, 9), 3, stride=2),
     conv(1, 16, 20, (19, 11, 18), 3, stride=2, padding=1),
     conv(1, 16, 16, (3, 9, 9), (1, 3, 3), stride=(1, 2, 2), padding=(0, 1, 1)),
+    conv(1, 24, 12, (5, 6, 9), (3, 4, 4), stride=2, padding=1),
     conv(2, 24, 40, (26, 44), 4, stride=2, padding=1),
     conv(1, 36, 34, (21, 13), 4, stride=2, padding=(0, 3), groups=2),
     conv(1, 12, 16, (17, 40), (6, 8), stride=(3, 4), padding=(2, 4)),

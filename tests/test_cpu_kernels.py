@@ -32,6 +32,7 @@ WIDE = {
     "winograd": conv(2, 168, 152, (21, 70), 3, padding=1),
     "depthwise": depthwise(2, 592, (23, 40), 5, padding=2),
     "grouped": conv(2, 272, 272, (19, 21), 3, padding=1, groups=68),
+    "planar": conv(2, 210, 21, (40, 70), 3, padding=1, groups=3),
 }
 SPECIAL = {"winograd": TOOM_COOK, "planar": FEW_COLUMNS, "pointwise": FEW_PIXELS, "igemm": MOSTLY_PADDING}
 
@@ -62,7 +63,7 @@ def check(name, result, expected):
 
 
 @pytest.mark.parametrize("direction", Direction)
-@pytest.mark.parametrize(("name", "dtype"), TYPED)
+@pytest.mark.parametrize(("name", "dtype"), [*TYPED, ("planar", "float32")])
 def test_plans_for_any_thread_count(name, dtype, direction, monkeypatch):
     """Plans for many cores run here on few threads, so each thread takes several workers in turn."""
     monkeypatch.setattr("torch_miconv.solvers.cpu.tiled._LEAST_WORKER_CYCLES", 1)

@@ -66,7 +66,7 @@ void multiply_packed(PackedProduct& p) {
   }
 }
 
-// The register tiles of one width. As packed_rows in solvers/cpu/toom_cook.py.
+// The register tiles of one width. As _register_rows in solvers/cpu/toom_cook.py.
 class PackedTiles {
  public:
   PackedTiles(int64_t vectors, int64_t rows) {
@@ -95,10 +95,12 @@ class PackedTiles {
 
  private:
   using Kernel = void (*)(PackedProduct&);
+  // NEON also has a register for each row of A.
+  static constexpr int kSums = kVectorRegisters == 32 && kLanes == 4 ? 20 : kVectorRegisters * 3 / 4;
 
   template <int vectors>
   void choose() {
-    choose<vectors>(std::make_integer_sequence<int, std::min(12, kVectorRegisters * 3 / 4 / vectors)>{});
+    choose<vectors>(std::make_integer_sequence<int, std::min(12, kSums / vectors)>{});
   }
 
   template <int vectors, int... row>

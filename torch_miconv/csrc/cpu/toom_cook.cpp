@@ -129,7 +129,7 @@ struct ToomCookPlan : GatherPlan {
     rows_at = scratch.reserve(deep * rules.depth_positions * slab_row);
     strip_at = scratch.reserve((deep ? rules.tile[0] : cell[1]) * strip_cells * cell[2] * pitch);
     packed_at = scratch.reserve((revisits ? filter.chunks * columns.block_vectors : 1) * filter.plane);
-    combined_at = scratch.reserve(deep * 9 * filter.chunk * kLanes);
+    combined_at = scratch.reserve(deep * phase_taps[1] * phase_taps[2] * filter.chunk * kLanes);
     v_at = scratch.reserve(rules.positions * v_position);
     m_at = scratch.reserve(rules.positions * m_position);
     u_at = scratch.reserve(

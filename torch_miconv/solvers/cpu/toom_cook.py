@@ -115,7 +115,8 @@ def takes(problem: Problem) -> bool:
 
 def _register_rows(layer: Layer, panel: int) -> int:
     """As PackedTiles in csrc/cpu/packed_gemm.h."""
-    return min(12, layer.registers * 3 // 4 // panel)
+    sums = 20 if (layer.registers, layer.lanes) == (32, 4) else layer.registers * 3 // 4
+    return min(12, sums // panel)
 
 
 def _kept_vectors(layer: Layer) -> int:
@@ -187,7 +188,9 @@ def plan(problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
     shortest = 1 if layer.other_last else ceil_div(2 * lanes, cells.size[2])
     strip = even_part(w, max(_STRIP_VECTORS // cell_vectors, shortest))
     scratch = (
-        (planes + deep) * (max(slab, sums) | 1) + deep * (planes * row + 9 * chunk) + strip * cell_vectors
+        (planes + deep) * (max(slab, sums) | 1)
+        + deep * (planes * row + g.filter[1] * g.filter[2] * chunk)
+        + strip * cell_vectors
     )
     scratch += (chunks * block if deep or phases > 1 else 1) * (g.taps * chunk | 1)
     scratch += (kept if keep else weights) + patches + products
