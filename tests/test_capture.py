@@ -33,7 +33,10 @@ class Checked(Block):
     def forward(self, x, gain=1):
         if x.dim() != 4:
             raise ValueError("expected images")
-        return self.act(self.norm(self.conv(self.stem(x))) + x) * gain + OFFSET
+        return self.body(x, gain)
+
+    def body(self, x, gain=1):
+        return self.act(self.norm(self.conv(self.stem(x))) + x).cos() * gain + OFFSET
 
 
 class Outer(nn.Module):
@@ -66,10 +69,10 @@ def assert_trains_alike(model, stock, x):
 
 def test_it_runs_what_a_traced_forward_would(pair, attempts):
     model, stock, x = pair
-    traced = mc.fuse(Block().to(x))
+    traced = mc.fuse(with_forward(Checked.body).to(x))
     for training in (True, False):
         assert_trains_alike(model.train(training), stock.train(training), x)
-        assert operators(model, x) == operators(lambda block: block(x) + OFFSET, traced.train(training))
+        assert operators(model, x) == operators(traced.train(training), x)
         stock(x)
     assert attempts == ["Checked"] * 2
 
@@ -184,6 +187,15 @@ def test_new_sizes_need_one_more_capture(pair, attempts):
     model, stock, x = pair
     for sizes in ((3, 5, 5), (2, 6, 6), (7, 4, 9), (4, 8, 3), (3, 5, 5)):
         assert_trains_alike(model, stock, torch.randn(sizes[0], 4, *sizes[1:]).to(x))
+    assert attempts == ["Checked"] * 2
+
+
+@torch.no_grad()
+def test_the_size_at_which_stock_changes_its_kernel_needs_no_capture(device, attempts):
+    model, stock, _ = (each.float() for each in both(Checked().eval(), device))
+    for size in (4, 8, 80):
+        x = torch.randn(1, 4, size, size, device=device)
+        assert_close(model(x), stock(x), 1e-5)
     assert attempts == ["Checked"] * 2
 
 

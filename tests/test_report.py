@@ -7,11 +7,15 @@ import torch
 from graphs import declared_backend
 from networks import operators
 from test_capture import Checked, Outer
-from test_fuse import Block
 from torch import nn
 
 import torch_miconv as mc
 from torch_miconv.rewrite import backend
+
+
+class Block(Checked):
+    def forward(self, x, shortcut=None):
+        return self.act(self.norm(self.conv(self.stem(x))) + (x if shortcut is None else shortcut))
 
 
 def image(device="cpu"):

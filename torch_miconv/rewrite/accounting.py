@@ -127,7 +127,7 @@ class Account:
     def _own_reason(self, name: str, layer: nn.Module) -> Reason | None:
         if EXCLUDED in vars(layer):
             return Reason("excluded", Advice.INCLUDE)
-        if is_convolution(layer) and not is_converted(layer) and name not in self._inlined:
+        if is_convolution(layer) and not (is_converted(layer) or name in self._inlined or name in self.plans):
             if why := obstacle(layer):
                 return Reason(why, Advice.RESTORE)
             if not self.is_compiled:

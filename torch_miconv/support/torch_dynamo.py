@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from traceback import FrameSummary
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -28,6 +29,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch_miconv.support import torch_state
 
 lock = convert_frame.compile_lock
+_select_conv_backend = torch._C._select_conv_backend
 
 _SETTINGS: dict[str, Any] = {
     "skip_nnmodule_hook_guards": False,
@@ -99,6 +101,7 @@ def record(
         utils.get_metrics_context(),
         utils.dynamo_timed("fullgraph_capture"),
         torch_state.capture_heard_by(listen),
+        mock.patch.object(torch._C, "_select_conv_backend", _select_unguarded),
         contextlib.ExitStack() as undo,
     ):
         undo.callback(random.setstate, random.getstate())
@@ -116,6 +119,12 @@ def record(
     run = FunctionType(frame.bytecode, scope)
     vars(run).update(kept=kept, checks=checks)
     return Captured(checks.root.check, run)
+
+
+def _select_unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch picks a convolution's backend by size. Ours runs, so each layer's threshold needs no guard."""
+    with input.fake_mode.shape_env.suppress_guards():
+        return _select_conv_backend(input, *args, **kwargs)
 
 
 def _is_asked_for(record: logging.LogRecord) -> bool:
