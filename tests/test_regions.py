@@ -113,3 +113,32 @@ def test_weight_norm_runs_once_when_frozen_and_again_after_an_edit():
             assert not [name for name in profiled(lambda: model(x))[1] if "norm" in name]
             for each in (model, stock):
                 each[0].parametrizations.weight.original0.data.mul_(2)
+
+
+class Measured(nn.Module):
+    """Its residual ends in a launch whose first output leaves the launch graph, and whose second does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.norm = (
+            nn.Conv2d(8, 8, 1),
+            nn.Conv2d(8, 8, 3, padding=1),
+            nn.GroupNorm(2, 8),
+        )
+
+    def forward(self, x):
+        return self.norm(self.second(x) + self.first(x)), self.norm(self.first(x))
+
+
+def test_only_a_launchs_result_takes_the_place_of_its_input(device):
+    stock, x = Measured().to(device), randn((2, 8, 20, 20), device, channels_last=True)
+    model = mc.fuse(copy.deepcopy(stock))
+    with torch.no_grad():
+        for _ in range(3):
+            for y, expected in zip(model(x), reference(stock, x), strict=True):
+                assert_close(y, expected, 1e-5)
+
+
+def test_a_frozen_upsampling_folds_its_filter_once():
+    operators = launches("upsampling", "cpu")[1]
+    assert not operators & {"flip", "add"}

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain import pixel_stage, sample_stage
-from torch_miconv.chain.inputs import Wanted, checked, epilogue_of, full_size, gradient_for, kernel_name
+from torch_miconv.chain.inputs import (
+    Wanted,
+    checked,
+    epilogue_of,
+    full_size,
+    gradient_for,
+    kernel_name,
+    overwritten,
+)
 from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.conv.autograd import Call, operand_gradients
@@ -132,7 +140,9 @@ def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[st
     if batch.cumulative:
         spoil()
         buffers[2].add_(1)
-    outputs = run(launch, (z, *given, *moments, *buffers), (*stage.scalars, momentum or 0.0))
+    outputs = run(
+        launch, (z, *given, *moments, *buffers), (*stage.scalars, momentum or 0.0), overwritten(z, epilogue)
+    )
     if "running_mean" in tensors and not buffers:
         spoil()
         update_running({**tensors, "momentum": momentum}, outputs[-1])

@@ -76,6 +76,11 @@ def full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_la
     return laid_out(tensor, channels_last)
 
 
+def overwritten(x: Tensor, epilogue: Epilogue) -> int | None:
+    """For a pass: the input whose place the result may take. That costs the CPU no further cache lines."""
+    return 0 if x.is_cpu and not epilogue.destination_strides else None
+
+
 def kernel_name(name: str) -> str:
     """Of a vector in a stage that takes the batch as one."""
     return _STAND_INS.get(name, name)

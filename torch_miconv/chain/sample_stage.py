@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_miconv.chain.inputs import checked, epilogue_of, full_size, vector_of
+from torch_miconv.chain.inputs import checked, epilogue_of, full_size, overwritten, vector_of
 from torch_miconv.chain.ops.group_norm import groups_of
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.native.launch_graph import run
@@ -38,7 +38,12 @@ def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
     described, inputs = _described(stage, tensors, x)
     if "moments" in tensors:
         inputs.append(_table("moments", tensors["moments"], 2, x))
-    return run(sample_norm.forward_launch(*described, "moments" in tensors), (x, *inputs), stage.scalars)
+    return run(
+        sample_norm.forward_launch(*described, "moments" in tensors),
+        (x, *inputs),
+        stage.scalars,
+        overwritten(x, described[3]),
+    )
 
 
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:

@@ -77,7 +77,9 @@ class Recording:
             numbers[1] = next(self._count)
             launch, self.constants[numbers[1]] = launch
         scalars, reusable = rest
-        self.launches.append(Recorded(launch, numbers, made, scalars, reusable and numbers[reusable]))
+        self.launches.append(
+            Recorded(launch, numbers, made, scalars, None if reusable is None else numbers[reusable])
+        )
         for tensor, number in zip(outputs, made, strict=True):
             self._made[id(tensor)] = (weakref.ref(tensor), number)
 
@@ -244,10 +246,11 @@ class Replay:
         for each in launches:
             launch, inputs, outputs, scalars, reusable = each
             owners = [resolve(number)[0] for number in inputs]
+            ends_here = reusable in live and last_read[reusable] is each and owners.count(reusable) == 1
             for number, (sizes, strides, dtype) in zip(outputs, launch.outputs, strict=True):
                 if number in returned:
                     layouts.append((sizes, strides, dtype))
-                elif reusable in live and last_read[reusable] is each and owners.count(reusable) == 1:
+                elif number == outputs[0] and ends_here:
                     live[number] = live.pop(reusable)
                 else:
                     live[number] = _first_gap(live.values(), padded_bytes(math.prod(sizes), dtype))

@@ -27,7 +27,8 @@ struct Math {
   static MICONV_INLINE V expm1(V x) { return std::expm1(x); }
   static MICONV_INLINE V log1p(V x) { return std::log1p(x); }
   static MICONV_INLINE V tanh(V x) { return std::tanh(x); }
-  static MICONV_INLINE V erf(V x) { return std::erf(x); }
+  static MICONV_INLINE V logistic(V x) { return 1 / (1 + std::exp(-x)); }
+  static MICONV_INLINE V normal_cdf(V x) { return V(0.5) + V(0.5) * std::erf(x * V(0.7071067811865476)); }
   static MICONV_INLINE V pow(V x, V exponent) { return std::pow(x, exponent); }
 };
 
@@ -45,7 +46,7 @@ struct Activate {
   static constexpr bool kHasParameters = mode == A::tanh || mode == A::power || mode == A::clipped_relu ||
                                          mode == A::leaky_relu || mode == A::elu || mode == A::clamp ||
                                          mode == A::snake;
-  static constexpr S kSqrtHalf = 0.7071067811865476, kInverseSqrtTwoPi = 0.3989422804014327;
+  static constexpr S kInverseSqrtTwoPi = 0.3989422804014327;
   static constexpr S kGeluSlope = 1.5957691216057308, kGeluCubic = 0.044715;  // 2 sqrt(2 / pi)
   static constexpr S kPowerFloor = 1e-6;
   P alpha, beta;
@@ -229,7 +230,7 @@ struct Activate {
     // Within 1e-6 of the exact value, and cheap enough to leave a pass bound by memory.
     if constexpr (std::is_same_v<V, float>) return __fdividef(1, 1 + __expf(-x));
 #endif
-    return S(1) / (S(1) + Math<V>::exp(-x));
+    return Math<V>::logistic(x);
   }
 
   template <class V, class Low>
@@ -261,7 +262,7 @@ struct Activate {
     if constexpr (mode == A::silu) {
       return sigmoid(x);
     } else if constexpr (mode == A::gelu) {
-      return S(0.5) + S(0.5) * Math<V>::erf(x * kSqrtHalf);
+      return Math<V>::normal_cdf(x);
     } else if constexpr (mode == A::gelu_tanh) {
       return sigmoid(kGeluSlope * x * (S(1) + kGeluCubic * x * x));  // (1 + tanh(u)) / 2 = sigmoid(2u)
     } else if constexpr (mode == A::hardswish) {

@@ -44,18 +44,6 @@ MICONV_INLINE void in_register([[maybe_unused]] Floats& v) {
 #endif
 }
 
-// Keeps a NaN. The x86 instructions do so for their second operand, and the compiler does not find them
-// itself.
-MICONV_INLINE Floats clamp_lanes(Floats v, float low, float high) {
-#if defined(__AVX512F__)
-  return _mm512_min_ps(broadcast(high), _mm512_max_ps(broadcast(low), v));
-#elif defined(__AVX2__)
-  return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), v));
-#else
-  return Activate<Activation::clamp, float>{low, high, 0}(v);
-#endif
-}
-
 // Room for `vectors` vectors, in floats. An odd count spreads planes of this size over the cache's sets.
 constexpr int64_t plane_floats(int64_t vectors) { return (vectors | 1) * kLanes; }
 

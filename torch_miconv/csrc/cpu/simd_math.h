@@ -6,6 +6,18 @@
 
 namespace miconv {
 
+// Keeps a NaN. The x86 instructions do so for their second operand, and the compiler does not find them
+// itself.
+MICONV_INLINE Floats clamp_lanes(Floats v, float low, float high) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(broadcast(high), _mm512_max_ps(broadcast(low), v));
+#elif defined(__AVX2__)
+  return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), v));
+#else
+  return Activate<Activation::clamp, float>{low, high, 0}(v);
+#endif
+}
+
 // The C library's functions, one lane at a time.
 template <class V>
 struct LaneMath {
@@ -16,7 +28,8 @@ struct LaneMath {
   static V expm1(V x) { return each(x, std::expm1); }
   static V log1p(V x) { return each(x, std::log1p); }
   static V tanh(V x) { return each(x, std::tanh); }
-  static V erf(V x) { return each(x, std::erf); }
+  static V logistic(V x) { return each(x, Math<S>::logistic); }
+  static V normal_cdf(V x) { return each(x, Math<S>::normal_cdf); }
   static __attribute__((noinline)) V pow(V x, V exponent) {
     for (int i = 0; i < kLanesOf<S>; ++i) x[i] = std::pow(x[i], exponent[i]);
     return x;
@@ -68,16 +81,35 @@ struct Math<Floats> : LaneMath<Floats> {
     return e / (e + 2.f);
   }
 
-  static MICONV_INLINE Floats erf(Floats x) {
-    // The Taylor series near zero; beyond it, formula 7.1.26 of Abramowitz and Stegun.
-    const Floats size = x < 0.f ? -x : x, square = x * x, t = 1.f / (1.f + 0.3275911f * size);
-    const Floats series = polynomial(square, 1.f, -1.f / 3, 1.f / 10, -1.f / 42, 1.f / 216, -1.f / 1320);
-    const Floats tail = polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
-    const Floats far = 1.f - t * tail * exp(-square);
-    return size < 0.5f ? 1.12837917f * x * series : x < 0.f ? -far : far;
+  // Within 2e-7 of its value, plus 1.4e-8 |x| for the rounding of log2(e). It is 0 below -88.
+  static MICONV_INLINE Floats logistic(Floats x) {
+    x = clamp_lanes(x, -88.8f, 80.f);
+    const Floats shifted = multiply_add(x, broadcast(-kLog2E), broadcast(kBiasedRounder));
+    const Floats rest = multiply_add(x, broadcast(-kLog2E), kBiasedRounder - shifted);
+    return 1.f / multiply_add(exp2_of_rest(rest), Floats(Words(shifted) << 23), broadcast(1.f));
+  }
+
+  // Within 1.5e-7. The polynomial is a minimax fit to the tail's logarithm, and falls without end.
+  static MICONV_INLINE Floats normal_cdf(Floats x) {
+    const Floats size = Floats(Words(x) & 0x7fffffff);
+    Floats log = polynomial(size, -1.f, -1.15110779f, -0.459177941f, -0.0526075698f, 0.00724836253f,
+                            -0.000294057711f, -0.000115638009f, 2.35330062e-05f, -1.43933278e-06f);
+    log = clamp_lanes(log, -127.f, 0.f);
+    const Floats shifted = log + kBiasedRounder;
+    const Floats tail = exp2_of_rest(log + (kBiasedRounder - shifted)) * Floats(Words(shifted) << 23);
+    return x < 0.f ? tail : 1.f - tail;
   }
 
  private:
+  static constexpr float kLog2E = 1.44269504f;
+  // Adding it leaves the exponent field of the nearest power of two in the low bits.
+  static constexpr float kBiasedRounder = 0x1.8p23f + 127;
+
+  // A minimax fit to 2^r for |r| <= 1/2.
+  static MICONV_INLINE Floats exp2_of_rest(Floats r) {
+    return polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.00132647390f);
+  }
+
   // The coefficients start with the constant one.
   template <class... Rest>
   static MICONV_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
@@ -96,7 +128,7 @@ struct Math<Floats> : LaneMath<Floats> {
     constexpr float kLn2High = 0x1.63p-1f, kLn2Low = float(0.6931471805599453 - kLn2High);
     x = x < lowest ? broadcast(lowest) : x;
     x = x > 88.8f ? broadcast(88.8f) : x;
-    const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(kRounder));
+    const Floats shifted = multiply_add(x, broadcast(kLog2E), broadcast(kRounder));
     const Floats whole = shifted - kRounder, r = x - whole * kLn2High - whole * kLn2Low;
     n = Integers(Words(shifted) - bit_cast<uint32_t>(kRounder));
     return multiply_add(r * r, polynomial(r, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040),

@@ -48,10 +48,11 @@ class Derived:
         return values[node]
 
 
-def weight_of(node: fx.Node) -> Any:
-    """The node of the filter that a lowered chain's kernels read, if it has one."""
-    links = links_of(node)
-    return links.get("Upsample", {}).get("folded") or links.get("Conv", links.get("Linear", {})).get("weight")
+def weights_of(node: fx.Node) -> list[Any]:
+    """The nodes of a lowered chain's filters: its own, and any that an upsampling has folded."""
+    return [
+        values[name] for values in links_of(node).values() for name in ("weight", "folded") if name in values
+    ]
 
 
 def _origins(weight: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
@@ -90,7 +91,7 @@ def add_derived(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Derived]
     made = []
     for node in list(graph.nodes):
         _fold(node)
-    for weight in dict.fromkeys(map(weight_of, graph.nodes)):
+    for weight in dict.fromkeys(each for node in graph.nodes for each in weights_of(node)):
         is_ours = isinstance(weight, fx.Node) and all(map(links_of, weight.users))  # so nothing edits it
         if is_ours and (origins := _origins(weight)):
             calls, sources = origins

@@ -18,7 +18,7 @@ from torch_miconv.chain.staging import TRAINING, result_of
 from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.checks import autocast_state
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, is_recording
-from torch_miconv.rewrite.graph.derived import Derived, add_derived, weight_of
+from torch_miconv.rewrite.graph.derived import Derived, add_derived, weights_of
 from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
 from torch_miconv.rewrite.graph.joints import Joining, Joints
@@ -43,7 +43,7 @@ class Stretch:
             index
             for index, node in enumerate(self.given)
             if getattr(node.meta.get("stored"), "is_cpu", False)
-            and all(weight_of(user) is node for user in node.users.keys() & inside)
+            and all(node in weights_of(user) for user in node.users.keys() & inside)
         ]
         self._is_frozen, self._scratch = is_frozen, scratch
         self.release()
