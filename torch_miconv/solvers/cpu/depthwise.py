@@ -44,10 +44,10 @@ class CpuGrouped(TiledSolver):
         most = (
             max(_NEAR_VECTORS // (g.taps * layer.channels), 2) if layer.first_last and layer.other_last else 2
         )
-        bounds = [most, min(most, ceil_div(vectors, layer.cores))]
+        sizes = [even_part(vectors, most), even_part(vectors, min(most, ceil_div(vectors, layer.cores)))]
         if layer.lanes < 16 and layer.other_last and _in_place(problem, layer)[0] and not gradient:
-            bounds.append(_RUN_VECTORS // layer.channels)
-        for block in (even_part(vectors, bound) for bound in bounds):
+            sizes.append(even_part(vectors, _RUN_VECTORS // layer.channels, 16 // layer.lanes))  # whole lines
+        for block in sizes:
             blocks = ceil_div(vectors, block)
             pixels = 1024 if _in_place(problem, layer)[0] else CACHE_BYTES // 4 // (4 * layer.lanes * block)
             box = shared_evenly(layer, cells, max(pixels // math.prod(g.stride), tile), blocks)

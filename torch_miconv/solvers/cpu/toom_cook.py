@@ -216,7 +216,7 @@ def plan(problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
     # Each phase of a channels-first result is written an element at a time.
     write = copy_cycles(layer.other_last) + 1 if layer.other_last or layer.phases[2] == 1 else 20 * lanes
     cycles += boxes.mean_size * math.prod(cells.size) * phases * width * write + _ITEM_CYCLES
-    transforms = planes * phases * (cells.rules.weights * (transform - 1) + deep * 20) + g.taps * 8
+    transforms = planes * phases * (cells.rules.weights * (transform - 1) + deep * 45) + g.taps * 8
     transforms += keep * _weight_sets(layer, cells) * cells.rules.weights * 8  # stored beyond the cache
     cycles += width * layer.channels * transforms / (boxes_per_worker if keep else 1)
 
