@@ -89,9 +89,9 @@ struct Kin {
 // A block is some whole groups, or a part of one. Sizes and strides are in floats.
 struct PlanarPlan : GatherPlan {
   View w;
-  Slab slab;
-  bool keep;      // whether a worker packs its block's weights once, or anew for every box
-  bool in_place;  // whether a box of whole vectors is one run of floats in each plane of the source
+  Slab slab, unsplit;  // the second only tells what to prefetch
+  bool keep;           // whether a worker packs its block's weights once, or anew for every box
+  bool in_place;       // whether a box of whole vectors is one run of floats in each plane of the source
   std::vector<int64_t> channel_steps;  // there
   int64_t group_columns, block_columns, group_stride, column_stride, channel_stride;
   int64_t plane, phase_sums, column_sums, chunk_weights = 0;
@@ -102,6 +102,7 @@ struct PlanarPlan : GatherPlan {
       : GatherPlan(arguments),
         w(arguments.view("w")),
         slab(source, axes, grid.full, true),
+        unsplit(source, axes, grid.full),
         keep(arguments.integer("keep")),
         in_place(arguments.integer("in_place")),
         channel_steps(multiples(filter.chunk, source.stride[1])),
@@ -226,7 +227,7 @@ struct PlanarWorker {
   }
 
   Region region(int64_t channel, const Box& box, int64_t channels) const {
-    return plan.slab.region(plan.source_channel(call, channel), box, channels);
+    return plan.unsplit.region(plan.source_channel(call, channel), box, channels);
   }
 
   void pack(int64_t group, int64_t column, int64_t chunk, float* weights) const {
