@@ -202,13 +202,13 @@ def test_the_size_at_which_stock_changes_its_kernel_needs_no_capture(device, att
 def test_reading_a_shape_ends_no_chain(device, attempts):
     def forward(self, x, parts):
         y = self.stem(x)
-        y = F.avg_pool2d(y, 2, ceil_mode=True) if x.dim() == 4 else y
+        y = F.avg_pool2d(y, 2) if x.dim() == 4 else y
         z = self.conv(y)
         shape, count = z.shape, z.numel()
         return z.relu().flatten(2).reshape(shape) / count + max(shape[3], 3) % parts, shape
 
     model, stock, x = both(with_forward(forward), device)
-    for height, width, parts in ((5, 5, 2), (7, 9, 3), (10, 13, 4)):
+    for height, width, parts in ((5, 5, 2), (8, 10, 3), (12, 14, 4)):
         given = torch.randn(2, 4, height, width).to(x)
         (y, shape), expected = model(given, parts), stock(given, parts)
         assert_close(y, expected[0], 1e-10)

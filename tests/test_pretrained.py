@@ -55,6 +55,7 @@ def assert_agrees(stock, call, inputs, device, absent):
                 assert_close(call(model, x), expected, bound)
         absent = {"aten::convolution", *absent}
         assert absent <= set(operators(call, stock, x)) and absent.isdisjoint(operators(call, model, x))
+    return model
 
 
 def test_a_detector_with_frozen_norms(device):
@@ -62,14 +63,21 @@ def test_a_detector_with_frozen_norms(device):
 
     detector = pretrained(DetrForObjectDetection, "facebook/detr-resnet-50")
     photos = [photo(96, 128), photo(128, 160)]
-    assert_agrees(detector, lambda model, x: model(x).logits, photos, device, [])
+    model = assert_agrees(detector, lambda model, x: model(x).logits, photos, device, [])
+    assert mc.report(model).partition("\n\n")[2].count("fused: conv + scale + add") == 53
 
 
 def test_a_speech_models_feature_encoder(device):
     from transformers import Wav2Vec2Model
 
     encoder = pretrained(Wav2Vec2Model, "facebook/wav2vec2-base-960h").feature_extractor
-    assert_agrees(encoder, lambda model, x: model(x), [chirp(8000), chirp(11000)], device, [])
+    assert_agrees(
+        encoder,
+        lambda model, x: model(x),
+        [chirp(8000), chirp(11000)],
+        device,
+        ["aten::group_norm", "aten::gelu"],
+    )
 
 
 def test_a_transcribers_stem(device):
@@ -88,7 +96,7 @@ def test_a_vae_there_and_back(device):
         return vae.decode(vae.encode(x).latent_dist.mode()).sample
 
     vae, x = pretrained(AutoencoderKL, "stabilityai/sd-vae-ft-mse"), photo(48, 64)
-    assert_agrees(vae, call, [x], device, [])
+    assert_agrees(vae, call, [x], device, ["aten::group_norm", "aten::silu"])
     with torch.no_grad():
         assert relative_error(call(mc.fuse(vae), x.to(device)), x.to(device)) < 0.3
 
@@ -131,4 +139,4 @@ def test_a_vocoder(device):
         }
     )
     latents = [torch.randn(1, 192, frames) for frames in (20, 31)]
-    assert_agrees(vocoder, lambda model, x: model(x), latents, device, ["aten::tanh"])
+    assert_agrees(vocoder, lambda model, x: model(x), latents, device, ["aten::tanh", "aten::leaky_relu"])
