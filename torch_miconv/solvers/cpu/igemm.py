@@ -223,7 +223,9 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
     spread = math.prod(map(min, layer.strides, g.filter)) if scattered else 1
     far = boxes.size * spread * chunk > 1 << 15
     cycles += boxes.mean_size * layer.channels / lanes * ((2 + width / panel) * spread if far else 1)
-    cycles += boxes.mean_size * phases * width * copy_cycles(layer.other_last)
+    # A transposed result passes through the writer twice, and a part of a vector is stored in pieces.
+    extra = 8 * (layer.columns % lanes > 0) / blocks if layer.other_last else 6 * width
+    cycles += boxes.mean_size * phases * (width * copy_cycles(layer.other_last) + extra)
     cycles += width * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)
 
     scratch = slab + plane * (chunks * block if keep else panel)
