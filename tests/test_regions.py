@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
 import torch_miconv as mc
+from torch_miconv.native.schedule import Schedule
 from torch_miconv.selection import dispatch
 
 
@@ -142,3 +143,15 @@ def test_only_a_launchs_result_takes_the_place_of_its_input(device):
 def test_a_frozen_upsampling_folds_its_filter_once():
     operators = launches("upsampling", "cpu")[1]
     assert not operators & {"flip", "add"}
+
+
+def test_a_replay_goes_on_around_what_no_kernel_takes(device, monkeypatch):
+    """A product of two images and a pooling, both PyTorch's."""
+    stock = Foreign(lambda self, x, y, z: self.first(F.avg_pool2d(self.first(x) * y, 2)).tanh()).to(device)
+    model, runs = mc.fuse(copy.deepcopy(stock)), []
+    monkeypatch.setattr(Schedule, "run", lambda *a, run=Schedule.run: runs.append(1) or run(*a))
+    with torch.no_grad():
+        for _ in range(3):
+            inputs = [randn((2, 4, 6, 6), device) for _ in range(3)]
+            assert_close(model(*inputs), reference(stock, *inputs))
+    assert len(runs) == 2

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain import compute, operators
-from torch_miconv.chain.formulas import differentiable_backward, run_formulas
+from torch_miconv.chain.formulas import differentiable_backward, replayable_formulas, run_formulas
 from torch_miconv.chain.moved import Use, is_moved, mark, marks, restored
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
+from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.staging import (
     RESULT,
     Stage,
@@ -30,9 +31,11 @@ from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.autograd import check_saved, readable
 from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
 from torch_miconv.conv.operators import takes
-from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run, spoil
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
 from torch_miconv.passes.cast import cast_launch
 from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.frame import Frame
+from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
 
@@ -143,12 +146,18 @@ def _run_in_parts(
         y, statistics, branch = run_stage(*restated, fork and restated[0] is x, wishes)
         return y, statistics, branch if restated[0] is x else x
     else:
-        spoil()
-        y, statistics = run_formulas(x, chain[:1])
+        y, statistics = replayable_formulas(x, chain[:1])
     if not rest or rest[0][0] == RESULT:
-        return *run_formulas(y, rest, statistics), x
+        return y, _moments(y) if rest and rest[0][1].get("measures") else statistics, x
     y, later, _ = run_stage(y, rest, False, wishes)
     return y, statistics if later is None else later, x
+
+
+def _moments(y: Tensor) -> Tensor:
+    if not (runs_eagerly(y, y) and 2 <= y.dim() <= 5 and y.numel()):
+        return moments_of(y)
+    last = y.dim() > 2 and y.stride(1) == 1
+    return run(moments_launch(Frame.of(y, last)), (laid_out(y, last),))[0]
 
 
 def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_miconv.chain.moved import entering, is_moved, mark, restored, stock_is_channels_last
 from torch_miconv.conv.checks import autocast_state, runs_eagerly
-from torch_miconv.native.launch_graph import allocated, is_recording, run, viewed
+from torch_miconv.native.launch_graph import allocated, is_recording, run, run_foreign, viewed
 from torch_miconv.passes.copying import copy_into, laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.sample_norm import mean_launch
@@ -22,19 +22,16 @@ def _call(function: Callable[..., Any] | str, x: Any, *args: Any, **kwargs: Any)
 
 def carried(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function or a method whose results keep the input's format, and stay unseen."""
-    result = _call(function, x, *args, **kwargs)
-    if is_moved(x):
-        for each in result if isinstance(result, tuple) else (result,):
-            mark(each)
-    return result
+    if torch.compiler.is_compiling() or not is_recording():
+        return mark(_call(function, x, *args, **kwargs), is_moved(x))
+    return mark(run_foreign(lambda x: [_call(function, x, *args, **kwargs)], (x,))[0], is_moved(x))
 
 
 def sliced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The same for views, of which a launch graph can be told."""
-    result = carried(function, x, *args, **kwargs)
-    if not torch.compiler.is_compiling() and is_recording():
-        for each in result if isinstance(result, tuple) else (result,):
-            viewed(x, each)
+    result = _call(function, x, *args, **kwargs)
+    for each in () if torch.compiler.is_compiling() else result if isinstance(result, tuple) else (result,):
+        mark(viewed(x, each), is_moved(x))
     return result
 
 

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain.inputs import Wanted
-from torch_miconv.chain.moved import restored
+from torch_miconv.chain.moved import mark, marks, restored
 from torch_miconv.chain.op import Chain, spread
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
 from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.staging import TRAINING, Stage, Tensors
 from torch_miconv.conv.autograd import Call, Convolution
+from torch_miconv.native.launch_graph import is_recording, run_foreign
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import dense_strides
 from torch_miconv.support import torch_state
@@ -28,6 +29,33 @@ def run_formulas(x: Tensor, chain: Chain, statistics: Tensor | None = None) -> t
             statistics = statistics_of(before, values)
             update_running(values, statistics)
     return x, statistics
+
+
+def replayable_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
+    """`run_formulas` on ordinary tensors, as a launch if a launch graph records."""
+    if not is_recording():
+        return run_formulas(x, chain)
+    places = [
+        (at, name) for at, (_, its) in enumerate(chain) for name in its if isinstance(its[name], Tensor)
+    ]
+    moved = marks(tensors := [x, *(chain[at][1][name] for at, name in places)])
+    blank = [
+        (op, {name: its[name] for name in its if (at, name) not in places})
+        for at, (op, its) in enumerate(chain)
+    ]
+
+    def function(*given: Tensor) -> list[Tensor]:
+        x, *others = (
+            restored(mark(each.view_as(each))) if was else each
+            for each, was in zip(given, moved, strict=True)
+        )
+        filled = [(op, dict(its)) for op, its in blank]
+        for (at, name), tensor in zip(places, others, strict=True):
+            filled[at][1][name] = tensor
+        return [each for each in run_formulas(x, tuple(filled)) if each is not None]
+
+    y, *statistics = run_foreign(function, tensors)
+    return y, statistics[0] if statistics else None
 
 
 class _Convolved(torch.autograd.Function):

@@ -1,24 +1,23 @@
 """Records the launches that a function makes, so that a call like it need only repeat them.
 
 Checking tensors and finding launches takes Python several times as long as making them, and a GPU would wait
-for it. A replay has one lookup, one check and one native call instead. Whatever only its launches see shares
-one block of scratch memory.
+for it. A replay has one lookup, one check and one native call instead.
 """
 
 import contextlib
 import contextvars
 import functools
 import itertools
-import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_miconv.native import extension, program
-from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, padded_bytes
+from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch
+from torch_miconv.native.schedule import Recorded, Schedule, Viewing
 from torch_miconv.problem.epilogue import Scalars
 from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.support import torch_state
@@ -29,28 +28,6 @@ _LAYOUTS_PER_KEY = 8
 _KEPT_SCRATCH_BYTES = 256 << 20
 
 Outcome = tuple[Sequence[Tensor], Any]  # a function's tensors, and whatever else it worked out
-
-
-class Recorded(NamedTuple):
-    """Tensors are numbered: those that the function is given, and then the others as they appear."""
-
-    launch: Any
-    inputs: list[int]
-    outputs: list[int]
-    scalars: tuple[float, ...]
-    reusable: int | None
-
-
-class Viewing(NamedTuple):
-    """Stands among the launches for a view of its input."""
-
-    sizes: Sizes
-    strides: Sizes
-    offset: int  # in elements, from the input's first
-    itemsize: int
-
-    def __call__(self, inputs: Sequence[Tensor], scalars: object = ()) -> list[Tensor]:
-        return [inputs[0].as_strided(self.sizes, self.strides, inputs[0].storage_offset() + self.offset)]
 
 
 class Recording:
@@ -106,6 +83,22 @@ def run(
     outputs = launch(inputs, scalars)
     if recording := _recording.get():
         recording.add(launch, inputs, outputs, scalars, reusable)
+    return outputs
+
+
+def run_foreign(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Call `function(*inputs)` as one launch, whatever it does inside. It must hold no tensor of its own."""
+
+    def launch(inputs: tuple[Tensor, ...], scalars: object = ()) -> list[Tensor]:
+        token = _recording.set(None)
+        try:
+            return function(*inputs)
+        finally:
+            _recording.reset(token)
+
+    outputs = run(launch, tuple(inputs))
+    if any(output.untyped_storage() is each.untyped_storage() for output in outputs for each in inputs):
+        spoil()  # a replay would reuse that memory
     return outputs
 
 
@@ -165,15 +158,6 @@ class LaunchGraph:
         return outcome
 
 
-def _first_gap(taken: Iterable[range], size: int) -> range:
-    start = 0
-    for piece in sorted(taken, key=lambda piece: piece.start):
-        if piece.start - start >= size:
-            break
-        start = max(start, piece.stop)
-    return range(start, start + size)
-
-
 class Replay:
     def __init__(self, given: Sequence[Tensor], recording: Recording, outcome: Outcome) -> None:
         self._results, self._note = list(map(recording.number_of, outcome[0])), outcome[1]
@@ -181,8 +165,7 @@ class Replay:
         self._usable = not self._results or (not recording.spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
         self._last_read = {n: each for each in self._launches for n in each.inputs if n not in self._results}
-        native = [each.launch for each in self._launches if not isinstance(each.launch, Viewing)]
-        self._merges = self._usable and native and all(isinstance(each, NativeLaunch) for each in native)
+        self._merges = self._usable and any(isinstance(each.launch, NativeLaunch) for each in self._launches)
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -192,22 +175,17 @@ class Replay:
             if extension.binding().alignments(given) != self._alignments:
                 return None
             return (self._run_in_turn(given), self._note) if self._usable else function()
-        sequence, layouts, scratch_bytes, results = self._plan
-        allocate, index = torch_state.allocator(given[0]), given[0].get_device()
-        keeps, scratch = self._constants and scratch_bytes <= _KEPT_SCRATCH_BYTES, None
+        schedule = self._schedule
+        keeps, scratch = self._constants and schedule.scratch_bytes <= _KEPT_SCRATCH_BYTES, None
         if keeps:
             with contextlib.suppress(IndexError):
                 scratch = idle_scratch.pop()
-        if scratch_bytes and (scratch is None or scratch.nbytes < scratch_bytes):
-            scratch = allocate((scratch_bytes,), (1,), torch.uint8)
-        fresh = itertools.starmap(allocate, layouts)
-        tensors: list[Any] = [*given, *self._constants.values(), scratch, *fresh]
-        ran = sequence.run(tensors, index, torch_state.current_stream(index) if index >= 0 else 0)
+        if schedule.scratch_bytes and (scratch is None or scratch.nbytes < schedule.scratch_bytes):
+            scratch = torch_state.allocator(given[0])((schedule.scratch_bytes,), (1,), torch.uint8)
+        results = schedule.run([*given, *self._constants.values(), scratch])
         if keeps and scratch is not None:
             idle_scratch.append(scratch)
-        if not ran:
-            return None
-        return [tensors[at] if view is None else view((tensors[at],))[0] for at, view in results], self._note
+        return None if results is None else (results, self._note)
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(enumerate(given)) | self._constants
@@ -219,51 +197,8 @@ class Replay:
                     tensors.pop(number, None)
         return list(map(tensors.__getitem__, self._results))
 
-    def _resolved(self) -> tuple[list[Recorded], Callable[[int], tuple[int, Viewing | None]]]:
-        """The native launches, and a way from any tensor to the owner of its memory and its view of that."""
-        views: dict[int, tuple[int, Viewing | None]] = {}
-        for launch, inputs, outputs, *_ in self._launches:
-            if isinstance(launch, Viewing):
-                owner, outer = views.get(inputs[0], (inputs[0], None))
-                views[outputs[0]] = (
-                    owner,
-                    launch._replace(offset=launch.offset + (outer.offset if outer else 0)),
-                )
-        native = [each for each in self._launches if not isinstance(each.launch, Viewing)]
-        return native, lambda number: views.get(number, (number, None))
-
     @functools.cached_property
-    def _plan(self) -> tuple[Any, list[Any], int, list[tuple[int, Viewing | None]]]:
-        """The native call, what it allocates, the size of its scratch, and the results' places."""
-        places = {number: (index, 0) for index, number in enumerate((*range(self._given), *self._constants))}
-        scratch, scratch_bytes = len(places), 0  # a place is an index among a call's tensors, and an offset
-        sequence, layouts = extension.binding().Sequence(self._alignments), []
-        launches, resolve = self._resolved()
-        results = list(map(resolve, self._results))
-        returned = {owner for owner, _ in results}
-        last_read = {resolve(number)[0]: each for each in launches for number in each.inputs}
-        live: dict[int, range] = {}
-        for each in launches:
-            launch, inputs, outputs, scalars, reusable = each
-            owners = [resolve(number)[0] for number in inputs]
-            ends_here = reusable in live and last_read[reusable] is each and owners.count(reusable) == 1
-            for number, (sizes, strides, dtype) in zip(outputs, launch.outputs, strict=True):
-                if number in returned:
-                    layouts.append((sizes, strides, dtype))
-                elif number == outputs[0] and ends_here:
-                    live[number] = live.pop(reusable)
-                else:
-                    live[number] = _first_gap(live.values(), padded_bytes(math.prod(sizes), dtype))
-                own = (scratch + len(layouts), 0)
-                places[number] = (scratch, live[number].start) if number in live else own
-            buffers = []
-            for slot, number in (*enumerate(inputs), *enumerate(outputs, program.FIRST_OUTPUT_SLOT)):
-                owner, view = resolve(number)
-                index, start = places[owner]
-                buffers.append((slot, index, start + (view.offset * view.itemsize if view else 0)))
-            if workspace := _first_gap(live.values(), launch.workspace_bytes):
-                buffers.append((program.WORKSPACE_SLOT, scratch, workspace.start))
-            sequence.append(launch.program, buffers, scalars)
-            scratch_bytes = max(scratch_bytes, *(piece.stop for piece in (workspace, *live.values())))
-            live = {n: piece for n, piece in live.items() if last_read.get(n, each) is not each}
-        return sequence, layouts, scratch_bytes, [(places[owner][0], view) for owner, view in results]
+    def _schedule(self) -> Schedule:
+        return Schedule(
+            self._launches, (*range(self._given), *self._constants), self._results, self._alignments
+        )

@@ -68,7 +68,7 @@ class CpuSampleWalk {
   static constexpr int kTileVectors = 64;  // as _CPU_PIECE_VECTORS in channel_walk.py
 
   template <class Access, class Pass>
-  static void run(const Pass& pass, const SampleTiling tiling, int64_t task, typename Access::S* moments) {
+  static void run(const Pass pass, const SampleTiling tiling, int64_t task, typename Access::S* moments) {
     constexpr int lanes = Access::kLanes;
     const int64_t moments_row = task / tiling.tiles, sample = moments_row / tiling.chunks,
                   chunk = moments_row % tiling.chunks;

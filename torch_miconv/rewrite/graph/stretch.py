@@ -119,6 +119,8 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
         return node.args[1] in (0, 1, 2)
     views = (operator.getitem, carrying.sliced, carrying.contiguous)
     sources = node.all_input_nodes
+    if node.target is carrying.carried and not isinstance(node.args[0], str):  # a cast may return its input
+        return len(sources) == 1 and sources[0] in members
     if node.target is operator.getitem and not (sources and sources[0].meta.get("several")):
         return False
     return len(sources) == 1 and (
