@@ -10,7 +10,7 @@ PANELS = {
     "gpu-models": "GPU models, over the fastest stock route",
     "cpu-models": "CPU models, over the fastest stock route",
     "gpu-layers": "GPU layers, over cuDNN",
-    "cpu-layers": "CPU layers, over oneDNN",
+    "avx2-layers": "CPU layers, over oneDNN",
 }
 _GAIN, _LOSS = "#2a7ab0", "#c8553d"
 _LONGEST_BAR = 4  # a longer one is cut, and keeps its label
@@ -18,7 +18,7 @@ _LONGEST_BAR = 4  # a longer one is cut, and keeps its label
 
 def draw(panels: Mapping[str, Mapping[str, float]], file: Path) -> None:
     figure = Figure(figsize=(12, 6), layout="constrained")
-    grid = figure.subplots(2, 2, height_ratios=(1, 2))
+    grid = figure.subplots(2, 2, height_ratios=(1, 1))
     for axes, (title, speeds) in zip(grid.flat, panels.items(), strict=True):
         lengths = [min(speed, _LONGEST_BAR) for speed in speeds.values()]
         bars = axes.barh(list(speeds), lengths, color=[_LOSS if length < 1 else _GAIN for length in lengths])

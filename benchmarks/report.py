@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and rewrites their sections of docs/benchmarks.md and the chart.
+"""Runs the benchmarks, and rewrites their sections of docs/benchmarks.md and results.md, and the chart.
 
 By default it takes this machine's sections: the GPU's if there is one, else the CPU's. The others stay.
 """
@@ -23,7 +23,7 @@ from suite import SECTIONS, Run
 from torch_miconv.support import text
 
 FOLDER = Path(__file__).resolve().parent
-PAGE = FOLDER.parent / "docs" / "benchmarks.md"
+PAGES = (FOLDER.parent / "docs" / "benchmarks.md", FOLDER / "results.md")
 LEAST_SPEED = 0.8  # no layer should be slower than this in any direction
 
 
@@ -132,11 +132,13 @@ def main() -> None:
             if not (arguments.resume and file.exists()):
                 measure(section, run, file)
         body = section_text(runs, [file.read_text(encoding="utf-8") for file in files])
-        before, after = place(section).split(PAGE.read_text(encoding="utf-8"), maxsplit=1)
-        PAGE.write_text(f"{before}{body}\n{after}", encoding="utf-8")
-    page = PAGE.read_text(encoding="utf-8")
+        (file,) = (each for each in PAGES if place(section).search(each.read_text(encoding="utf-8")))
+        before, after = place(section).split(file.read_text(encoding="utf-8"), maxsplit=1)
+        file.write_text(f"{before}{body}\n{after}", encoding="utf-8")
+    page = "".join(each.read_text(encoding="utf-8") for each in PAGES)
     chart.draw(
-        {title: speeds(page, section) for section, title in chart.PANELS.items()}, PAGE.with_suffix(".svg")
+        {title: speeds(page, section) for section, title in chart.PANELS.items()},
+        PAGES[0].with_suffix(".svg"),
     )
 
 

@@ -1,4 +1,4 @@
-"""The runs behind each section of docs/benchmarks.md, and the speed that each should reach."""
+"""The runs behind each section of docs/benchmarks.md and results.md, and the speed that each should reach."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,11 +39,18 @@ _CPU_LAYERS = [
     Run("{}", "layers.py --tuned", _CPU_CLASSES),
     _resnet_layers("NCHW", "--layout nchw", 1.5),
 ]
+_CPU_ROUTES = "--routes compiled onnxruntime openvino unmodified frozen"
 _CPU_MODELS = [
-    _model("ResNet-50 inference, batch 1", "resnet50 --batch 1", 1.15),
-    _model("ResNet-50 inference, batch 8", "resnet50", 1.3),
-    _model("MobileNetV2 inference, batch 8", "mobilenet_v2", 1.3),
-    _model("ResNet-50 training, batch 8", "resnet50 --train", 1.4),
+    _model("Image VAE", f"image_vae {_CPU_ROUTES}", 2.6),
+    _model("Upscaler", f"upscaler {_CPU_ROUTES}", 1.8),
+    _model("nnU-Net", f"nnunet {_CPU_ROUTES}", 1.6),
+    _model("Vocoder", f"vocoder {_CPU_ROUTES}", 1.25),
+    _model("YOLO", f"yolo {_CPU_ROUTES}", 1.05),
+    _model("ConvNeXt-T, batch 8", f"timm/convnext_tiny {_CPU_ROUTES}", 1),
+    _model("EfficientNet-B0, batch 8", f"timm/efficientnet_b0 {_CPU_ROUTES}", 1.3),
+    _model("MobileNetV2, batch 8", f"mobilenet_v2 {_CPU_ROUTES}", 1.3),
+    _model("ResNet-50, batch 8", f"resnet50 {_CPU_ROUTES}", 1.25),
+    _model("ResNet-50 training, batch 8", "resnet50 --train --routes unmodified fused", 1.5),
 ]
 _AVX2 = {"MICONV_CPU_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
 
@@ -83,18 +90,6 @@ SECTIONS = {
     "gpu-norm": [Run("Batch norm", "norm.py")],
     "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
     "cpu-models": _CPU_MODELS,
-    "cpu-workloads": [
-        _model("Image VAE", "image_vae"),
-        _model("nnU-Net", "nnunet"),
-        _model("YOLO", "yolo"),
-        _model("Upscaler", "upscaler"),
-        _model("Vocoder", "vocoder"),
-    ],
-    "cpu-other-models": [
-        *_against_eager("EfficientNet-B0, batch 8,", "efficientnet_b0"),
-        *_against_eager("ConvNeXt-T, batch 4,", "convnext_tiny --batch 4"),
-        *_against_eager("R3D-18, batch 1, 56×56,", "r3d_18 --batch 1 --size 56"),
-    ],
     "cpu-layers": [
         *_CPU_LAYERS,
         _resnet_layers("bfloat16", "--dtype bfloat16", 1.2),
@@ -102,9 +97,6 @@ SECTIONS = {
     ],
     "cpu-scaling": [Run("Scaling", "cpu_scaling.py")],
     "cpu-host": [Run("Host", "host.py --only build warm new import workspace")],
-    # For other kinds of processor. They run only when they are named.
-    "avx2-models": [run._replace(targets={"all": None}) for run in _CPU_MODELS],
-    "avx2-layers": [Run("{}", "layers.py --tuned", dict.fromkeys(_CPU_CLASSES, 1))],
-    "xeon-models": _CPU_MODELS,
-    "xeon-layers": _CPU_LAYERS,
+    # For a processor with no AVX-512. It runs only when it is named.
+    "avx2-layers": [Run("{}", "layers.py", dict.fromkeys(_CPU_CLASSES, 1))],
 }

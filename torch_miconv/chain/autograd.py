@@ -146,6 +146,8 @@ def _run_in_parts(
         y, statistics, branch = run_stage(*restated, fork and restated[0] is x, wishes)
         return y, statistics, branch if restated[0] is x else x
     else:
+        if notice := values.get("notice"):
+            notice()
         y, statistics = replayable_formulas(x, chain[:1])
     if not rest or rest[0][0] == RESULT:
         return y, _moments(y) if rest and rest[0][1].get("measures") else statistics, x

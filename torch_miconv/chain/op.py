@@ -71,7 +71,8 @@ class Op:
     opens: ClassVar[bool] = False  # whether it is worth a stage with nothing of ours before it
     operand: ClassVar[str | None] = None  # the value that a graph's other node may stand for
     tensors: ClassVar[tuple[str, ...]] = ()  # the values that may be tensors
-    outside: ClassVar[tuple[str, ...]] = ()  # the values that no operator is given
+    # The values that no operator is given. A graph's `notice` hears of a call in which the formula ran.
+    outside: ClassVar[tuple[str, ...]] = ("notice",)
     # Under each function or method that spells it, a function of the same arguments that reads the call.
     readers: ClassVar[dict[Any, Callable[..., Found | None]]] = {}
     # Under each module's `forward`, a function from the module and the stage's input to (that input, link).

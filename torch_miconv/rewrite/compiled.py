@@ -60,8 +60,9 @@ class Observer:
                     findings.chains.append(
                         fused := ChainRun.of(match, [paths.get(each, "") for each in callers])
                     )
-                    if match.values("add") and not _add_fits(match):
-                        fused.end_before_add()
+                    for at, step in enumerate(fused.steps):
+                        if step[0] == "add" and not _add_fits(match, at):
+                            fused.fall_back(step)
                     break
 
     def watching(self, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,14 +85,11 @@ class Observer:
         return watched if pending else run
 
 
-def _add_fits(match: Match) -> bool:
-    """What the op will say at each call, asked of Dynamo's examples."""
-    values = match.values("add")
-    residual = values["residual"]
-    total = next(node for node in match.nodes[::-1] if residual in node.all_input_nodes)
-    x = next(node for node in total.all_input_nodes if node in match.nodes).meta.get("example_value")
+def _add_fits(match: Match, at: int) -> bool:
+    """What the op at that place in the chain will say at each call, asked of Dynamo's examples."""
+    x = match.nodes[at - 1].meta.get("example_value")
     if not isinstance(x, Tensor):
         return True
     sizes, strides = (tuple(map(torch_state.hint, each)) for each in (x.shape, x.stride()))
-    examples: Any = fx.map_arg(values, lambda node: node.meta.get("example_value"))
-    return Add.fit(examples, Flow(x, tuple(x.shape), not is_dense(sizes, strides, False))) is not None
+    examples: Any = fx.map_arg(match.chain[at][1], lambda node: node.meta.get("example_value"))
+    return Add.join(examples, Flow(x, tuple(x.shape), not is_dense(sizes, strides, False))) is not None

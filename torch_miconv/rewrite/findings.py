@@ -4,6 +4,7 @@ Layers are known by their paths from that module, so findings keep no model aliv
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,9 @@ from torch import nn
 from torch_miconv.chain.ops import OPS
 from torch_miconv.rewrite.capture.tracer import Trace
 from torch_miconv.rewrite.graph.matcher import Match
+
+# These all but always fit. With no `notice` of their own, like layers share one recorded launch.
+_COMMON = ("Conv", "BatchNormInference", "BatchNormTraining", "Activation")
 
 
 @dataclasses.dataclass
@@ -27,9 +31,12 @@ class ChainRun:
         steps = [(OPS[name].slot, OPS[name].word.format(**values)) for name, values in match.chain]
         return cls(places, steps, match.obstacle)
 
-    def end_before_add(self) -> None:
-        self.steps = list(itertools.takewhile(lambda step: step[0] != "add", self.steps))
-        self.obstacle = "its add broadcast, or changed the dtype or the strides"
+    def fall_back(self, step: tuple[str, str]) -> None:
+        """PyTorch ran that step. What follows it is not counted either, unless it opened the chain."""
+        if any(each is step for each in self.steps):
+            before = list(itertools.takewhile(lambda each: each is not step, self.steps))
+            self.steps = before or self.steps[1:]
+            self.obstacle = f"its {step[1]} has sizes, a dtype or strides that no kernel takes"
 
 
 @dataclasses.dataclass
@@ -53,8 +60,9 @@ class Findings:
             for match in matches:
                 places = [paths.get(node.meta.get("module", root), "") for node in match.nodes]
                 findings.chains.append(fused := ChainRun.of(match, places))
-                if hears and (add := match.values("add")):
-                    add["notice"] = fused.end_before_add
+                for (name, values), step in zip(match.chain, fused.steps, strict=True):
+                    if hears and name not in _COMMON:
+                        values["notice"] = functools.partial(fused.fall_back, step)
 
         return findings, enter
 

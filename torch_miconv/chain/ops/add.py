@@ -1,7 +1,7 @@
 """A residual, on either side of the activation. A model's sum may also turn out to add a number or a vector.
 
 In a model it may be the first operand (`residual_first`), whose strides a sum takes, and `in_place`, which
-keeps that operand's dtype too. `notice` hears of a call where the kernels could not take it.
+keeps that operand's dtype too.
 """
 
 import functools
@@ -33,7 +33,7 @@ def _read_difference(in_place: bool, input: Any, other: Any) -> Found | None:
 class Add(Op):
     """x + residual_scale · residual. Takes `residual` and `residual_scale`."""
 
-    slot, after, tensors, outside = "add", (*AFFINE, "activation"), ("residual",), ("notice",)
+    slot, after, tensors = "add", (*AFFINE, "activation"), ("residual",)
     word, operand = "add", "residual"
     readers = {
         **dict.fromkeys((operator.add, *spellings("add")), functools.partial(_read, False)),
@@ -55,8 +55,6 @@ class Add(Op):
     @staticmethod
     def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
         found = swapped(x, "Add", values, "residual") if values.get("residual_scale", 1) == 1 else None
-        if found is None and (notice := values.get("notice")):
-            notice()
         return found and (found[0], (found[1], *rest))
 
     @staticmethod
