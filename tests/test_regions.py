@@ -14,6 +14,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import torch_miconv as mc
 from torch_miconv.native.schedule import Schedule
+from torch_miconv.rewrite.graph.matcher import find_chains
 from torch_miconv.selection import dispatch
 
 
@@ -155,3 +156,117 @@ def test_a_replay_goes_on_around_what_no_kernel_takes(device, monkeypatch):
             inputs = [randn((2, 4, 6, 6), device) for _ in range(3)]
             assert_close(model(*inputs), reference(stock, *inputs))
     assert len(runs) == 2
+
+
+def _adds_to_padded(self, x, y, z):
+    x += F.conv2d(F.pad(x, (2, 0, 2, 0)), self.first.weight)
+    return x
+
+
+def _scales_upsampled(self, x, y, z):
+    h = self.first(F.interpolate(x, scale_factor=2))
+    return h + x.mul_(2).mean()
+
+
+def _adds_to_permuted(self, x, y, z):
+    x += F.linear(x.permute(0, 2, 3, 1), self.last.weight.flatten(1)).permute(0, 3, 1, 2)
+    return x
+
+
+def _adds_to_summand(self, x, y, z):
+    x += F.silu(self.first(y.mean((2, 3), keepdim=True)) + x)
+    return x
+
+
+def _permutes_without_gradients(self, x, y, z):
+    h = F.linear(x.permute(0, 2, 3, 1), self.last.weight.flatten(1))
+    with torch.no_grad():
+        h = h.permute(0, 3, 1, 2)
+    return h + x
+
+
+@pytest.mark.parametrize(
+    "body",
+    [_adds_to_padded, _scales_upsampled, _adds_to_permuted, _adds_to_summand, _permutes_without_gradients],
+)
+def test_backward_reads_only_what_stocks_does(device, body):
+    stock = Foreign(body).to(device)
+    x, y, z = (randn((2, 4, 5, 6), device).requires_grad_() for _ in range(3))
+    ours, theirs = (
+        torch.autograd.grad(model(x.clone(), y, z).square().sum(), (x, model.last.weight))
+        for model in (mc.fuse(copy.deepcopy(stock)), stock)
+    )
+    for gradient, expected in zip(ours, theirs, strict=True):
+        assert_close(gradient, expected, 1e-5)
+
+
+def _edits_a_viewed_weight(self, x, y, z):
+    weight = self.first.weight * 2
+    view = weight.transpose(0, 1)
+    weight.mul_(3)
+    return F.conv2d(x, view)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_derived_weight_follows_an_edit_of_its_base(device, freeze):
+    stock, inputs = Foreign(_edits_a_viewed_weight).to(device).eval(), [randn((2, 4, 5, 6), device)] * 3
+    with torch.no_grad():
+        assert_close(mc.fuse(copy.deepcopy(stock), freeze=freeze)(*inputs), reference(stock, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda self, x, y, z: self.first(x[:1]).add_(y), "broadcast shape"),
+        (lambda self, x, y, z: self.first(x[:1]).mul_(y), "broadcast shape"),
+        (lambda self, x, y, z: (y[:, :, :1, :1] * 2).mul_(self.first(x)), "broadcast shape"),
+        (lambda self, x, y, z: (y.long() * 2).add_(self.first(x)), "can't be cast"),
+    ],
+)
+def test_a_result_must_fit_what_it_overwrites(device, body, message):
+    for model in (Foreign(body), mc.fuse(Foreign(body))):
+        with pytest.raises(RuntimeError, match=message):
+            model.to(device)(*[randn((2, 4, 5, 6), device)] * 3)
+
+
+def _leaves_autocast(self, x, y, z):
+    h = self.first(x) * y[:1, :, :1, :1]
+    with torch.autocast(x.device.type, enabled=False):
+        return self.last(h)
+
+
+def test_a_convolution_outside_autocast_gets_stocks_dtype(device):
+    stock, inputs = Foreign(_leaves_autocast).to(device), [randn((2, 4, 5, 6), device)] * 3
+    with torch.no_grad(), torch.autocast(inputs[0].device.type):
+        ours, theirs = mc.fuse(copy.deepcopy(stock))(*inputs), stock(*inputs)
+    assert ours.dtype == theirs.dtype
+    assert_close(ours, theirs, 2e-2)
+
+
+def test_a_snake_may_divide_by_zero(device):
+    stock = Foreign(lambda self, x, y, z: (h := self.first(x)) + torch.sin(2 * h) ** 2 / 0)
+    assert not mc.fuse(stock.to(device))(*[randn((2, 4, 5, 6), device)] * 3).isfinite().any()
+
+
+def _pads_and_casts(self, x, y, z):
+    h = F.interpolate(self.first(F.pad(x, [1, 0, 2, 0])).float(), scale_factor=2).type_as(x)
+    return self.first(h.to(x.device))
+
+
+def test_dynamos_padding_and_idle_casts_are_taken_in(device):
+    found = []
+
+    def backend(module, _):
+        found.extend([name for name, _ in match.chain] for match in find_chains(module.graph))
+        return module
+
+    stock, inputs = Foreign(_pads_and_casts).to(device), [randn((2, 4, 5, 6), device)] * 3
+    assert torch.equal(torch.compile(stock, backend=backend)(*inputs), stock(*inputs))
+    assert found == [["Pad", "Conv"], ["Upsample", "Conv"], ["Conv"]]
+
+
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda *given: torch.export.export(*given).module()])
+def test_a_recorded_program_pads_unevenly(device, record):
+    stock = Foreign(lambda self, x, y, z: self.first(F.pad(x, (1, 0, 2, 0)))).to(device)
+    inputs = tuple(randn((2, 4, 5, 6), device) for _ in range(3))
+    assert_close(record(mc.fuse(copy.deepcopy(stock)), inputs)(*inputs), reference(stock, *inputs))

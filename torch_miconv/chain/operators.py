@@ -72,7 +72,8 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
             x, chain = autocast(x), ((name, values | {"weight": autocast(values["weight"])}), *chain[1:])
         if not torch_state.needs_stock_operators() and _opens(chain):
             count, flow = fit(x, chain)
-            if not count and (restated := OPS[name].restate(x, values, chain[1:])):
+            # The operators hold only the padding that a convolution's own arguments can give.
+            if not count and name != "Pad" and (restated := OPS[name].restate(x, values, chain[1:])):
                 x, chain = restated
                 continue
         taken, chain = chain[: count or 1], chain[count or 1 :]

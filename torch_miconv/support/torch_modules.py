@@ -11,6 +11,7 @@ ConvBase = nn.modules.conv._ConvNd
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 InstanceNormBase = nn.modules.instancenorm._InstanceNorm
 weight_norm = torch._weight_norm
+native_pad = torch._C._nn.pad  # what Dynamo makes of `F.pad`
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]

@@ -9,11 +9,12 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from torch_miconv.chain.moved import is_moved, stock_is_channels_last
 from torch_miconv.chain.op import AFFINE, REQUIRED, Chain, Flow, Found, Op, Values, spellings
-from torch_miconv.chain.ops.affine import Term, is_number, swapped, with_numbers, with_vector
+from torch_miconv.chain.ops.affine import Term, as_written_over, is_number, swapped, with_numbers, with_vector
 from torch_miconv.passes.frame import is_ordered
 from torch_miconv.problem.layout import Sizes, is_dense
 
@@ -54,6 +55,8 @@ class Add(Op):
 
     @staticmethod
     def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
+        if torch.is_grad_enabled() and not is_moved(values["residual"]):
+            return None  # backward may read a stage's input, but a program may overwrite a summand
         found = swapped(x, "Add", values, "residual") if values.get("residual_scale", 1) == 1 else None
         return found and (found[0], (found[1], *rest))
 
@@ -81,8 +84,7 @@ class Add(Op):
         residual, scale = values["residual"], values.get("residual_scale", 1)
         operands = (x, residual if scale == 1 else residual * scale)
         first, second = reversed(operands) if values.get("residual_first") else operands
-        total = first + second
-        return total.to(first.dtype) if values.get("in_place") and isinstance(first, Tensor) else total
+        return as_written_over(first, first + second, values)
 
     def arguments(self) -> Values:
         return {"residual": REQUIRED, "residual_scale": 1.0}

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_miconv.chain.op import AFFINE, NORMED, Flow, Op, Values, spread_samples, vector_kind
@@ -91,6 +92,21 @@ def with_vector(flow: Flow, op: type[Op], vector: Any, **how: bool) -> Flow | No
     if apart and any(held.slot in ("conv", "bias", *_NORMS) for held, _ in others):
         return None
     return flow._replace(held=(*others, (op, {op.tensors[0]: vector, "apart": apart}), *gain))
+
+
+def as_written_over(first: Any, result: Tensor, values: Values) -> Tensor:
+    """The result of a sum or a product, which if that was `in_place` must fit its first operand."""
+    if not values.get("in_place") or not isinstance(first, Tensor):
+        return result
+    if first.shape != result.shape:
+        raise RuntimeError(
+            f"output with shape {list(first.shape)} doesn't match the broadcast shape {list(result.shape)}"
+        )
+    if first.dtype is not result.dtype and not torch.can_cast(result.dtype, first.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype} can't be cast to the desired output type {first.dtype}"
+        )
+    return result.to(first.dtype)
 
 
 def swapped(x: Tensor, name: str, values: Values, operand: str) -> tuple[Tensor, Any] | None:

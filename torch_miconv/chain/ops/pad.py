@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torch_miconv.chain.op import Chain, Flow, Found, Op, Values
-from torch_miconv.conv.checks import runs_eagerly
 from torch_miconv.problem.geometry import integers
 
 _MODES = ("constant", "reflect", "replicate", "circular")
@@ -38,11 +37,7 @@ class Pad(Op):
         if values["pad_mode"] != "constant" or not rest or rest[0][0] != "Conv" or not x.numel():
             return None
         widths, conv, axes = values["widths"], rest[0][1], x.dim() - 2
-        if (
-            conv["output_padding"] is not None
-            or conv["weight"].dim() != x.dim()
-            or not runs_eagerly(x, conv["weight"])
-        ):
+        if conv["output_padding"] is not None or conv["weight"].dim() != x.dim():
             return None
         if len(widths) % 2 or len(widths) > 2 * axes or any(type(w) is not int or w < 0 for w in widths):
             return None

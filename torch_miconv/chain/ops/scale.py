@@ -11,7 +11,14 @@ from typing import Any
 from torch import Tensor, fx
 
 from torch_miconv.chain.op import NORMED, REQUIRED, Chain, Flow, Found, Op, Values, spellings, spread_samples
-from torch_miconv.chain.ops.affine import Factor, is_number, swapped, with_numbers, with_vector
+from torch_miconv.chain.ops.affine import (
+    Factor,
+    as_written_over,
+    is_number,
+    swapped,
+    with_numbers,
+    with_vector,
+)
 from torch_miconv.problem.layout import Sizes
 
 
@@ -49,7 +56,7 @@ class Scale(Op):
             return with_numbers(flow, 1 / factor, 0) if is_number(factor) and factor and not leads else None
         if is_number(factor):
             return with_numbers(flow, factor, 0)
-        if values.get("in_place") and leads and getattr(factor, "dtype", None) is not flow.x.dtype:
+        if values.get("in_place") and leads:
             return None
         how = {"aligned": bool(values.get("aligned")), "keeps_dtype": bool(values.get("in_place"))}
         return with_vector(flow, Factor, factor, **how)
@@ -63,8 +70,7 @@ class Scale(Op):
     def formula(x: Tensor, values: Values) -> Tensor:
         operands = (x, spread_samples(values["factor"], x) if values.get("aligned") else values["factor"])
         first, second = reversed(operands) if values.get("factor_first") else operands
-        result = first / second if values.get("divides") else first * second
-        return result.to(first.dtype) if values.get("in_place") and isinstance(first, Tensor) else result
+        return as_written_over(first, first / second if values.get("divides") else first * second, values)
 
     def arguments(self) -> Values:
         return {"factor": REQUIRED}

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from torch_miconv.chain.ops.upsample import folded_filter, transposed_settings
+from torch_miconv.chain.staging import TRAINING
 from torch_miconv.conv.checks import autocast_state
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.rewrite.graph.freezing import stamp_of
@@ -68,7 +69,11 @@ def _origins(weight: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
         elif node not in calls:
             calls.add(node)
             pending += node.all_input_nodes
-    if not calls or not sources or any(map(may_mutate, (*between(min(calls), weight.next), *calls))):
+    if not calls or not sources:
+        return None
+    # Up to its last reader, as it may be a view of something that is edited later.
+    span = (min(calls), *between(min(calls), max(weight.users)))
+    if any(TRAINING in links if (links := links_of(each)) else may_mutate(each) for each in span):
         return None
     return sorted(calls), list(sources)
 

@@ -1,10 +1,12 @@
 """Before matching: calls that do nothing go, and the nodes that spell one op together become one."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
@@ -16,12 +18,15 @@ from torch_miconv.chain.ops.linear import channel_linear
 from torch_miconv.chain.ops.snake import snake
 from torch_miconv.rewrite.capture.resuming import returned
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
+from torch_miconv.support.torch_modules import native_pad
 
 DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 _SUMS, _PRODUCTS = (operator.add, *spellings("add")), (operator.mul, *spellings("mul"))
 _QUOTIENTS, _POWERS = (operator.truediv, *spellings("div")), (operator.pow, *spellings("pow"))
 _RESHAPES = ("view", *spellings("reshape"))
+_CASTS = ("to", "type_as", "float", "half", "bfloat16", "double")
+_KINDS = (fx.Node, torch.dtype, torch.device)  # a cast with other arguments may copy whatever the input is
 _SWAPS = ({1, 2}, {1, -1}, {-2, -1})  # the transposes that put the channels of 1-D data last
 
 
@@ -33,6 +38,8 @@ def simplify(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in _SUMS:
             _take_snake(node)
+        elif node.target is native_pad:
+            node.target = F.pad
         elif node.target is F.instance_norm:
             _part_tracking(node)
         elif (move := _move_of(node)) is not None:
@@ -47,12 +54,11 @@ def _itself(node: fx.Node) -> Any:
     """The input, if the call returns that."""
     if node.target in DROPOUTS:
         return _idle_input(*node.args, **node.kwargs)
-    if node.target == "to" and len(node.all_input_nodes) == 1:
-        example, wanted = (
-            node.all_input_nodes[0].meta.get("example_value"),
-            (*node.args[1:], *node.kwargs.values()),
-        )
-        return isinstance(example, Tensor) and wanted == (example.dtype,) and node.args[0]
+    if node.op == "call_method" and node.target in _CASTS:
+        before, after = (each.meta.get("example_value") for each in (node.all_input_nodes[0], node))
+        plain = all(isinstance(each, _KINDS) for each in (*node.args, *node.kwargs.values()))
+        if plain and isinstance(before, Tensor) and isinstance(after, Tensor):
+            return (before.dtype, before.device) == (after.dtype, after.device) and node.args[0]
     return node.target is returned and node.args[0]
 
 
@@ -79,6 +85,11 @@ def _either_way(operands: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     return itertools.permutations(operands if len(operands) == 2 else (), 2)
 
 
+def _reciprocal(value: Any) -> Any:
+    """As a tensor's, also of a number that is zero."""
+    return math.copysign(math.inf, value) if type(value) in (int, float) and not value else 1 / value
+
+
 def _take_snake(total: fx.Node) -> None:
     """x + beta · sin(alpha · x)², or with a division."""
     for x, term in _either_way(() if total.kwargs else total.args):
@@ -95,7 +106,7 @@ def _take_snake(total: fx.Node) -> None:
                 ):
                     if quotient:
                         with total.graph.inserting_before(total):
-                            beta = total.graph.call_function(operator.truediv, (1, beta))
+                            (beta := total.graph.call_function(_reciprocal, (beta,))).meta["pure"] = True
                     _become(total, snake, x, alpha, beta, False)
                     _erase_unused([term, square, *sine, *angle])
                     _take_flattening(total)
@@ -216,6 +227,8 @@ def _take_last_axis(move: fx.Node, axes: Any, inverse: tuple[int, ...]) -> None:
     if len(source.users) != 1 or not any(call for _, call, _ in steps):
         return
     (back,), previous = source.users, move.all_input_nodes[0]
+    if any(map(may_mutate, set(between(move, back)).difference(node for node, *_ in steps))):
+        return  # such as a change of the gradient mode, which the moves would obey
     move.replace_all_uses_with(previous)
     for node, call, factor in steps:
         if call:

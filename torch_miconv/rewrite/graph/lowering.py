@@ -12,6 +12,8 @@ from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.chain.staging import RESULT, with_moments
 from torch_miconv.chain.wishes import Wishes
+from torch_miconv.conv.checks import runs_eagerly
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.matcher import Match, privacy_of
 
@@ -31,6 +33,8 @@ def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = Fa
             node.target = max_pool2d
         privacy.wrap()
     for match in matches if forks else ():
+        if match.input not in privacy.hidden:
+            _shelter_input(match.nodes[-1], match.chain[0][0])
         _fork(match.nodes[-1])
     for match in matches:
         if match.measurer:
@@ -65,6 +69,20 @@ def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
         if kwargs.pop("return_indices", False) is False and len(node.args) < 7:
             node.kwargs = kwargs
             yield node
+
+
+def _sheltered(x: Any, op: str) -> Any:
+    if not torch.is_grad_enabled() or not runs_eagerly(x, x) or (op == "Linear" and is_channels_last(x)):
+        return x
+    return x.clone()
+
+
+def _shelter_input(node: fx.Node, op: str) -> None:
+    """Stock's backward reads a padded, upsampled or permuted copy, so a program may overwrite the input."""
+    if op in ("Pad", "Upsample", "Linear"):
+        with node.graph.inserting_before(node):
+            (copy := node.graph.call_function(_sheltered, (node.args[0], op))).meta["pure"] = True
+        node.update_arg(0, copy)
 
 
 def _fork(node: fx.Node) -> None:

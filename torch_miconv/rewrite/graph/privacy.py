@@ -4,6 +4,7 @@ Ops that do not care for the format pass that freedom back to their inputs, and 
 the mark of chain/moved.py forward.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from torch_miconv.chain import carrying
 from torch_miconv.chain.moved import Use
 from torch_miconv.chain.op import spellings
 from torch_miconv.chain.pooling import max_pool2d
+from torch_miconv.rewrite.graph.effects import may_mutate
 
 Readings = Mapping[
     fx.Node, Mapping[fx.Node, Use]
@@ -111,10 +113,14 @@ class Privacy:
     def __init__(self, graph: fx.Graph, readings: Readings, results: set[fx.Node], carries: bool) -> None:
         nodes = [node for node in graph.nodes if node not in readings]
         wrappers = {node: wrapper for node in nodes if carries and (wrapper := _wrapper_of(node))}
+        # Autocast may be switched wherever this count grows.
+        changes = itertools.accumulate(int(node not in readings and may_mutate(node)) for node in graph.nodes)
+        eras = dict(zip(graph.nodes, changes, strict=True))
         self.uses: dict[fx.Node, Use] = {}
         for node in reversed(graph.nodes):
             if node in results or node in wrappers:
-                levels = (self._use(node, user, readings, wrappers.get(user)) for user in node.users)
+                levels = [self._use(node, user, readings, wrappers.get(user)) for user in node.users]
+                levels += [Use.UNSEEN for user in node.users if eras[user] != eras[node]]
                 self.uses[node] = min(levels, default=Use.SEEN)
         self.hidden: set[fx.Node] = set()
         self.wrappers: dict[fx.Node, Callable[..., Any]] = {}
