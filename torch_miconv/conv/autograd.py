@@ -6,17 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.native.launch_graph import run
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
+from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import Sizes, suggests_channels_last
-from torch_miconv.selection.dispatch import launch_for
+from torch_miconv.selection.dispatch import ambient, launch_for
 from torch_miconv.selection.options import Options
 from torch_miconv.solvers.stock import stock_sums
 from torch_miconv.support import torch_state
 
+_backwards = LaunchGraph(4096)
 _PLAIN = Epilogue()
 _WITH_BIAS = {dtype: Epilogue(dtype) for dtype in FLOAT_DTYPES}
 
@@ -90,13 +93,20 @@ class Convolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         first, second = ctx.saved_tensors
-        check_saved(ctx.call, first, second, gradient)
-        plain = readable(gradient)
-        route = _stock_convolve if plain is None else convolve
+        call, wanted, plain = ctx.call, ctx.needs_input_grad[1:4], readable(gradient)
         gradient = gradient if plain is None else plain
-        gradients = operand_gradients(ctx.call, first, second, gradient, ctx.needs_input_grad[1:3], route)
-        bias_gradient = _bias_gradient(gradient, plain is not None) if ctx.needs_input_grad[3] else None
-        return None, *gradients, bias_gradient
+
+        def gradients() -> Outcome:
+            check_saved(call, first, second, gradient)
+            route = _stock_convolve if plain is None else convolve
+            found = operand_gradients(call, first, second, gradient, wanted[:2], route)
+            found.append(_bias_gradient(gradient, plain is not None) if wanted[2] else None)
+            return [each for each in found if each is not None], None
+
+        replays = plain is not None and not torch.is_grad_enabled() and gradient.numel()
+        key, given = (call, wanted, ambient()), (gradient, first, second)
+        found = iter((_backwards(key, given, gradients) if replays else gradients())[0])
+        return None, *[next(found) if want else None for want in wanted]
 
 
 _record = torch_state.direct_apply(Convolution)
@@ -125,4 +135,4 @@ def _stock_convolve(call: Call, first: Tensor, second: Tensor) -> Tensor:
 def _bias_gradient(gradient: Tensor, is_readable: bool) -> Tensor:
     if not is_readable or (torch.is_grad_enabled() and gradient.requires_grad):
         return gradient.sum((0, *range(2, gradient.dim())))
-    return channel_sum(gradient)
+    return channel_sum(laid_out(gradient, is_channels_last(gradient)) if gradient.numel() else gradient)
