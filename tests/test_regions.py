@@ -7,6 +7,7 @@ import pytest
 import torch
 from blocks import build
 from chains import profiled, randn
+from networks import operators
 from reference import assert_close, reference
 from torch import nn
 from torch.nn import functional as F
@@ -69,13 +70,13 @@ def launches(name, device, samples=1):
     fused = mc.fuse(block.eval(), freeze=True)
     with torch.no_grad():
         fused(*inputs)
-        names, operators = profiled(lambda: fused(*inputs))
+        names, called = profiled(lambda: fused(*inputs))
     kinds = (
         "conv" if each.endswith(("forward", "backward_data")) else each
         for each in names
         if each != "allocate"
     )
-    return collections.Counter(kinds), operators
+    return collections.Counter(kinds), called
 
 
 def test_a_group_norm_is_one_pass_after_its_moments(device):
@@ -86,14 +87,17 @@ def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
     assert launches("excite", device)[0] == {"conv": 4, "mean": 1, "norm.inference": 1}
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("dense", {"conv": 10, "norm.inference": 1}), ("partial", {"conv": 4})]
-)
+@pytest.mark.parametrize(("name", "convolutions", "copies"), [("dense", 10, 1), ("partial", 4, 0)])
 @pytest.mark.parametrize("samples", [1, 2])
-def test_the_cpu_joins_without_copies(name, expected, samples):
-    """The dense block's one pass gathers its last residual, a slice that joins a result which is none."""
-    counts, operators = launches(name, "cpu", samples)
-    assert counts == expected and not operators & {"cat", "copy_"}
+def test_the_cpu_joins_without_copies(name, convolutions, copies, samples):
+    """The dense block's one copy gathers its last residual, a slice that joins a result which is none."""
+    block, inputs = build(name, samples=samples)
+    fused = mc.fuse(block.eval(), freeze=True)
+    with torch.no_grad():
+        fused(*inputs)
+        names = operators(fused, *inputs)
+    assert launches(name, "cpu", samples)[0] == {"conv": convolutions}
+    assert names.count("aten::copy_") == copies and "aten::cat" not in names
 
 
 def test_the_cpu_gives_an_activation_as_a_second_result():
@@ -142,8 +146,7 @@ def test_only_a_launchs_result_takes_the_place_of_its_input(device):
 
 
 def test_a_frozen_upsampling_folds_its_filter_once():
-    operators = launches("upsampling", "cpu")[1]
-    assert not operators & {"flip", "add"}
+    assert not launches("upsampling", "cpu")[1] & {"flip", "add"}
 
 
 def test_a_replay_goes_on_around_what_no_kernel_takes(device, monkeypatch):

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
-from torch_miconv.passes.copying import laid_out
-from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.problem.epilogue import Epilogue
@@ -135,4 +133,4 @@ def _stock_convolve(call: Call, first: Tensor, second: Tensor) -> Tensor:
 def _bias_gradient(gradient: Tensor, is_readable: bool) -> Tensor:
     if not is_readable or (torch.is_grad_enabled() and gradient.requires_grad):
         return gradient.sum((0, *range(2, gradient.dim())))
-    return channel_sum(laid_out(gradient, is_channels_last(gradient)) if gradient.numel() else gradient)
+    return channel_sum(gradient)

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_miconv.native.launch_graph import run
 from torch_miconv.native.program import NativeLaunch
-from torch_miconv.passes.frame import CACHED_PASSES, Frame, dense, is_channels_last
+from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.frame import CACHED_PASSES, Frame, is_channels_last
 from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
 from torch_miconv.problem.epilogue import Epilogue, pixel_stride
 from torch_miconv.problem.layout import Sizes
@@ -20,7 +21,7 @@ def channel_sum(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(x.shape[1])
     channels_last = is_channels_last(x)
-    return run(channel_sum_launch(Frame.of(x, channels_last)), (dense(x, channels_last),))[0]
+    return run(channel_sum_launch(Frame.of(x, channels_last)), (laid_out(x, channels_last),))[0]
 
 
 @functools.lru_cache(CACHED_PASSES)
