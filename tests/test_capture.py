@@ -161,9 +161,11 @@ def test_replicas_use_their_own_weights_and_share_a_capture(pair, attempts):
     assert len(attempts) == 1
 
 
-def test_a_capture_keeps_neither_model_nor_input_alive():
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_capture_keeps_neither_model_nor_input_alive(grad):
     model, _, x = both(Checked())
-    model(x)
+    with torch.set_grad_enabled(grad):
+        model(x)
     references = list(map(weakref.ref, (x, model, model.conv.weight)))
     del x
     gc.collect()

@@ -31,12 +31,13 @@ def make_plan(
     guards, graph = trace.guards, trace.graph
     stages, body = {guards: ["self"]}, ["return ()"]
     if graph is not None:
+        traced = list(graph.nodes)
         observe(matches := find_chains(graph))
         lower(graph, matches, carries=True, forks=not merge)
         if merge:
             merge(graph)
         body = list(_statements(graph, stages))
-        for node in graph.nodes:  # an outline keeps the graph, which must not keep the model
+        for node in (*traced, *graph.nodes):  # outlines and stretches keep nodes, but must not keep the model
             node.meta.clear()
     # Guards have functions of their own: Dynamo cannot resume in one with so many returns in a `try`.
     lines = []
