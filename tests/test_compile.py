@@ -106,7 +106,9 @@ def test_a_compiled_fused_model_follows_modes_and_edits():
 @pytest.mark.parametrize("family", ["resnet", "timm_mobilenet_v3", "densenet", "unet"])
 def test_the_matcher_finds_the_same_chains_in_both_kinds_of_graph(family):
     def summary(graph):
-        return [[(name, values.get("mode")) for name, values in match.chain] for match in find_chains(graph)]
+        """But for timm's padding, which the tracer keeps as one call since it reads the input's size."""
+        chains = (match.chain for match in find_chains(graph))
+        return [[(name, values.get("mode")) for name, values in chain if name != "Pad"] for chain in chains]
 
     found = []
     stock = FAMILIES[family]()

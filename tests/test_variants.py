@@ -10,9 +10,11 @@ from torch_miconv.native import extension
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.edge_shapes import EDGES
+from torch_miconv.solvers.cpu.layer import layer_of
 from torch_miconv.solvers.registry import solvers_for, units_for
 
 CPUS = [Device("cpu", "", "x86_64", 2, isa) for isa in ("avx512", "avx2")]
+NEON = [Device("cpu", "", "aarch64", 2, "portable")]
 HOPPER = [Device("cuda", "nvidia", "sm_90", 132)]
 
 
@@ -22,6 +24,11 @@ def depthwise_piece(problem, config):
     return g.filter[-1] if g.dilation[-1] == 1 else 1, g.stride[-1] if g.stride[-1] <= 2 else 0
 
 
+def gemm_tile(problem, config):
+    layer = layer_of(problem)
+    return layer.registers, layer.lanes if layer.registers == 32 else 0, config.panel
+
+
 def strip_row(problem, config):
     rows = {(row[0], row[1], row[3]): row for row in extension.variants("gpu/sm90/depthwise_sm90.def")}
     return rows[problem.geometry.filter[0], problem.geometry.stride[0], config.columns]
@@ -29,7 +36,7 @@ def strip_row(problem, config):
 
 # For each table: who uses it, and the leading values of the row that a problem and config run.
 TABLES = {
-    "cpu/gemm_tiles.inc": ("igemm", CPUS, lambda p, c: (32 if p.device.isa == "avx512" else 16, c.panel)),
+    "cpu/gemm_tiles.inc": ("igemm", CPUS + NEON, gemm_tile),
     "cpu/depthwise_pieces.inc": ("depthwise", CPUS[:1], depthwise_piece),
     "gpu/portable/depthwise.def": ("depthwise", HOPPER, lambda p, c: (c.taps, c.step)),
     "gpu/sm90/depthwise_sm90.def": ("depthwise_sm90", HOPPER, strip_row),
@@ -53,7 +60,8 @@ def test_every_table_is_listed_here():
     tables = (
         path for path in extension.CSRC.rglob("*.*") if "\nVARIANT(" in path.read_text(encoding="utf-8")
     )
-    assert {str(path.relative_to(extension.CSRC)) for path in tables} == set(TABLES)
+    elsewhere = {"cpu/toom_cook_rules.inc"}  # test_cpu_kernels.py reaches its rows with shapes of their own
+    assert {str(path.relative_to(extension.CSRC)) for path in tables} == {*TABLES, *elsewhere}
 
 
 @pytest.mark.parametrize("table", TABLES)
