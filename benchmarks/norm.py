@@ -1,4 +1,4 @@
-"""The bandwidth of each batch-norm pass, as a share of a kernel copy measured in the same run.
+"""The bandwidth of each norm's passes, as a share of a kernel copy measured in the same run.
 
     python benchmarks/norm.py [--device cpu] [--dtype float32] [--activation silu] [--shape 128,64,56,56]
 
@@ -9,6 +9,7 @@ through input sets that together exceed the cache; on a GPU they replay as one C
 import argparse
 import functools
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -86,6 +87,13 @@ def cases(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> Iterator[tuple[
         saved = {name: given[name] for name in compute.kept(stage, given, wanted)}
         moved = 5 + extra + ("y" in saved) + ("residual" in saved)
         yield "back" + suffix, moved, functools.partial(compute.tail_backward, stage, saved, dy, wanted)
+    own = {"mode": mode, "eps": scalars.eps, "norm_groups": math.gcd(32, x.shape[1]), "kind": "layer"}
+    tensors = {"x": x, "scale": vector, "shift": vector}
+    for name, op, ahead, back in (("group", "GroupNorm", 3, 5), ("layer", "ChannelNorm", 2, 3)):
+        stage, wanted = Stage.of([op, "Activation"], own, None, frame.channels_last), list(tensors)
+        yield name, ahead, (forward := functools.partial(compute.forward, stage, tensors, wanted))
+        saved = tensors | {key: made for key, made in forward().items() if key != "y"}
+        yield f"{name} back", back, functools.partial(compute.tail_backward, stage, saved, dy, wanted)
 
 
 def check(x: Tensor, residual: Tensor, dy: Tensor, mode: str) -> None:
