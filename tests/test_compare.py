@@ -116,6 +116,7 @@ def test_a_loss_is_said_plainly_with_the_layer_to_blame(monkeypatch):
     after_fusing(monkeypatch, lambda conv: conv.register_forward_pre_hook(lambda *_: time.sleep(0.05)))
     result = mc.compare(network(), image())
     assert result.speedup < 1 and result.ours.seconds >= 0.05 and result.layers[0].name == "3"
+    assert result.layers[0].ours >= 0.05  # a layer's own hooks count
     assert "SLOWER than stock" in str(result) and "exclude=['3'" in str(result)
 
 

@@ -86,7 +86,7 @@ def _seconds_in_one_call(runner: Runner, layers: dict[str, nn.Module]) -> dict[s
     handles: list[Any] = []
     nodes: set[Any] = set()
     for name, layer in layers.items():
-        handles.append(layer.register_forward_pre_hook(functools.partial(start, name)))
+        handles.append(layer.register_forward_pre_hook(functools.partial(start, name), prepend=True))
         handles.append(layer.register_forward_hook(functools.partial(leave, name)))
     seconds_of(runner)
     nodes.clear()
