@@ -63,16 +63,16 @@ class Film(Block):
 
 
 class Instance(Block):
-    gone = ("instance_norm", "elu_", "prelu", "add_", "copy_")
+    gone = ("instance_norm", "elu_", "mish", "add_", "copy_")
 
     def build(self, axes, width):
         kind = getattr(nn, f"InstanceNorm{axes}d")
-        self.plain, self.affine, self.slopes = kind(width), kind(width, affine=True), nn.PReLU(width)
+        self.plain, self.affine = kind(width), kind(width, affine=True)
 
     def body(self, x, code):
-        h = self.affine(self.b(F.elu(self.plain(self.a(x)), 0.1, inplace=True)))
+        h = self.affine(self.b(F.elu(self.plain(self.a(x)), inplace=True)))
         h += x
-        return self.slopes(h)
+        return F.mish(h)
 
 
 class Tracking(Block):
@@ -137,8 +137,8 @@ class Branches(Block):
     gone = ("elu", "add", "add_", "div", "copy_")
 
     def body(self, x, code):
-        total = self.a(F.elu(x, 0.1)) + x
-        total += self.b(F.elu(x, 0.1)) + x
+        total = self.a(F.elu(x)) + x
+        total += self.b(F.elu(x)) + x
         return F.elu(total / 2)
 
 
@@ -167,7 +167,7 @@ class Upsampling(Block):
         self.up, self.b = nn.Upsample(scale_factor=2), conv(axes, width, width, 2, groups=2, padding=0)
 
     def body(self, x, code):
-        h = F.elu(self.a(self.up(x)), 0.2)
+        h = F.elu(self.a(self.up(x)))
         return self.b(F.interpolate(h, scale_factor=(1.0, 1.0, 3.0)[-self.axes :], mode="nearest-exact"))
 
 
@@ -193,7 +193,7 @@ class Dense(Block):
         for _ in range(2):
             features = [x]
             for layer in self.inner:
-                features.append(F.elu(layer(torch.cat(features, 1)), 0.2))
+                features.append(F.elu(layer(torch.cat(features, 1))))
             x = self.b(torch.cat(features, dim=1)) * 0.2 + x
         return x
 
