@@ -186,10 +186,11 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     wanted = wanted_of(tensors | operands)
     settings["x_last"] = flow.channels_last or is_moved(x)  # the format of a convolution's input gradient
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
+    moved = stage.channels_last != flow.channels_last
     if wishes:
         stage, extra = wishes.granted(stage, tensors, flow)
         if "second" in (made := compute.forward(stage, tensors | extra)):
-            wishes.second = mark(made.pop("second"), stage.channels_last != flow.channels_last)
+            wishes.second = mark(made.pop("second"), moved)
     else:
         made = compute.forward(stage, tensors, wanted)
     made = {"y": made["y"], **(casts if wanted else {}), **made}
@@ -197,10 +198,7 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     # The stage holds the given tensors in their order, though perhaps under other names.
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    moved, shelters = (
-        stage.channels_last != flow.channels_last,
-        any(name in kept for name in compute.SHELTERED),
-    )
+    shelters = any(name in kept for name in compute.SHELTERED)
     unmoved = tuple(
         name for name in ("x", "residual") if moved and name in wanted and not is_moved(tensors[name])
     )

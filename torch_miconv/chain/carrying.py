@@ -37,9 +37,9 @@ def sliced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: 
 
 def contiguous(x: Any) -> Any:
     """With an unseen result, it need only change what stock would have."""
-    if not runs_eagerly(x, x) or not is_channels_last(x):
-        return x if is_moved(x) else x.contiguous()
-    return x if is_moved(x) else mark(viewed(x, x.view_as(x)))
+    if is_moved(x):
+        return x
+    return mark(viewed(x, x.view_as(x))) if runs_eagerly(x, x) and is_channels_last(x) else x.contiguous()
 
 
 def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,8 +19,9 @@ from torch_miconv.problem.layout import dense_strides
 from torch_miconv.support import torch_state
 
 
-def run_formulas(x: Tensor, chain: Chain, statistics: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def run_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     """The result, and a training norm's statistics or the moments that were asked for."""
+    statistics = None
     for name, values in chain:
         if values.get("measures"):
             statistics = moments_of(x)
