@@ -16,7 +16,7 @@ def main(name: str, source: str, include: str, folder: str, *flags: str) -> None
         [source],
         extra_cflags=[] if gpu else list(flags),
         extra_cuda_cflags=list(flags) if gpu else [],
-        extra_ldflags=["-ldl"],
+        extra_ldflags=["-Wl,--as-needed", "-ldl"],  # so that kernels depend on no library of PyTorch's
         extra_include_paths=[include],
         build_directory=folder,
         is_python_module=False,

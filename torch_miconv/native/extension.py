@@ -111,8 +111,9 @@ def _digest(recipe: object) -> str:
 
 def _stem(unit: Unit) -> str:
     """The part of a library's name that is the same whichever compilers made it."""
-    recipe = (_sources_of(unit), unit.flags, str(torch.__version__), sysconfig.get_config_var("SOABI"))
-    return f"{unit.name}-{_digest(recipe)}"
+    # Only the binding knows Python. Of PyTorch it takes one function, whose ABI is stable.
+    python = sysconfig.get_config_var("SOABI") if unit.device is None else None
+    return f"{unit.name}-{_digest((_sources_of(unit), unit.flags, python))}"
 
 
 def _own_library(unit: Unit) -> Path:
