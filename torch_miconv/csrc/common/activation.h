@@ -32,6 +32,15 @@ struct Math {
   static MICONV_INLINE V pow(V x, V exponent) { return std::pow(x, exponent); }
 };
 
+// For results of 16 bits, the tanh and the sine that an NVIDIA GPU has as single instructions are exact
+// enough.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 750 && defined(MICONV_ELEMENT)
+#define MICONV_ROUGH_MATH 1
+constexpr bool kRoughMath = sizeof(MICONV_ELEMENT) == 2;
+#else
+constexpr bool kRoughMath = false;
+#endif
+
 // Those that may differ from channel to channel.
 template <class P>
 struct alignas(2 * sizeof(P)) ActivationParameters {
@@ -87,8 +96,7 @@ struct Activate {
     } else if constexpr (mode == A::hardsigmoid) {
       return clamp(x * S(1. / 6) + S(0.5), S(0), S(1));
     } else if constexpr (mode == A::snake) {
-      const V s = sine(within_period(alpha * x));
-      return x + beta * s * s;
+      return x + beta * squared_sine(alpha * x);
     } else if constexpr (mode == A::identity) {
       return x;
     } else {
@@ -176,8 +184,7 @@ struct Activate {
   template <class V>
   MICONV_INLINE V beta_gradient(V x, V dy) const {
     if constexpr (mode == A::snake) {
-      const V s = sine(within_period(alpha * x));
-      return s * s * dy;
+      return squared_sine(alpha * x) * dy;
     } else {
       return V{};
     }
@@ -216,6 +223,19 @@ struct Activate {
     } else {
       return Math<V>::multiply_add(series<power + 2>(square), square, V{} + kTerm);
     }
+  }
+
+  template <class V>
+  static MICONV_INLINE V squared_sine(V u) {
+#if defined(MICONV_ROUGH_MATH)
+    if constexpr (kRoughMath) {
+      const float whole = __fadd_rn(fmaf(u, 0.318309886f, 0x1.8p23f), -0x1.8p23f);
+      const float s = __sinf(fmaf(whole, -3.14159265f, u));
+      return s * s;
+    }
+#endif
+    const V s = sine(within_period(u));
+    return s * s;
   }
 
   template <class V>
@@ -259,6 +279,18 @@ struct Activate {
   // silu, both gelus, hardswish and mish are x times a gate that rises from 0 to 1.
   template <class V>
   static MICONV_INLINE V gate(V x) {
+#if defined(MICONV_ROUGH_MATH)
+    if constexpr (kRoughMath && (mode == A::silu || mode == A::gelu || mode == A::gelu_tanh)) {
+      float slope = 0.5f, t;
+      if (mode == A::gelu_tanh) slope = fmaf(x * x, kGeluSlope * kGeluCubic / 2, kGeluSlope / 2);
+      if (mode == A::gelu) {  // fitted, to within 3e-5 of the activation
+        const float square = fminf(x * x, 50);
+        slope = fmaf(fmaf(square, -3.51516789e-4f, 0.0370056460f), square, 0.797507884f);
+      }
+      asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(x * slope));
+      return fmaf(t, 0.5f, 0.5f);
+    }
+#endif
     if constexpr (mode == A::silu) {
       return sigmoid(x);
     } else if constexpr (mode == A::gelu) {
