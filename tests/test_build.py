@@ -7,7 +7,11 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
+import sysconfig
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +19,9 @@ import torch
 from processes import ROOT, python
 
 from torch_miconv.native import extension, library_file, toolchain
-from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.architectures import ARCHITECTURES, gpu_named
 from torch_miconv.problem.device import Device
+from torch_miconv.solvers.registry import units_for
 
 FORK = multiprocessing.get_context("fork")
 UNIT = extension.Unit("tiny", "tiny.cpp", (), Device("cpu"))
@@ -97,10 +102,12 @@ def test_eight_processes_recover_from_a_killed_build_and_compile_once(folder, mo
     assert not list(extension.kernel_folder().glob("*.build-*"))
 
     with monkeypatch.context() as upgrade:
+        for_python = UNIT._replace(device=None)
+        names = extension.built(UNIT), extension._own_library(for_python)
         upgrade.setattr(torch, "__version__", "99.0.0")
-        assert not extension.built(UNIT)
-        build_and_call()
-    assert extension.built(UNIT)
+        upgrade.setitem(sysconfig.get_config_vars(), "SOABI", "cpython-399")
+        assert extension.built(UNIT) == names[0]
+        assert extension._own_library(for_python) != names[1]
     (folder / "answer.h").write_text("#define ANSWER 43\n")
     assert not extension.built(UNIT)
 
@@ -257,6 +264,59 @@ def test_toolkit_is_found_by_pytorchs_variables(tmp_path, monkeypatch, vendor, k
         assert toolchain.gpu_compiler(vendor) == compiler
 
 
+def test_nvcc_from_pip_comes_after_the_variables_and_before_the_path(tmp_path, monkeypatch, request):
+    from_pip = script(tmp_path / "site/nvidia/cu13/bin/nvcc", "")
+    (record := tmp_path / "site/nvidia_cuda_nvcc-13.0.88.dist-info/RECORD").parent.mkdir()
+    record.write_text("nvidia/cu13/bin/nvcc,,\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PATH", str(Path(script(tmp_path / "bin/nvcc", "")).parent), prepend=os.pathsep)
+    for variable in ("CUDA_HOME", "CUDA_PATH"):
+        monkeypatch.setenv(variable, "")
+    toolchain._toolkit_from_pip.cache_clear()
+    request.addfinalizer(toolchain._toolkit_from_pip.cache_clear)
+    assert toolchain.gpu_compiler("nvidia") == from_pip
+    assert toolchain.build_environment(gpu_named("sm_80"))["CUDA_HOME"] == str(tmp_path / "site/nvidia/cu13")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert toolchain.gpu_compiler("nvidia") == str(tmp_path / "bin/nvcc")
+
+
+@pytest.mark.skipif(not (toolchain.gpu_compiler("nvidia") and torch.version.cuda), reason="needs nvcc")
+def test_shipped_gpu_library_needs_no_pytorch_and_no_toolkit(folder, monkeypatch):
+    """The source throws what only a recent C++ runtime has, of which PyTorch's libraries offer a copy."""
+    (folder / "tiny.cu").write_text("""#include <vector>
+extern "C" __attribute__((visibility("default"))) int answer(long count) {
+  int* version = std::allocator<int>().allocate(count);
+  return cudaRuntimeGetVersion(version), *version;
+}
+""")
+    monkeypatch.setattr(extension, "PREBUILT", folder / "prebuilt")
+    extension.ship([extension.Unit.of("tiny.cu", gpu_named("sm_80"))], extension.PREBUILT)
+    shutil.rmtree(extension.cache_dir())
+    monkeypatch.setenv("CUDA_HOME", str(folder))
+    library = extension.built(extension.Unit.of("tiny.cu", gpu_named("sm_89")))
+    assert library.parent == extension.PREBUILT
+    assert not extension.built(extension.Unit.of("tiny.cu", gpu_named("sm_120")))
+    program = (
+        "import ctypes, sys; assert ctypes.CDLL(sys.argv[1]).answer(1); print(open('/proc/self/maps').read())"
+    )
+    mapped = subprocess.check_output([sys.executable, "-c", program, library], env={}, text=True)
+    assert f"{extension.PREBUILT}/libcudart.so" in mapped
+    assert "libc10" not in mapped
+
+
+def test_all_targets_cover_every_library_of_each_card():
+    shipped = {unit[:3] for device in toolchain.targets_named(["all"]) for unit in units_for(device)}
+    on_arm, too_old = ("sm_87", "sm_110"), "sm_75"
+    cards = [
+        gpu_named(name, 80) for name in ARCHITECTURES if "sm_" in name and name not in (*on_arm, too_old)
+    ]
+    processors = [Device("cpu", "", os.uname().machine, 8, isa) for isa in ("avx2", "avx512")]
+    for device in (*cards, *processors):
+        assert [unit.name for unit in units_for(device) if (unit.elder() or unit)[:3] not in shipped] == []
+    with pytest.raises(ValueError, match=r"'8\.6'.*sm_80"):
+        toolchain.targets_named(["avx2", "8.6"])
+
+
 def test_rocm_build_targets_one_card(tmp_path, monkeypatch):
     script(tmp_path / "bin/hipcc", "")
     monkeypatch.setenv("ROCM_HOME", str(tmp_path))
@@ -286,24 +346,19 @@ def test_architecture_lists(monkeypatch, listed, expected):
         toolchain.build_targets()
 
 
-def test_ahead_of_time_install_runs_with_no_compiler(tmp_path):
+def test_wheel_runs_with_no_compiler(tmp_path):
     source, site, cache = tmp_path / "source", tmp_path / "site", tmp_path / "cache"
     shutil.copytree(ROOT / "torch_miconv", source / "torch_miconv")
     for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    cpu_only = {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": "", "PYTORCH_ROCM_ARCH": ""}
+    isa = Device.of(torch.device("cpu")).isa
+    options = f"-C--build-option=--targets={isa} --without=float64"
     python(
-        "-m",
-        "pip",
-        "install",
-        "--no-build-isolation",
-        "--no-deps",
-        "--no-index",
-        "--target",
-        site,
-        source,
-        **cpu_only,
+        "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--no-index", options, source, cwd=tmp_path
     )
+    (wheel,) = tmp_path.glob("torch_miconv-*-py3-none-linux_*.whl")
+    assert not [name for name in zipfile.ZipFile(wheel).namelist() if "float64" in name]
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target", site, wheel)
     program = """
 import sys, torch
 before = set(sys.modules)
@@ -313,5 +368,5 @@ block = mc.FusedConv(mc.Conv2d(8, 8, 3), torch.nn.BatchNorm2d(8), "relu")
 block(torch.randn(2, 8, 6, 6)).sum().backward()
 print(mc.__file__)
 """
-    assert str(site) in python("-c", program, cwd=site, CXX="no-such-compiler", MICONV_CACHE_DIR=str(cache))
+    assert str(site) in python("-c", program, cwd=site, PATH="", CXX="c++", MICONV_CACHE_DIR=str(cache))
     assert not cache.exists()

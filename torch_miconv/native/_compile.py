@@ -8,6 +8,11 @@ import sys
 
 from torch.utils import cpp_extension
 
+# cpp_extension links against all of PyTorch. With the C++ runtime named first, a kernel needs nothing of it.
+_LINK = ["-Wl,--as-needed", "-lstdc++", "-ldl"]
+# A GPU's runtime lies in the build folder, and later beside the library. ninja and then a shell read this.
+_RUNTIME_BESIDE = ["-L.", "-Wl,-rpath,'$$ORIGIN'"]
+
 
 def main(name: str, source: str, include: str, folder: str, *flags: str) -> None:
     gpu = source.endswith(".cu")
@@ -16,7 +21,7 @@ def main(name: str, source: str, include: str, folder: str, *flags: str) -> None
         [source],
         extra_cflags=[] if gpu else list(flags),
         extra_cuda_cflags=list(flags) if gpu else [],
-        extra_ldflags=["-Wl,--as-needed", "-ldl"],  # so that kernels depend on no library of PyTorch's
+        extra_ldflags=_LINK + _RUNTIME_BESIDE * gpu,
         extra_include_paths=[include],
         build_directory=folder,
         is_python_module=False,

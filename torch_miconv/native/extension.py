@@ -25,6 +25,7 @@ from typing import NamedTuple
 import torch
 
 from torch_miconv.native import library_file, toolchain
+from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
 
 PACKAGE = Path(__file__).parents[1]
@@ -56,6 +57,15 @@ class Unit(NamedTuple):
         return Unit(
             "_".join(parts), source, (*toolchain.target_flags(device), *flags), device._replace(cores=1)
         )
+
+    def elder(self) -> "Unit | None":
+        """The same for an older GPU architecture, if this one runs that one's code."""
+        if self.device is None or not (architecture := architecture_of(self.device).elder):
+            return None
+        device = self.device._replace(architecture=architecture)
+        swapped = dict(zip(*map(toolchain.target_flags, (self.device, device)), strict=True))
+        name = self.name.replace(self.device.architecture, architecture)
+        return Unit(name, self.source, tuple(swapped.get(flag, flag) for flag in self.flags), device)
 
 
 _ELEMENT_TYPES = {
@@ -122,7 +132,8 @@ def _own_library(unit: Unit) -> Path:
 
 
 def _by_any_compiler(unit: Unit, folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"{_stem(unit)}-*.so")) if os.path.isdir(folder) else []
+    stems = map(_stem, filter(None, (unit, unit.elder()))) if os.path.isdir(folder) else ()
+    return [path for stem in stems for path in sorted(folder.glob(f"{stem}-*.so"))]
 
 
 def _first_that_loads(unit: Unit, folder: Path) -> Path | None:
@@ -132,7 +143,8 @@ def _first_that_loads(unit: Unit, folder: Path) -> Path | None:
 def built(unit: Unit) -> Path | None:
     """The unit's library, if a current and whole one exists.
 
-    Another compiler's serves where it came with the package, or where this host cannot make its own.
+    Another compiler's serves where it came with the package, or where this host cannot make its own. So does
+    one for an elder architecture.
     """
     if prebuilt := _first_that_loads(unit, PREBUILT):
         return prebuilt
@@ -187,6 +199,16 @@ def _compile_in(folder: str, unit: Unit, environment: dict[str, str]) -> Path:
     raise toolchain.BuildError(f"compiling {unit.name} failed:\n{output}")
 
 
+def _link_runtime(folder: Path, unit: Unit, environment: dict[str, str]) -> None:
+    """A library finds the CUDA runtime that it was linked against beside itself, whichever PyTorch has."""
+    if unit.device is None or unit.device.vendor != "nvidia":
+        return
+    for runtime in toolchain.cuda_runtime(Path(environment["CUDA_HOME"]), "lib*/libcudart.so.*")[-1:]:
+        for name in (runtime.name, "libcudart.so"):  # the linker's name for it, which NVIDIA's wheels lack
+            (folder / name).symlink_to(runtime.absolute())
+        library_file.place_copy(runtime, folder / "runtime", folder.parent / runtime.name)
+
+
 def _compile(unit: Unit, environment: dict[str, str]) -> None:
     import filelock
 
@@ -199,6 +221,7 @@ def _compile(unit: Unit, environment: dict[str, str]) -> None:
             for abandoned in library.parent.glob(f"{library.stem}.build-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix=f"{library.stem}.build-", dir=library.parent) as folder:
+                _link_runtime(Path(folder), unit, environment)
                 library_file.publish(_compile_in(folder, unit, environment), library)
 
 
@@ -225,6 +248,17 @@ def build(units: Iterable[Unit]) -> None:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         jobs = pool.map(_compile, missing, environments)
         list(tqdm(jobs, notice, len(missing), bar_format="{desc} {n}/{total} [{elapsed}]"))
+
+
+def ship(units: Iterable[Unit], folder: Path) -> None:
+    """Build the units, and fill a new folder with their libraries and the runtime that those need."""
+    build(units := list(units))
+    folder.mkdir()
+    for unit in units:
+        library = Path(str(built(unit)))
+        on_nvidia = unit.device and unit.device.vendor == "nvidia"
+        for path in (library, *(toolchain.cuda_runtime(library.parent) if on_nvidia else ())):
+            shutil.copy(path, folder)
 
 
 _libraries: dict[Unit, str] = {}

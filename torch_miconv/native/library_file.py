@@ -17,9 +17,19 @@ def _seal(name: str, content: bytes) -> bytes:
 
 def publish(draft: Path, library: Path) -> None:
     """Seal what the linker wrote, and rename it into place."""
-    seal = _seal(library.name, draft.read_bytes())
+    _finish(draft, _seal(library.name, draft.read_bytes()), library)
+
+
+def place_copy(original: Path, draft: Path, copy: Path) -> None:
+    """Of another maker's library, unchanged."""
+    content = original.read_bytes()
+    if not copy.exists() or copy.read_bytes() != content:
+        _finish(draft, content, copy)
+
+
+def _finish(draft: Path, ending: bytes, library: Path) -> None:
     with draft.open("ab") as file:
-        file.write(seal)
+        file.write(ending)
         file.flush()
         os.fsync(file.fileno())  # a network file system may report a full disk no sooner
     draft.replace(library)

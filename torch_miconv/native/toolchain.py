@@ -1,6 +1,7 @@
 """The compilers on this machine, and the flags that each target needs."""
 
 import functools
+import importlib.metadata
 import os
 import platform
 import re
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from torch_miconv.problem.architectures import architecture_of, compiler_flags, gpus_listed
-from torch_miconv.problem.device import Device
+from torch_miconv.problem.architectures import architecture_of, compiler_flags, gpu_named, gpus_listed
+from torch_miconv.problem.device import CPU_ISAS, Device
 
 _ISA_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma", "-mf16c"),
@@ -21,6 +22,8 @@ _ISA_FLAGS = {
 }
 HOST_FLAGS = ("-O3", "-std=c++17", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi")
 _ENGLISH = {"LANGUAGE": "C"}  # for the compilers' messages, which we read
+# With the cards that run their code, these are all from sm_80 to sm_121 that a PC or an x86 server may have.
+_WHEEL_TARGETS = ("avx2", "avx512", "sm_80", "sm_90", "sm_100", "sm_120")
 
 _which = functools.cache(shutil.which)  # selection asks at each new shape
 
@@ -39,6 +42,23 @@ def build_targets() -> list[Device]:
     return [cpu, *gpus_listed(listed, variable)]
 
 
+def targets_named(names: list[str]) -> list[Device]:
+    """From instruction sets and GPU architectures, or `all`. None of them need be present."""
+    devices = []
+    for name in names:
+        if name == "all":
+            devices += targets_named(list(_WHEEL_TARGETS))
+        elif name in CPU_ISAS:
+            widest = name == "avx512"
+            devices.append(Device("cpu", "", platform.machine(), 1, name, bf16_dot=widest, amx=widest))
+        elif re.fullmatch(r"sm_\d{2,3}|gfx[0-9a-f]{3,4}", name):
+            devices.append(gpu_named(name))
+        else:
+            valid = ", ".join(("all", *CPU_ISAS))
+            raise ValueError(f"unknown target {name!r}: valid are {valid}, and GPUs such as sm_80 or gfx90a")
+    return devices
+
+
 def target_name(device: Device) -> str:
     return device.isa or device.architecture
 
@@ -53,10 +73,19 @@ def host_compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++"))
 
 
+@functools.cache
+def _toolkit_from_pip() -> str | None:
+    """Where NVIDIA's wheels have put nvcc. Those of CUDA 12 have another name, and no nvcc."""
+    wheels = importlib.metadata.distributions(name="nvidia-cuda-nvcc")
+    found = (file.locate() for wheel in wheels for file in wheel.files or () if file.match("bin/nvcc"))
+    return next((str(Path(nvcc).parents[1]) for nvcc in found), None)
+
+
 def _toolkit_home(vendor: str) -> str | None:
-    """From the variables that PyTorch reads, in its order."""
+    """From the variables that PyTorch reads, in its order, or else from the `cuda` extra."""
     kit = "ROCM" if vendor == "amd" else "CUDA"
-    return os.environ.get(f"{kit}_HOME") or os.environ.get(f"{kit}_PATH")
+    named = os.environ.get(f"{kit}_HOME") or os.environ.get(f"{kit}_PATH")
+    return named or (_toolkit_from_pip() if vendor == "nvidia" else None)
 
 
 def gpu_compiler(vendor: str) -> str | None:
@@ -66,11 +95,15 @@ def gpu_compiler(vendor: str) -> str | None:
 
 
 def missing_gpu_compiler(device: Device) -> str:
-    kit, variable = (
-        ("ROCm (hipcc)", "ROCM_HOME") if device.vendor == "amd" else ("the CUDA toolkit (nvcc)", "CUDA_HOME")
+    need = f"torch_miconv needs a GPU compiler for {device.architecture}."
+    if device.vendor == "amd":
+        return f"{need} Install ROCm (hipcc), or set ROCM_HOME to it."
+    if home := _toolkit_home(device.vendor):
+        return f"{need} Install the CUDA toolkit (nvcc) in {home}, or set CUDA_HOME to where it is."
+    return (
+        f"{need} Install the CUDA toolkit (nvcc), or set CUDA_HOME to it. With a CUDA 13 build of PyTorch, "
+        'torch_miconv\'s `cuda` extra brings it: pip install ".[cuda]".'
     )
-    need = f"torch_miconv needs a GPU compiler for {device.architecture}"
-    return f"{need}. Install {kit}, or set {variable} to it."
 
 
 @functools.cache
@@ -145,6 +178,11 @@ def build_environment(device: Device | None) -> dict[str, str]:
     elif device and device.vendor == "nvidia":
         environment["CUDA_HOME"] = _toolkit_home("nvidia") or _cuda_home(str(gpu_compiler("nvidia")))
     return environment
+
+
+def cuda_runtime(folder: Path, pattern: str = "libcudart.so.*") -> list[Path]:
+    """The copies of CUDA's runtime there, under the names that libraries ask for, the oldest first."""
+    return sorted(path for path in folder.glob(pattern) if re.fullmatch(r"libcudart\.so\.\d+", path.name))
 
 
 def _cuda_home(nvcc: str) -> str:

@@ -13,6 +13,7 @@ class Architecture(NamedTuple):
     matrix_types: tuple[str, ...] = ()  # that Triton multiplies with it
     code_suffix: str = ""  # of the compiler's target
     least_nvcc: tuple[int, int] = (0, 0)  # the oldest release that compiles our sources for it
+    elder: str = ""  # an older architecture whose machine code it runs
 
 
 _HALVES = ("float16", "bfloat16")
@@ -35,15 +36,15 @@ ARCHITECTURES = {
     "gfx1201": Architecture(32, 64, "v_wmma", _HALVES),
     "sm_75": Architecture(32, 64, "mma.sync"),
     "sm_80": Architecture(32, 163, "mma.sync", _TENSOR_CORES),
-    "sm_86": Architecture(32, 99, "mma.sync", _TENSOR_CORES),
+    "sm_86": Architecture(32, 99, "mma.sync", _TENSOR_CORES, elder="sm_80"),
     "sm_87": Architecture(32, 163, "mma.sync", _TENSOR_CORES),
-    "sm_89": Architecture(32, 99, "mma.sync", _TENSOR_CORES),
+    "sm_89": Architecture(32, 99, "mma.sync", _TENSOR_CORES, elder="sm_80"),
     "sm_90": Architecture(32, 227, "wgmma", _TENSOR_CORES, "a", (12, 5)),  # only the "a" variant has wgmma
     "sm_100": Architecture(32, 227, "tcgen05.mma", _TENSOR_CORES, least_nvcc=(12, 8)),
-    "sm_103": Architecture(32, 227, "tcgen05.mma", _TENSOR_CORES, least_nvcc=(12, 9)),
+    "sm_103": Architecture(32, 227, "tcgen05.mma", _TENSOR_CORES, least_nvcc=(12, 9), elder="sm_100"),
     "sm_110": Architecture(32, 227, "tcgen05.mma", _TENSOR_CORES, least_nvcc=(13, 0)),
     "sm_120": Architecture(32, 99, "mma.sync", _TENSOR_CORES, least_nvcc=(12, 8)),
-    "sm_121": Architecture(32, 99, "mma.sync", _TENSOR_CORES, least_nvcc=(12, 9)),
+    "sm_121": Architecture(32, 99, "mma.sync", _TENSOR_CORES, least_nvcc=(12, 9), elder="sm_120"),
 }
 
 # The names that PyTorch takes in TORCH_CUDA_ARCH_LIST. `native` is the visible cards, so it adds none.
