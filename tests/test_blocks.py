@@ -106,3 +106,4 @@ def test_backend(device, name):
     counts = operator_counts(*capture.graphs)
     assert not has_stock_layers(counts)
     assert not [name for name in counts if name.startswith("aten.") and name.endswith(("_norm", "sin"))]
+    assert name != "rms" or "aten.rsqrt" not in counts

@@ -371,6 +371,8 @@ REFUSED = {
     "branches_on_values": lambda self, x: F.relu(self.head(x)) if x.mean() > 0 else self.other(x),
 }
 TRAPS = FUSED | CAPTURED | REFUSED
+if torch.__version__ < "2.14":  # whose Dynamo cannot repeat a list in place
+    REFUSED["repeats_a_list"] = CAPTURED.pop("repeats_a_list")
 
 
 @pytest.mark.parametrize("name", TRAPS)

@@ -89,23 +89,22 @@ def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
 
 @pytest.mark.parametrize(("name", "convolutions", "copies"), [("dense", 10, 1), ("partial", 4, 0)])
 @pytest.mark.parametrize("samples", [1, 2])
-def test_the_cpu_joins_without_copies(name, convolutions, copies, samples):
-    """The dense block's one copy gathers its last residual, a slice that joins a result which is none."""
-    block, inputs = build(name, samples=samples)
-    fused = mc.fuse(block.eval(), freeze=True)
+def test_parts_are_joined_without_copies(device, name, convolutions, copies, samples):
+    """On the CPU, one copy gathers the dense block's last residual: a slice, for a result that is none."""
+    found, called = launches(name, device, samples)
+    assert found == {"conv": convolutions} and "cat" not in called
+    block, inputs = build(name, 2, device, samples=samples)
     with torch.no_grad():
-        fused(*inputs)
-        names = operators(fused, *inputs)
-    assert launches(name, "cpu", samples)[0] == {"conv": convolutions}
-    assert names.count("aten::copy_") == copies and "aten::cat" not in names
+        mc.fuse(block.eval(), freeze=True)(*inputs)
+        assert operators(block, *inputs).count("aten::copy_") == copies * (device == "cpu")
 
 
-def test_the_cpu_gives_an_activation_as_a_second_result():
+def test_an_activation_is_a_second_result(device):
     stock = Foreign(lambda self, x, y, z: self.wide(torch.cat([F.elu(h := self.first(x)), h + y], 1)))
-    model, inputs = mc.fuse(copy.deepcopy(stock)), [randn((2, 4, 5, 6), "cpu") for _ in range(3)]
+    model, inputs = mc.fuse(copy.deepcopy(stock.to(device))), [randn((2, 4, 5, 6), device) for _ in range(3)]
     with torch.no_grad():
         assert_close(model(*inputs), reference(stock, *inputs))
-    assert launches("snakes", "cpu")[0] == {"conv": 3}
+    assert launches("snakes", device)[0] == {"conv": 3}
 
 
 def test_weight_norm_runs_once_when_frozen_and_again_after_an_edit():

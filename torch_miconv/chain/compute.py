@@ -113,7 +113,7 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
 
 def _convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sums: bool) -> list[Tensor]:
     """Partial moments follow the other outputs, if they are wanted and the solver takes them."""
-    x, (epilogue, given) = tensors["x"], epilogue_of(stage, tensors, shape, tensors["x"])
+    x, (epilogue, given) = tensors["x"], epilogue_of(stage, tensors, shape, tensors["x"], True)
     epilogue = epilogue._replace(keep_sums=keep_sums)
     if second := stage.settings.get("second"):
         epilogue = epilogue._replace(second_activation=second)
@@ -127,7 +127,7 @@ def _convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sum
 
 def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[str]) -> list[Tensor]:
     x, call, last, momentum = tensors["x"], stage.call, stage.channels_last, stage.settings.get("momentum")
-    epilogue, given = epilogue_of(stage, tensors, shape, x)
+    epilogue, given = epilogue_of(stage, tensors, shape, x, True)
     buffers = _buffers(tensors, shape[1], x.device)
     z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [laid_out(x, last)]
     batch = Batch(moments[0].shape[0] if moments else 0)
@@ -204,7 +204,7 @@ def _normalize_backward(
 ) -> list[Tensor]:
     last, shape = stage.channels_last, gradient.shape
     dy, z = laid_out(gradient, last), saved.get("sums" if "Conv" in stage.ops else "x")
-    epilogue, given = epilogue_of(stage, saved, shape, dy)
+    epilogue, given = epilogue_of(stage, saved, shape, dy, False)
     full = {"input": z, "output": saved.get("y")}
     inputs = [full_size(name, t, shape, dy, last) for name, t in full.items() if t is not None]
     inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]

@@ -1,5 +1,6 @@
 """A stage's tensors as its launches take them. Kernels trust their arguments, so these are checked."""
 
+import math
 from collections.abc import Collection
 
 import torch
@@ -12,7 +13,7 @@ from torch_miconv.passes.copying import laid_out
 from torch_miconv.passes.frame import Frame
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.epilogue import INPUTS, Epilogue
-from torch_miconv.problem.layout import Sizes, dense_strides
+from torch_miconv.problem.layout import Sizes, dense_strides, even_step, is_dense
 from torch_miconv.support.torch_state import is_lazy
 
 Wanted = Collection[str]
@@ -76,6 +77,18 @@ def full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_la
     return laid_out(tensor, channels_last)
 
 
+def slice_strides(x: Tensor) -> Sizes | None:
+    """Those of a channels-last tensor with evenly spaced pixels. Axes of one element get a dense one's."""
+    (samples, channels, *pixels), strides = x.shape, x.stride()
+    pitch = even_step(tuple(pixels), strides[2:])
+    if pitch is None or (channels > 1 and strides[1] != 1) or is_lazy(x):
+        return None
+    if math.prod(pixels) == 1:
+        pitch = strides[0] if samples > 1 else channels
+    even = dense_strides((samples, pitch, *pixels), True)
+    return (strides[0] if samples > 1 else even[0], *even[1:]) if pitch >= channels else None
+
+
 def overwritten(x: Tensor, epilogue: Epilogue) -> int | None:
     """For a pass: the input whose place the result may take. That costs the CPU no further cache lines."""
     return 0 if x.is_cpu and not epilogue.destination_strides else None
@@ -87,9 +100,17 @@ def kernel_name(name: str) -> str:
 
 
 def epilogue_of(
-    stage: Stage, tensors: Tensors, shape: Sizes, like: Tensor, names: Collection[str] = VECTORS
+    stage: Stage,
+    tensors: Tensors,
+    shape: Sizes,
+    like: Tensor,
+    forward: bool,
+    names: Collection[str] = VECTORS,
 ) -> tuple[Epilogue, list[Tensor]]:
-    """The epilogue that does the stage with those of its vectors that it `names`, and its inputs."""
+    """The epilogue that does the stage with those of its vectors that it `names`, and its inputs.
+
+    Only the kernels that go `forward` read a residual that is a slice.
+    """
     inputs = {
         kernel_name(name): vector_of(name, tensor, shape, like.device)
         for name, tensor in tensors.items()
@@ -98,11 +119,15 @@ def epilogue_of(
     fields: dict[str, object] = {name: vector.dtype for name, vector in inputs.items()}
     if "destination" in tensors:
         inputs["destination"] = tensors["destination"]
-        fields["destination_strides"] = tensors["destination"].stride()
+        fields["destination_strides"] = slice_strides(tensors["destination"])
     if stage.add and (residual := tensors.get("residual")) is not None:
         check_alike("residual", residual, shape, like)
-        if residual.stride() == fields.get("destination_strides") and not is_lazy(residual):
-            inputs["residual"], fields["residual_strides"] = residual, residual.stride()
+        strides = slice_strides(residual) if forward and stage.channels_last else None
+        # The CPU's kernels find the residual by the result's strides.
+        if like.is_cpu and strides != fields.get("destination_strides"):
+            strides = None
+        if strides and (like.is_cpu or not is_dense(shape, strides, True)):
+            inputs["residual"], fields["residual_strides"] = residual, strides
         else:
             inputs["residual"] = laid_out(residual, stage.channels_last)
         fields["add"] = stage.add

@@ -14,14 +14,14 @@ from torch_miconv.problem.epilogue import Epilogue
 def _described(stage: Stage, tensors: Tensors, x: Tensor) -> tuple[tuple[Frame, str, Epilogue], list[Tensor]]:
     if x.dim() < 3 or x.shape[1] > pixel_norm.MOST_CHANNELS or stage.add:
         raise RuntimeError(f"no fused kernel takes {', '.join(stage.ops)} on {list(x.shape)}")
-    epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, ("scale", "shift"))
+    epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, False, ("scale", "shift"))
     return (Frame.of(x, True), stage.settings["kind"], epilogue), inputs
 
 
 def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
     described, inputs = _described(stage, tensors, tensors["x"])
-    (y,) = run(pixel_norm.forward_launch(*described), (laid_out(tensors["x"], True), *inputs), stage.scalars)
-    return [laid_out(y, stage.channels_last)]
+    made = run(pixel_norm.forward_launch(*described), (laid_out(tensors["x"], True), *inputs), stage.scalars)
+    return [laid_out(y, stage.channels_last) for y in made]
 
 
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:

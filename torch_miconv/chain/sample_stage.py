@@ -15,7 +15,7 @@ from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
 Described = tuple[Frame, int, tuple[Vector, ...], Epilogue]
 
 
-def _described(stage: Stage, tensors: Tensors, x: Tensor) -> tuple[Described, list[Tensor]]:
+def _described(stage: Stage, tensors: Tensors, x: Tensor, forward: bool) -> tuple[Described, list[Tensor]]:
     if "Conv" in stage.ops or "Bias" in stage.ops or "ChannelNorm" in stage.ops or stage.training:
         raise RuntimeError(f"no fused kernel takes {', '.join(stage.ops)}")
     groups = groups_of(stage.settings, x.shape) if "GroupNorm" in stage.ops else 0
@@ -23,7 +23,7 @@ def _described(stage: Stage, tensors: Tensors, x: Tensor) -> tuple[Described, li
         name: vector_of(name, tensors[name], x.shape, x.device, True) for name in VECTORS if name in tensors
     }
     vectors = tuple(Vector(name, vector.dtype, vector.dim() == 2) for name, vector in given.items())
-    epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, ("alpha", "beta"))
+    epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, forward, ("alpha", "beta"))
     return (Frame.of(x, stage.channels_last), groups, vectors, epilogue), [*given.values(), *inputs]
 
 
@@ -35,7 +35,7 @@ def _table(name: str, table: Tensor, rows: int, x: Tensor) -> Tensor:
 
 def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
     x = laid_out(tensors["x"], stage.channels_last)
-    described, inputs = _described(stage, tensors, x)
+    described, inputs = _described(stage, tensors, x, True)
     if "moments" in tensors:
         inputs.append(_table("moments", tensors["moments"], 2, x))
     return run(
@@ -49,6 +49,6 @@ def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:
     dy = laid_out(gradient, stage.channels_last)
     x = full_size("input", saved["x"], dy.shape, dy, stage.channels_last)
-    described, inputs = _described(stage, saved, x)
+    described, inputs = _described(stage, saved, x, False)
     given = (dy, x, _table("table", saved["table"], TABLE_ROWS, x), *inputs)
     return run(sample_norm.backward_launch(*described, names), given, stage.scalars)

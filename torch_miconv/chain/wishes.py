@@ -15,8 +15,6 @@ from torch_miconv.problem.layout import Sizes
 
 @dataclasses.dataclass
 class Wishes:
-    """Only the CPU's kernels grant them in their own stores. Elsewhere they would cost a finishing pass."""
-
     # From the result's shape, and a tensor of its dtype and device, to a channels-last slice that takes it.
     place: Callable[[Sizes, Tensor], Tensor | None] | None = None
     activation: Link | None = None  # that another reader applies to the result
@@ -24,15 +22,9 @@ class Wishes:
 
     def granted(self, stage: Stage, tensors: Tensors, flow: Flow) -> tuple[Stage, Tensors]:
         """The stage that does what it can of these, and its further tensors."""
-        if (
-            not flow.x.is_cpu
-            or flow.use == Use.SEEN
-            or stage.training
-            or stage.settings.get("measures")
-            or "ChannelNorm" in stage.ops
-        ):
+        if flow.use == Use.SEEN or stage.training or stage.settings.get("measures"):
             return stage, {}
-        places = self.place and stage.channels_last
+        places = self.place and stage.channels_last and "ChannelNorm" not in stage.ops
         if places and (destination := self.place(flow.shape, flow.x)) is not None:  # type: ignore[misc]
             return stage, {"destination": destination}
         if not (self.activation and stage.call and stage.activation == "identity"):

@@ -28,6 +28,7 @@ _RESHAPES = ("view", *spellings("reshape"))
 _CASTS = ("to", "type_as", "float", "half", "bfloat16", "double")
 _KINDS = (fx.Node, torch.dtype, torch.device)  # a cast with other arguments may copy whatever the input is
 _SWAPS = ({1, 2}, {1, -1}, {-2, -1})  # the transposes that put the channels of 1-D data last
+_INLINED: dict[Any, Any] = {native_pad: F.pad, torch.rms_norm: F.rms_norm}  # Dynamo looks inside these
 
 
 def simplify(graph: fx.Graph) -> None:
@@ -35,11 +36,10 @@ def simplify(graph: fx.Graph) -> None:
         if isinstance(itself := _itself(node), fx.Node):
             node.replace_all_uses_with(itself)
             graph.erase_node(node)
+        node.target = _INLINED.get(node.target, node.target)
     for node in list(graph.nodes):
         if node.target in _SUMS:
             _take_snake(node)
-        elif node.target is native_pad:
-            node.target = F.pad
         elif node.target is F.instance_norm:
             _part_tracking(node)
         elif (move := _move_of(node)) is not None:
