@@ -119,11 +119,11 @@ def test_an_h100_can_stand_in_for_other_cards(layers, monkeypatch):
     ]
 
 
-@pytest.mark.filterwarnings("ignore:.*not been measured")
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_triton_stands_in_for_a_missing_compiler(monkeypatch, has_triton):
     monkeypatch.setattr(toolchain, "gpu_compiler", lambda vendor: None)
     monkeypatch.setattr(extension, "built", lambda unit: None)
+    monkeypatch.setattr("torch_miconv.selection.choose.is_due", lambda *_, **__: False)  # the card is absent
     monkeypatch.setattr(igemm_triton, "_installed", lambda: has_triton)
     notices.warn_once.cache_clear()
     geometry = depthwise(8, 64, (14, 14), 3)  # for which a compiled kernel is the first choice

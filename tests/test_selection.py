@@ -16,14 +16,11 @@ from torch import nn
 import torch_miconv as mc
 from torch_miconv.conv import checks
 from torch_miconv.problem import Direction
-from torch_miconv.problem.device import Device
-from torch_miconv.problem.geometry import resolve
-from torch_miconv.selection import choose, database, dispatch, search
+from torch_miconv.selection import database, dispatch, search
 from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers import registry
 from torch_miconv.solvers.base import NoConfig, Solver
 from torch_miconv.solvers.naive import Naive
-from torch_miconv.support import notices
 
 pytestmark = pytest.mark.usefixtures("empty_database")
 
@@ -164,19 +161,6 @@ def test_explain_covers_every_solver_and_leads_with_the_choice(pair, no_timing):
     assert [verdicts[0].solver] == solvers_used(*pair, padding=1)
     assert all(verdict.note for verdict in verdicts if not verdict.applies)
     assert len(str(verdicts).splitlines()) == 1 + len(verdicts)
-
-
-def test_unmeasured_card_warns_once(monkeypatch):
-    monkeypatch.setattr("torch_miconv.native.toolchain.gpu_compiler", lambda vendor: "present")
-    notices.warn_once.cache_clear()
-    g = resolve((8, 64, 14, 14), (64, 64, 3, 3), 1, 1, 1, 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for card in (("nvidia", "sm_90"), ("amd", "gfx90a"), ("amd", "gfx90a")):
-            problem = mc.Problem.dense(Direction.FORWARD, g, torch.float16, Device("cuda", *card, 100), True)
-            assert choose.choose(problem, Options(), torch.device("cuda")).solver.name != "naive"
-    assert len(caught) == 1
-    assert "gfx90a" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("direction", Direction)

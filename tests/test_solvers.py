@@ -255,7 +255,7 @@ def test_rich_epilogue_leaves_no_card_to_naive(architecture):
             assert set(choice.units(problem)) <= set(units_for(card))
 
 
-@pytest.mark.filterwarnings("error:.*wrong result", "ignore:.*not been measured")
+@pytest.mark.filterwarnings("error:.*wrong result")
 def test_rich_epilogue_through_selection(device):
     """Everything at once: timed, and then with a weight that is packed once."""
     where, geometry = torch.empty(0, device=device).device, conv(2, 16, 24, (6, 5), 3, padding=1)

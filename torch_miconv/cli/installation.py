@@ -11,7 +11,7 @@ from torch_miconv import __version__
 from torch_miconv.cli.common import UsageError
 from torch_miconv.native import extension, toolchain
 from torch_miconv.problem.device import Device
-from torch_miconv.selection import database
+from torch_miconv.selection import calibration, card_records, database
 from torch_miconv.solvers.registry import solver_names, units_for
 from torch_miconv.support import text
 
@@ -44,6 +44,9 @@ def info(arguments: argparse.Namespace) -> int:
         rows.append(
             ("kernels", f"{device}: {sum(map(bool, map(extension.built, units)))} of {len(units)} built")
         )
+        if card_records.is_unmeasured(device):
+            outcomes = [("", ": ".join(outcome)) for outcome in calibration.outcomes(device)]
+            rows += outcomes or [("", "each solver will be checked and timed at its first use")]
     gpu_compiler = toolchain.gpu_compiler("amd" if torch.version.hip else "nvidia")
     for name, path in (("C++ compiler", toolchain.host_compiler()), ("GPU compiler", gpu_compiler)):
         rows.append((name, f"{path} ({toolchain.compiler_version(path)})" if path else "not found"))

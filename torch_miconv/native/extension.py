@@ -119,6 +119,13 @@ def _digest(recipe: object) -> str:
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
 
 
+def digest_of_sources(units: Iterable[Unit]) -> str:
+    found: dict[str, str] = {}
+    for unit in units:
+        _sources(unit.source, found)
+    return _digest(found)
+
+
 def _stem(unit: Unit) -> str:
     """The part of a library's name that is the same whichever compilers made it."""
     # Only the binding knows Python. Of PyTorch it takes one function, whose ABI is stable.

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from torch_miconv.problem.device import Device
 from torch_miconv.rewrite.accounting import NORMS, Account, Advice, Reason
 from torch_miconv.rewrite.conversion import is_converted, is_convolution, require_module
 from torch_miconv.rewrite.findings import ChainRun
+from torch_miconv.selection import calibration
 from torch_miconv.selection.options import allowed_solvers, current_options
 from torch_miconv.support.torch_modules import uncompiled
 
@@ -46,8 +48,12 @@ def _headline(account: Account) -> Iterator[str]:
         yield "This is what the latest call ran" + ", through the compile backend" * account.is_compiled + "."
     elif account.plans:
         yield "This is a forecast: the model has not been called."
-    if "torch" in allowed_solvers(current_options()):
-        yield "The `torch` solver is on: a convolution with nothing fused may run on PyTorch's kernels."
+    named = "torch" in allowed_solvers(current_options())
+    notes = ["The `torch` solver is on: a convolution may run on PyTorch's kernels."] * named
+    devices = {weight.device for each in modules.values() for weight in each.parameters(recurse=False)}
+    notes += sorted({calibration.summary(Device.of(device)) for device in devices} - {""})
+    if notes:
+        yield " ".join(notes)
 
 
 def _pattern(chain: ChainRun) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch_miconv.native.extension import BINDING, Unit
 from torch_miconv.problem import Problem
+from torch_miconv.selection import card_records
 from torch_miconv.selection.options import Options, allowed_solvers
 from torch_miconv.solvers.base import NativeSolver, Solver
 from torch_miconv.solvers.registry import solvers_for
@@ -56,6 +57,8 @@ def offer(solver: Solver[Any], problem: Problem, options: Options) -> Choice | s
     """A solver's default choice within the workspace limit, or its reason for having none."""
     if refusal := solver.refusal(problem):
         return refusal
+    if fault := card_records.faults(problem.device).get(solver.name):
+        return f"is switched off, since it failed a check on this card: {fault}"
     if torch_state.deterministic() and not solver.repeatable:
         return "does not repeat its results bit for bit"
     default = Choice(solver, solver.default_config(problem))
@@ -69,7 +72,9 @@ def offer(solver: Solver[Any], problem: Problem, options: Options) -> Choice | s
 def offers(problem: Problem, options: Options) -> list[Choice]:
     """The default choice of each allowed solver that applies. The first is the cheapest."""
     solvers = solvers_for(problem.device)
-    answers = {name: offer(solvers[name], problem, options) for name in allowed_solvers(options)}
+    answers = {
+        name: offer(solvers[name], problem, options) for name in allowed_solvers(options, problem.device)
+    }
     choices = [answer for answer in answers.values() if isinstance(answer, Choice)]
     if not choices:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in answers.items())
@@ -86,7 +91,7 @@ def cheapest(problem: Problem, options: Options) -> Choice:
     solvers, best, rank = solvers_for(problem.device), None, (math.inf, math.inf)
     bounds = {
         name: (solvers[name].tier(problem), solvers[name].least_cost(problem))
-        for name in allowed_solvers(options)
+        for name in allowed_solvers(options, problem.device)
     }
     for name in sorted(bounds, key=bounds.__getitem__):
         if bounds[name] < rank:

@@ -10,16 +10,17 @@ import hashlib
 import json
 import os
 import threading
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch_miconv.native.extension import cache_dir
 from torch_miconv.problem import Problem
+from torch_miconv.selection import card_records
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.options import Options, allowed_solvers, default_solvers
 from torch_miconv.solvers.registry import solvers_for
+from torch_miconv.support.files import write_json
 from torch_miconv.support.notices import warn_once
 
 FORMAT = 1
@@ -113,13 +114,7 @@ def write(record: Record) -> bool:
     path = _path(record.key)
     if _is_newer(path):
         return False
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
-    try:
-        draft.write_text(json.dumps(record.as_json()), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_json(path, record.as_json())
     return True
 
 
@@ -150,7 +145,8 @@ def lookup(problem: Problem, options: Options, searched: bool = False) -> Choice
     record = _unsaved.get(path) or _read(path)
     if (
         record is None
-        or record.solver not in allowed_solvers(options)
+        or record.solver not in allowed_solvers(options, problem.device)
+        or record.solver in card_records.faults(problem.device)
         or (searched and record.mode != "search")
     ):
         return None
@@ -179,6 +175,7 @@ def records() -> Iterator[Record]:
 def clear() -> int:
     """Remove every record but those of a newer format, and what killed writers left. Returns the count."""
     _unsaved.clear()
+    card_records.clear()
     paths = [path for path in folder().glob("*.json") if not _is_newer(path)]
     for path in (*paths, *folder().glob("*.draft")):
         with contextlib.suppress(FileNotFoundError):

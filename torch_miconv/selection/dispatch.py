@@ -12,6 +12,8 @@ from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.geometry import Geometry
+from torch_miconv.selection import card_records
+from torch_miconv.selection.auditioning import is_due
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.command_log import log_command
@@ -56,7 +58,7 @@ def launch_for(
     tf32 = on_gpu and dtype is torch.float32 and torch_state.tf32_allowed()
     fields = (first.stride(), second.stride(), channels_last, aligned, tf32, epilogue)
     threads = 0 if on_gpu else torch.get_num_threads()
-    settings = (threads, torch_state.cudnn_benchmark(), torch_state.deterministic())
+    settings = (threads, torch_state.cudnn_benchmark(), torch_state.deterministic(), _epoch)
     prepared = _prepare(
         (direction, geometry, dtype), first.device, fields, options, settings, packed is not None
     )
@@ -75,7 +77,12 @@ def _prepare(
     """From the fields of a Problem. `settings` is only part of the key: whoever needs them reads them."""
     problem = Problem(*head, Device.of(device), *tail)  # type: ignore[call-arg]
     log_command(problem)
+    faults = card_records.faults(problem.device)
     choice = choose(problem, options, device)
+    # No launch may outlive its solver's failure, or the capture of a CUDA graph that put off its audition.
+    unheard = is_due(choice.solver, problem, timed=False)
+    if unheard or card_records.faults(problem.device) != faults:
+        forget_launches()
     for selections in list(_watchers.values()):
         selections.append(Selection(problem, options, device, choice))
     solver, config = choice

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_miconv.problem.device import cpu_isa, wants_amx
+from torch_miconv.problem.device import Device, cpu_isa, wants_amx
+from torch_miconv.selection import card_records
 from torch_miconv.solvers.registry import solver_names
 from torch_miconv.support import torch_state
 
@@ -39,16 +40,33 @@ def default_solvers() -> tuple[str, ...]:
     return tuple(name for name in solver_names() if name != "torch")
 
 
-def allowed_solvers(options: Options) -> tuple[str, ...]:
-    """MICONV_SOLVERS names solvers, or with a minus switches them off. `torch` is off unless it is named."""
-    if options.solvers:
-        return options.solvers
-    names = solver_names()
+def _listed_solvers() -> tuple[list[str], list[str]]:
+    """MICONV_SOLVERS names solvers, or with a minus switches them off."""
     named: list[str] = []
     removed: list[str] = []
     for item in os.environ.get("MICONV_SOLVERS", "").replace(",", " ").split():
-        (removed if item[0] == "-" else named).append(one_of(names, item.removeprefix("-"), "MICONV_SOLVERS"))
-    return tuple(name for name in named or default_solvers() if name not in removed)
+        name = one_of(solver_names(), item.removeprefix("-"), "MICONV_SOLVERS")
+        (removed if item[0] == "-" else named).append(name)
+    return named, removed
+
+
+def heeds_timings(options: Options, device: Device) -> bool:
+    """Whether what was timed on an unmeasured card has a say. Stock is timed on cuDNN or MIOpen alone."""
+    return (
+        card_records.is_unmeasured(device)
+        and not (options.solvers or _listed_solvers()[0] or torch_state.deterministic())
+        and torch.backends.cudnn.enabled
+    )
+
+
+def allowed_solvers(options: Options, device: Device | None = None) -> tuple[str, ...]:
+    """`torch` is off unless it is named, or may be the faster on this device. Its workspace is unknown."""
+    if options.solvers:
+        return options.solvers
+    named, removed = _listed_solvers()
+    with_stock = device and options.workspace_limit is None and heeds_timings(options, device)
+    names = named or (solver_names() if with_stock else default_solvers())
+    return tuple(name for name in names if name not in removed)
 
 
 def find_mode(options: Options) -> str:

@@ -7,9 +7,10 @@ import torch
 from torch_miconv.problem import Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.selection import database, dispatch
+from torch_miconv.selection.calibration import calibrated
 from torch_miconv.selection.candidates import Choice, NotApplicableError, offer, offers
 from torch_miconv.selection.choose import stored_choice
-from torch_miconv.selection.options import allowed_solvers, current_options, find_mode
+from torch_miconv.selection.options import allowed_solvers, current_options, find_mode, heeds_timings
 from torch_miconv.selection.search import EFFORTS, search
 from torch_miconv.selection.timing import capturing
 from torch_miconv.solvers.registry import solvers_for
@@ -56,18 +57,21 @@ def explain(problem: Problem) -> Verdicts:
         choices = offers(problem, options)
     except NotApplicableError:
         choices = []
+    heeds = choices and heeds_timings(options, problem.device)
+    scaled = dict(calibrated(choices[0], problem, options) if heeds else ())
+    choices = list(dict.fromkeys([*scaled, *choices]))
     if stored:
         choices = [stored, *(choice for choice in choices if choice.solver is not stored.solver)]
     verdicts = Verdicts()
     for choice in choices:
-        estimate = None if choice.solver.name == "torch" else choice.cost(problem)
+        estimate = scaled.get(choice, None if choice.solver.name == "torch" else choice.cost(problem))
         note = "" if verdicts else "chosen, from the tuning database" if stored else "chosen"
         verdicts.append(Verdict.of(choice, problem, estimate, note))
     for name, solver in solvers_for(problem.device).items():
         answer = offer(solver, problem, options)
         if isinstance(answer, str):
             verdicts.append(Verdict(name, note=answer, applies=False))
-        elif name not in allowed_solvers(options):
+        elif name not in allowed_solvers(options, problem.device):
             why = "runs only when it is named" if name == "torch" else "is switched off"
             verdicts.append(Verdict(name, note=why, applies=False))
     return verdicts

@@ -1,5 +1,9 @@
-"""PyTorch's own convolution as a solver. It takes part only when the user names it."""
+"""PyTorch's own convolution as a solver, with our pass for the epilogue.
 
+It takes part when the user names it, and on a card that we have not measured.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,6 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_miconv.native.program import Launch
+from torch_miconv.passes import norm
+from torch_miconv.passes.frame import Frame, is_readable
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.epilogue import Epilogue, Scalars
 from torch_miconv.problem.geometry import Geometry
@@ -55,8 +61,6 @@ class Stock(Solver[NoConfig]):
     device_types = ("cpu", "cuda")
 
     def refusal(self, problem: Problem) -> str | None:
-        if problem.epilogue._replace(bias=None, statistics=False) != Epilogue():
-            return "fuses nothing but a bias"
         if any(0 in shape for shape in problem.shapes):
             return "needs tensors that are not empty"
         return None
@@ -72,21 +76,62 @@ class Stock(Solver[NoConfig]):
         return math.inf
 
     def prepare(self, problem: Problem, config: NoConfig) -> Launch:
-        sums = stock_sums(problem.direction, problem.geometry, problem.channels_last)
-        shape, strides = problem.shapes[2], problem.result_strides
+        sums, asked = _laid_out_sums(problem), problem.epilogue
+        epilogue = asked._replace(keep_sums=False)
+        if asked._replace(bias=None, statistics=False) == Epilogue():  # the caller then takes the moments
+            return functools.partial(_with_bias, sums)
+        strides = (
+            None if problem.aligned else problem.result_strides
+        )  # the pass for slices needs no alignment
 
         def launch(inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = Scalars()) -> list[Tensor]:
-            with torch_state.without_autocast():
-                result = sums(*inputs[:2])
-            if result.stride() != strides:
-                result = result.new_empty_strided(shape, strides).copy_(result)
-            given = Scalars(*scalars[: len(Scalars._fields)])
-            if given.conv_scale != 1:
-                result.mul_(given.conv_scale)
-            if problem.epilogue.bias:
-                result.add_(inputs[2].view(-1, *[1] * (len(shape) - 2)))
-            if (given.gain, given.offset) != (1, 0):
-                result.mul_(given.gain).add_(given.offset)
-            return [result]
+            bare = sums(*inputs[:2])
+            finish = norm.forward_launch(
+                Frame.of(bare, problem.channels_last), epilogue, None, False, strides
+            )
+            outputs = finish((bare, *inputs[2:]), scalars)
+            if asked.keep_sums:
+                outputs.insert(not asked.destination_strides, bare)
+            return outputs
 
         return launch
+
+
+def _laid_out_sums(problem: Problem) -> Callable[[Tensor, Tensor], Tensor]:
+    """PyTorch has no channels-last format in 1-D, so such data goes as an image of one row."""
+    g, shape, strides = problem.geometry, problem.shapes[2], problem.result_strides
+    as_row = len(g.input) == 1 and problem.channels_last
+    if as_row:
+        g = Geometry._make((*g[:4], *(values[1:] for values in g.in_3d()[4:])))
+    sums = stock_sums(problem.direction, g, problem.channels_last)
+
+    def laid_out(first: Tensor, second: Tensor) -> Tensor:
+        if first.requires_grad or second.requires_grad:
+            first, second = first.detach(), second.detach()
+        with torch_state.without_autocast():
+            result = (
+                sums(first.unsqueeze(2), second.unsqueeze(2)).squeeze(2) if as_row else sums(first, second)
+            )
+        if result.stride() != strides:
+            if not is_readable(result, problem.channels_last):
+                return result.new_empty_strided(shape, strides).copy_(result)
+            result = result.as_strided(shape, strides)  # those of an axis of one may differ
+        return result.detach()  # so that autograd sees no view
+
+    return laid_out
+
+
+def _with_bias(
+    sums: Callable[[Tensor, Tensor], Tensor],
+    inputs: tuple[Tensor, ...],
+    scalars: tuple[float, ...] = Scalars(),
+) -> list[Tensor]:
+    """As stock does it, with no kernel of ours."""
+    result, given = sums(*inputs[:2]), Scalars(*scalars[: len(Scalars._fields)])
+    if given.conv_scale != 1:
+        result.mul_(given.conv_scale)
+    for bias in inputs[2:]:
+        result.add_(bias.detach().view(-1, *[1] * (result.dim() - 2)))
+    if (given.gain, given.offset) != (1, 0):
+        result.mul_(given.gain).add_(given.offset)
+    return [result]
