@@ -90,15 +90,17 @@ def measure(problem: Problem, device: torch.device, limits: Ceilings, tuned: boo
         sides += [sides[0], lambda pair: launch(pair)[0]]
     expected, *results = (side(operands) for side in sides)
     bound = error_bound(problem.dtype, problem.tf32)
+    mark = ""
     for result in results:
         if not relative_error(result, expected) <= bound:  # either may be at fault: float64 decides
             error = relative_error(result, stock_sums(*call[:3])(*(t.double() for t in operands)))
             if not error <= bound:
                 return Timing(choice=str(choice), untimed=f"WRONG: error {error:.2g} against float64")
+            mark = " (stock is wrong)"
     moved_bytes = sum(tensor.nbytes for tensor in (*operands, expected))
     floor = max(problem.geometry.flops / limits.flops_per_second, moved_bytes / limits.bytes_per_second)
     seconds = median_seconds(sides, operands)
-    timing = Timing(floor, seconds[0], seconds[1], choice=str(choice))
+    timing = Timing(floor, seconds[0], seconds[1], choice=f"{choice}{mark}")
     return timing._replace(tuned=seconds[-1], tuned_choice=str(best)) if tuned else timing
 
 
@@ -116,9 +118,13 @@ def ratio(rows: Sequence[Row], above: str = "stock", below: str = "ours") -> flo
     return totals[0] / totals[1] if totals[1] else None
 
 
-def summary(rows: Sequence[Row]) -> dict[str, dict[str, Any]]:
-    """The figures of each class, and of all together."""
-    groups = {name: [row for row in rows if class_of(row.layer.geometry) == name] for name in CLASSES}
+def summary(rows: Sequence[Row], by: str) -> dict[str, dict[str, Any]]:
+    """The figures of each class or model, and of all together."""
+    names = [row.layer.model if by == "model" else class_of(row.layer.geometry) for row in rows]
+    groups = {
+        name: [row for row, its in zip(rows, names, strict=True) if its == name]
+        for name in (names if by == "model" else CLASSES)
+    }
     classes = {}
     for name, members in (groups | {"all": list(rows)}).items():
         timed = [row for row in members if not row.timing.untimed]
@@ -166,7 +172,7 @@ def select(arguments: argparse.Namespace) -> list[tuple[Layer, Direction]]:
         for model, repeats, g in layers
         for direction in arguments.direction
         if model in models and class_of(g) in arguments.classes and arguments.match in describe(g)
-        if (class_of(g), direction) != ("stem", Direction.BACKWARD_DATA)
+        if arguments.by == "model" or (class_of(g), direction) != ("stem", Direction.BACKWARD_DATA)
     ]
     if not chosen:
         raise ValueError("no layer passes the filters")
@@ -184,6 +190,12 @@ def parse() -> tuple[argparse.Namespace, list[tuple[Layer, Direction]]]:
     add("--class", dest="classes", nargs="+", choices=CLASSES, default=CLASSES)
     add("--direction", nargs="+", type=Direction, choices=list(Direction), default=list(Direction))
     add("--match", default="", help='only layers whose description holds this text, such as "56x56 f3x3"')
+    add(
+        "--by",
+        choices=("class", "model"),
+        default="class",
+        help="the sums; model counts stems' backward-data",
+    )
     add("--solvers", nargs="+", choices=default_solvers())
     add("--tuned", action="store_true", help="also time the winner of a full search")
     add("--output", type=output_file, help="write each layer's times, solver and config to this CSV")
@@ -221,7 +233,7 @@ def run(arguments: argparse.Namespace, chosen: list[tuple[Layer, Direction]]) ->
         return result
 
     rows = [Row(*pair, timing(problem)) for pair, problem in zip(chosen, problems, strict=True)]
-    result = {"machine": machine(device), "ceilings": str(limits), "classes": summary(rows)}
+    result = {"machine": machine(device), "ceilings": str(limits), "classes": summary(rows, arguments.by)}
     print_summary(result["classes"])
     print(f"at the end, {ceilings(device, problems[0].dtype)}")
     if arguments.json:

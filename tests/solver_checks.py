@@ -260,11 +260,12 @@ def epilogue_check(problem):
     inputs, sums = placed_sample(problem)
     case = EpilogueCase(epilogue, sums, problem.dtype, problem.result_strides, problem.aligned)
     bound = TF32_BOUND if problem.tf32 and epilogue.has_parameters else None  # Hopper's tanh is approximate
-    by_pass = epilogue.needs_finish(samples) or (samples > 1 and bool(epilogue.per_sample))
+    by_pass = epilogue.needs_finish(samples)
 
     def check(solver, config):
         outputs = run(solver, problem, config, (*inputs, *case.inputs), case.scalars)
-        case.check(outputs, by_pass and solver.name not in ("naive", "igemm_triton"), bound)
+        whole = solver.name == "igemm_triton" or solver.stores_whole(problem)
+        case.check(outputs, by_pass and not whole, bound)
 
     return check
 

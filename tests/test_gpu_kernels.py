@@ -29,6 +29,7 @@ MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
             ["bfloat16"],
         ),
         *itertools.product(("pointwise", "igemm_sm90"), ["tf32"]),
+        *itertools.product(("halo", "thin", "long_stride"), ["bfloat16", "tf32"]),
         ("igemm_tiled", "float32"),
     ],
 )
@@ -80,6 +81,8 @@ HUGE = {
     "grouped": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1, groups=8),
     "depthwise": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),
     "depthwise_sm90": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),
+    "halo": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),
+    "thin": lambda rows: conv(1, 3, 64, (rows, 1024), 3, padding=1),
     "stem": lambda rows: conv(1, 3, 64, (rows, 1024), 3, padding=1),
 }
 

@@ -34,6 +34,10 @@ def strip_row(problem, config):
     return rows[problem.geometry.filter[0], problem.geometry.stride[0], config.columns]
 
 
+def halo_row(problem, config):
+    return (1, config.columns, 0, 0) if problem.direction is Direction.BACKWARD_WEIGHTS else (0, *config[:3])
+
+
 # For each table: who uses it, and the leading values of the row that a problem and config run.
 TABLES = {
     "cpu/gemm_tiles.inc": ("igemm", CPUS + NEON, gemm_tile),
@@ -41,6 +45,8 @@ TABLES = {
     "gpu/portable/depthwise.def": ("depthwise", HOPPER, lambda p, c: (c.taps, c.step)),
     "gpu/sm90/depthwise_sm90.def": ("depthwise_sm90", HOPPER, strip_row),
     "gpu/portable/igemm_tiled.def": ("igemm_tiled", HOPPER, lambda p, c: (c.tile_m, c.tile_n)),
+    "gpu/sm90/halo.def": ("halo", HOPPER, halo_row),
+    "gpu/sm80/thin.def": ("thin", HOPPER, lambda p, c: (c.columns,)),
     "gpu/sm90/igemm_sm90.def": (
         "igemm_sm90",
         HOPPER,

@@ -86,10 +86,10 @@ def forward_launch(
         given |= {"bias": arguments.get("bias"), "statistics": statistics, "cumulative": batch.cumulative}
         program.reduce("finish_moments", given)
         arguments |= program.batch_statistics(statistics)
-    if x_strides or epilogue.statistics or epilogue.keep_sums or epilogue.needs_finish(frame.shape[0]):
+    if x_strides or epilogue.statistics or epilogue.keep_sums:
         finish(arguments, program.output if epilogue.statistics else None)
     else:
-        program.walk(program.norm_unit, "normalize", {"x": x, **arguments}, backwards=True)
+        program.normalize(x, arguments, epilogue)
     return program.load("norm.training" if batch else "norm.inference")
 
 

@@ -11,8 +11,8 @@ from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk, plan_walk
 from torch_miconv.passes.frame import Frame, enriched, unit
 from torch_miconv.problem.device import Device
-from torch_miconv.problem.epilogue import accumulator_dtype
-from torch_miconv.problem.layout import Sizes, dense_strides
+from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
+from torch_miconv.problem.layout import Sizes, dense_strides, even_step
 
 Arguments = dict[str, Argument]
 
@@ -46,7 +46,7 @@ class PassProgram(Program):
 
     def __init__(self, frame: Frame, rich: bool = False, apart: bool = False) -> None:
         super().__init__()
-        self.device = Device.of(frame.device)
+        self.device, self._channels_last = Device.of(frame.device), frame.channels_last
         self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
         self.wide = accumulator_dtype(frame.dtype)
         self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
@@ -69,6 +69,25 @@ class PassProgram(Program):
         )
         self.step(library, kernel, **walk.arguments, **arguments, partials=partials)
         return {"partials": partials, "adjacent": walk.adjacent}
+
+    def normalize(self, x: View, arguments: Arguments, epilogue: Epilogue) -> None:
+        """Append the pass that applies an epilogue with no moments to a dense x."""
+        pitch = self._pitch(epilogue)
+        if (epilogue._replace(destination_strides=None) if pitch else epilogue).needs_finish(x.sizes[0]):
+            finishing_pass(self, self.device, x, self._channels_last, arguments, None)
+        else:
+            kernel = "normalize_into_slice" if pitch else "normalize"
+            self.walk(self.norm_unit, kernel, {"x": x, "pitch": pitch, **arguments}, backwards=True)
+
+    def _pitch(self, epilogue: Epilogue) -> int | None:
+        """Between the pixels of a destination that the GPU's usual walk can write."""
+        (dtype, shape, _), strides = self.full, epilogue.destination_strides
+        vectors, ragged = divmod(self.channels * dtype.itemsize, GPU_ACCESS_BYTES)
+        if not strides or strides[1] != 1 or not self._channels_last or self.device.type == "cpu":
+            return None
+        if ragged or vectors * self.count >= 2**31:
+            return None
+        return even_step((shape[0], *shape[2:]), (strides[0], *strides[2:]))
 
     def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:
         sizes = {"channels": self.channels, "count": self.count, "samples": self.samples}

@@ -2,18 +2,18 @@
 
 import functools
 
-from torch_miconv.native.program import NativeLaunch
+from torch_miconv.native.program import NativeLaunch, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.frame import CACHED_PASSES, Frame, unit
-from torch_miconv.passes.pass_program import PassProgram
+from torch_miconv.passes.pass_program import BARE, PassProgram
 from torch_miconv.problem.epilogue import Epilogue
-from torch_miconv.problem.layout import ceil_div
+from torch_miconv.problem.layout import ceil_div, is_dense
 
 KINDS = ("layer", "rms", "unit")  # as PixelKind in csrc/common/pixel_norm.h
 MOST_CHANNELS = 3072  # whose two constants in float64 fill a GPU block's shared memory
 
 _GPU_THREADS, _GPU_WARP = 256, 32
-_GPU_BLOCKS_PER_CORE = {False: 8, True: 2}  # in backward, each team has a row of partials
+_GPU_HELD_VECTORS = 4  # that a thread keeps in registers
 _CPU_MOST_PIXELS = 512  # that a team adds up, which bounds the rounding error
 
 
@@ -23,18 +23,32 @@ def _teams(program: PassProgram, backward: bool) -> dict[str, int]:
         return {"teams": min(pixels, cores * ceil_div(pixels, _CPU_MOST_PIXELS * cores))}
     lanes = GPU_ACCESS_BYTES // program.full[0].itemsize
     lanes = 1 if program.channels % lanes else lanes
-    size = min(_GPU_WARP, 1 << (ceil_div(program.channels // lanes, 2) - 1).bit_length())
-    blocks = min(ceil_div(pixels * size, _GPU_THREADS), cores * _GPU_BLOCKS_PER_CORE[backward])
-    return {"lanes": lanes, "team_size": size, "teams": blocks * _GPU_THREADS // size}
+    vectors = program.channels // lanes
+    holds = not backward and lanes > 1 and vectors <= _GPU_HELD_VECTORS * _GPU_WARP
+    share = _GPU_HELD_VECTORS if holds and vectors > _GPU_HELD_VECTORS else 2
+    size = min(_GPU_WARP, 1 << (ceil_div(vectors, share) - 1).bit_length())
+    blocks_per_core = 2 if backward else 3 if holds else 8  # in backward, each team has a row of partials
+    blocks = min(ceil_div(pixels * size, _GPU_THREADS), cores * blocks_per_core)
+    return {"lanes": lanes, "holds": holds, "team_size": size, "teams": blocks * _GPU_THREADS // size}
 
 
 @functools.lru_cache(CACHED_PASSES)
 def forward_launch(frame: Frame, kind: str, epilogue: Epilogue) -> NativeLaunch:
-    """From (x, *epilogue inputs) to [y]. The epilogue has a scale, a shift and an activation at most."""
+    """From (x, *epilogue inputs) to [[y]].
+
+    The epilogue has a scale, a shift, an activation and a destination at most.
+    """
     program = PassProgram(frame)
     arguments = {"x": program.input(*program.full), **program.epilogue(epilogue, *program.full)}
+    result = arguments["result"]
+    if epilogue.destination_strides and not is_dense(frame.shape, epilogue.destination_strides, True):
+        arguments["result"] = program.scratch(frame.dtype, tuple(frame.shape), channels_last=True)
     library = unit("pixel_norm", program.device, frame.dtype)
     program.step(library, "pixel_norm", kind=KINDS.index(kind), **_teams(program, False), **arguments)
+    if isinstance(written := arguments["result"], View) and written is not result:
+        program.normalize(
+            written, BARE | {"result": result}, Epilogue(destination_strides=epilogue.destination_strides)
+        )
     return program.load("norm.channel")
 
 

@@ -44,8 +44,9 @@ def has_aligned_planes(view: View, elements: int) -> bool:
 
 
 def transpose(
-    program: Program, device: Device, kernel: str, loose: View, packed: View, aligned: bool
+    program: Program, device: Device, kernel: str, loose: View, packed: View, aligned: bool, margin: int = 0
 ) -> None:
+    """`packed` may be wider, by whole vectors. Its pixels are then zeros but for those from `margin` on."""
     vector, plane = vector_elements(loose), math.prod(loose.sizes[2:])
     run = next(
         (run for run in (vector, 4) if aligned and plane % run == 0 and has_aligned_planes(loose, run)), 1
@@ -54,4 +55,13 @@ def transpose(
     # sectors of the other.
     lanes = 8 if loose.strides[1] == 1 else 2 if run == 1 else 4 if kernel.startswith("from") else 8
     vectors = ceil_div(loose.sizes[1], vector)
-    repack(program, device, kernel, loose, packed, run=run, lanes=min(lanes, 1 << (vectors - 1).bit_length()))
+    repack(
+        program,
+        device,
+        kernel,
+        loose,
+        packed,
+        run=run,
+        margin=margin,
+        lanes=min(lanes, 1 << (vectors - 1).bit_length()),
+    )

@@ -11,7 +11,7 @@ import torch
 
 from torch_miconv.native.program import NativeLaunch, View
 from torch_miconv.passes.frame import CACHED_PASSES, Frame
-from torch_miconv.passes.pass_program import Arguments, PassProgram, finishing_pass
+from torch_miconv.passes.pass_program import Arguments, PassProgram
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import Sizes, dense_strides
 
@@ -95,10 +95,7 @@ def forward_launch(
         program.measure(x, moments)
     program.reduce("group_statistics", {**given, "groups": groups or program.channels, "table": table})
     arguments |= program.rows(table)
-    if epilogue.needs_finish(program.samples):
-        finishing_pass(program, program.device, x, frame.channels_last, arguments, None)
-    else:
-        program.walk(program.norm_unit, "normalize", {"x": x, **arguments}, backwards=True)
+    program.normalize(x, arguments, epilogue)
     return program.load("norm.group" if groups else "scale")
 
 

@@ -75,6 +75,12 @@ DENSE = [
     conv(1, 32, 16, (5, 6, 7), (3, 1, 2), stride=(2, 1, 2), padding=(1, 0, 1), dilation=(1, 1, 2)),
     conv(1, 520, 16, (4, 4), 3, padding=1),
     conv(3, 16, 16, (37, 40), 3, padding=1),
+    conv(2, 32, 32, (7, 17, 18), 3, padding=(2, 1, 0)),
+    conv(2, 32, 24, (700,), 11, padding=25, dilation=5),
+    conv(2, 24, 40, (1100,), 8, stride=4, padding=2),
+    conv(2, 16, 24, (200,), 20, stride=10, padding=5),
+    conv(3, 8, 17, (157,), 9, stride=12, padding=11),
+    conv(1, 96, 96, (3, 9, 17), 3, padding=(0, 1, 1)),
 ]
 GROUPED = [
     conv(2, 32, 32, (9, 9), 3, padding=1, groups=16),
@@ -122,6 +128,8 @@ STEM = [
     conv(2, 2, 16, (130,), 10, stride=5),
     conv(1, 3, 32, (4, 12, 14), (3, 7, 7), stride=(1, 2, 2), padding=(1, 3, 3)),
     conv(1, 1, 32, (6, 7, 9), 3, padding=1),
+    conv(2, 1, 34, (620,), 100, stride=32),
+    conv(2, 3, 16, (131,), 40, stride=17, padding=20),
     conv(2, 64, 3, (11, 16), 3, padding=1),
     conv(2, 24, 1, (9, 9), 1),
     conv(1, 1, 1, (5, 5), 2),

@@ -9,8 +9,8 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar, cast
 import torch
 
 from torch_miconv.native.extension import Unit
-from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch, Program, View
-from torch_miconv.passes.pass_program import BARE, finishing_pass
+from torch_miconv.native.program import Argument, Launch, NativeLaunch, PackedLaunch, Program, View
+from torch_miconv.passes.pass_program import finishing_pass
 from torch_miconv.problem import FLOAT_DTYPES, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import CHANNEL_VECTORS, Epilogue, accumulator_dtype
@@ -118,7 +118,7 @@ class Operands:
         dense_result = problem.dtype, result_shape, problem.result_strides
         self.epilogue = program.epilogue(problem.epilogue, *dense_result)
         self.problem = problem if whole else own_share(problem)
-        self._program, self._asked, self._rest = program, problem, {}
+        self._program, self._asked, self._rest = program, problem, dict[str, Argument]()
         if not whole and problem.epilogue.needs_finish(problem.geometry.n):
             self._rest = self.epilogue
             self.epilogue = {name: self._rest.pop(name) for name in (*self.problem.epilogue.inputs, "sums")}
@@ -129,9 +129,10 @@ class Operands:
 
     def finish(self) -> None:
         """After the solver's steps, append the pass that does what they have left, if anything."""
-        if (asked := self._asked) is not self.problem:
+        if self._rest:
+            asked = self._asked
             moments = self._program.output if asked.epilogue.statistics else None
-            rest, last = self._rest | {"scaled": True} if self._rest else BARE, asked.channels_last
+            rest, last = self._rest | {"scaled": True}, asked.channels_last
             finishing_pass(self._program, asked.device, self._stored, last, rest, moments)
 
     def moments(self, rows: int) -> View:

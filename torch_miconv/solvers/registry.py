@@ -15,11 +15,14 @@ from torch_miconv.solvers.cpu.winograd import Winograd
 from torch_miconv.solvers.gpu.depthwise import Depthwise
 from torch_miconv.solvers.gpu.depthwise_sm90 import DepthwiseSm90
 from torch_miconv.solvers.gpu.grouped import Grouped
+from torch_miconv.solvers.gpu.halo.solver import Halo
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton
+from torch_miconv.solvers.gpu.long_stride import LongStride
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.stem import Stem
+from torch_miconv.solvers.gpu.thin import Thin
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.stock import Stock
 
@@ -35,7 +38,10 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Amx(),
     HopperPointwise(),
     IgemmSm90(),
+    Halo(),
+    Thin(),
     Stem(),
+    LongStride(),
     Grouped(),
     Depthwise(),
     DepthwiseSm90(),

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from torch_miconv.native.extension import Unit
-from torch_miconv.native.program import Program, View
+from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.passes.frame import enriched
 from torch_miconv.problem import FLOAT_DTYPES, Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import ceil_div
-from torch_miconv.solvers.base import Config, NativeSolver, own_share
+from torch_miconv.solvers.base import Config, NativeSolver, Operands, own_share
 
 # Of an H100 SXM. Estimates only rank one problem's candidates, so other cards need no figures of their own.
 MEMORY_BYTES_PER_SECOND = 2.7e12
@@ -26,9 +26,36 @@ PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 # Pixels, channels and weights are numbered in 32 bits, with room for padding to whole tiles.
 MAX_COUNT = 2**30
 
+MATRIX_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# The approximate exponential and division err far less than a TF32 or 16-bit product.
+FAST_MATH = ("--use_fast_math", "--ftz=false")
+
 
 def memory_seconds(problem: Problem, bytes_per_second: float = MEMORY_BYTES_PER_SECOND) -> float:
     return sum(map(math.prod, problem.shapes)) * problem.dtype.itemsize / bytes_per_second
+
+
+def traffic_seconds(problem: Problem) -> float:
+    """As `memory_seconds`, with the epilogue's own tensors."""
+    epilogue = problem.epilogue
+    further = sum(
+        map(bool, (epilogue.add, epilogue.second_add, epilogue.second_activation, epilogue.keep_sums))
+    )
+    return memory_seconds(problem) + further * _result_seconds(problem)
+
+
+def moments_seconds(problem: Problem) -> float:
+    """Of the pass that takes the moments which a solver does not."""
+    return LAUNCH_SECONDS + _result_seconds(problem)
+
+
+def _result_seconds(problem: Problem) -> float:
+    return math.prod(problem.shapes[2]) * problem.dtype.itemsize / MEMORY_BYTES_PER_SECOND
+
+
+def repacking_seconds(program: Program) -> float:
+    """Of steps that each fill some workspace."""
+    return len(program.steps) * LAUNCH_SECONDS + 2 * program.workspace_bytes / MEMORY_BYTES_PER_SECOND
 
 
 def overlapped(a: float, b: float, c: float = 0.0) -> float:
@@ -47,9 +74,9 @@ def _kernel_unit(
 
 def kernel_unit(source: str, problem: Problem, *flags: str) -> Unit:
     weights = problem.direction is Direction.BACKWARD_WEIGHTS
-    return _kernel_unit(
-        source, problem.device, problem.dtype, weights, problem.epilogue.has_parameters, *flags
-    )
+    epilogue = problem.epilogue
+    rich = bool(epilogue.has_parameters or epilogue.second_add or epilogue.second_activation)
+    return _kernel_unit(source, problem.device, problem.dtype, weights, rich, *flags)
 
 
 def kernel_units(
@@ -57,6 +84,34 @@ def kernel_units(
 ) -> list[Unit]:
     kinds = ((False, False), (True, False), (False, True))
     return [_kernel_unit(source, device, dtype, *kind, *flags) for dtype in dtypes for kind in kinds]
+
+
+def precision_refusal(problem: Problem) -> str | None:
+    """Of a solver that multiplies on NVIDIA's matrix units."""
+    if problem.dtype.itemsize != 2 and not problem.tf32:
+        return f"needs bfloat16, float16 or float32 with TF32 allowed, got strict {problem.dtype}"
+    return None
+
+
+def has_sample_vectors(problem: Problem) -> bool:
+    """Those are the only part of an epilogue that no fast solver does in its own store."""
+    return problem.geometry.n > 1 and any(name != "statistics" for name in problem.epilogue.per_sample)
+
+
+def tallied_samples(problem: Problem) -> int:
+    """How many equal parts of the batch have moments of their own."""
+    return problem.geometry.n if problem.epilogue.statistics and problem.epilogue.per_sample else 1
+
+
+def tally_rows(
+    operands: Operands, wanted: bool, samples: int, tiles: int, workers: int
+) -> dict[str, Argument]:
+    """For csrc/gpu/common/tally_rows.h, where the workers take all samples' `tiles` in turn."""
+    rows = min(tiles // samples, workers)
+    return {
+        "tally_rows": (tiles // samples, rows),
+        "moments": operands.moments(samples * rows) if wanted else None,
+    }
 
 
 def partial_sums(program: Program, count: int, result: View) -> View:
@@ -98,7 +153,7 @@ class GpuSolver(NativeSolver[Config]):
 
     @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
     def _estimates(self, problem: Problem) -> dict[Config, float]:
-        return self.estimate(own_share(problem))
+        return self.estimate(problem if self.stores_whole(problem) else own_share(problem))
 
     def primary_configs(self, problem: Problem) -> Sequence[Config]:
         return list(self._estimates(problem))

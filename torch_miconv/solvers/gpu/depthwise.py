@@ -10,13 +10,14 @@ import torch
 from torch_miconv.native import extension
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Program
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import common, repack
+from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.common import GpuSolver
 
 _SOURCE = "gpu/portable/depthwise.cu"
@@ -192,7 +193,7 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
             and g.k == g.c
             and g.c % 2 == 0
             and all(
-                view.strides[1] == 1 and repack.strides_divide(view, (0, 2, 3, 4), 2)
+                view.strides[1] == 1 and repacking.strides_divide(view, (0, 2, 3, 4), 2)
                 for view in (operands.x, operands.y)
             )
         )

@@ -11,12 +11,13 @@ import torch
 from torch_miconv.native import extension
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Argument, Program
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import common, repack
+from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES, box_map
 
@@ -160,7 +161,7 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         if problem.direction is Direction.BACKWARD_DATA and g.stride != (1, 1):
             return "needs stride 1 in backward-data"
         operands = Operands(Program(), problem)
-        if not (problem.aligned and all(map(repack.has_aligned_pixels, (operands.x, operands.y)))):
+        if not (problem.aligned and all(map(repacking.has_aligned_pixels, (operands.x, operands.y)))):
             return "needs aligned, channels-last images"
         return None if self._estimates(problem) else "needs too much workspace for so wide an image"
 

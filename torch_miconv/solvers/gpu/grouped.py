@@ -1,9 +1,9 @@
 """Narrow groups on Hopper's matrix units: neighbouring groups merge into one with a block-diagonal filter."""
 
 from torch_miconv.native.program import Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.sm90.gemm import BAND, Gemm
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, readable, window_refusal
 
@@ -46,11 +46,13 @@ class Grouped(HopperSolver):
         w = program.scratch(problem.dtype, merged.w_shape, channels_last=True)
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return Gemm(problem.direction, merged, first, readable(program, problem, operands.y), w)
-        repack.repack(program, problem.device, "to_diagonal", operands.w, w, group_k=g.k // g.groups)
+        repacking.repack(program, problem.device, "to_diagonal", operands.w, w, group_k=g.k // g.groups)
         narrow = g.c == g.k and BAND % (g.c // g.groups) == 0 and g.c // merged.groups <= _MERGED_CHANNELS
         banded = narrow and problem.dtype.itemsize == 2
         return Gemm(problem.direction, merged, first, w, operands.result, banded=banded)
 
     def restore_weights(self, program: Program, operands: Operands, problem: Problem, lowered: View) -> None:
         g = problem.geometry
-        repack.repack(program, problem.device, "from_diagonal", operands.w, lowered, group_k=g.k // g.groups)
+        repacking.repack(
+            program, problem.device, "from_diagonal", operands.w, lowered, group_k=g.k // g.groups
+        )

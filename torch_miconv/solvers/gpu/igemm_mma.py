@@ -8,6 +8,7 @@ import torch
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Program
+from torch_miconv.passes import repacking
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
@@ -113,4 +114,4 @@ class IgemmMma(GpuSolver[MmaConfig]):
             for direction in Direction
             for rich in (False, True)[: 1 if direction is Direction.BACKWARD_WEIGHTS else 2]
         )
-        return (repack.repack_unit(device), *gemms)
+        return (repacking.repack_unit(device), *gemms)

@@ -12,6 +12,7 @@ import torch
 from torch_miconv.native import extension
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import accumulator_dtype
@@ -69,7 +70,7 @@ class _Sizes(NamedTuple):
 
 def _whole_runs(view: View, axis: int, channels: int) -> bool:
     others = tuple(i for i in range(5) if i != axis)
-    return view.strides[axis] == 1 and channels % _RUN == 0 and repack.strides_divide(view, others, _RUN)
+    return view.strides[axis] == 1 and channels % _RUN == 0 and repacking.strides_divide(view, others, _RUN)
 
 
 def _needs_64_bit_offsets(problem: Problem) -> bool:
@@ -180,4 +181,4 @@ class IgemmTiled(GpuSolver[TiledConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return (repack.repack_unit(device), *common.kernel_units(_SOURCE, device))
+        return (repacking.repack_unit(device), *common.kernel_units(_SOURCE, device))

@@ -3,10 +3,10 @@
 import math
 
 from torch_miconv.native.program import Program
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
@@ -57,7 +57,11 @@ class HopperPointwise(IgemmSm90):
 
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
         g = problem.geometry
-        if max(g.stride) > 1 and operands.x is operands.first and not repack.has_aligned_pixels(operands.x):
+        if (
+            max(g.stride) > 1
+            and operands.x is operands.first
+            and not repacking.has_aligned_pixels(operands.x)
+        ):
             return _subsampled(program, operands, problem)
         backward_weights = problem.direction is Direction.BACKWARD_WEIGHTS
         images = (operands.first, operands.second) if backward_weights else (operands.first,)
@@ -66,7 +70,7 @@ class HopperPointwise(IgemmSm90):
             and g.input == g.output
             and max(g.stride) == 1
             and math.prod(g.input) >= _LEAST_PLANE
-            and all(repack.has_aligned_planes(view, repack.vector_elements(view)) for view in images)
+            and all(repacking.has_aligned_planes(view, repacking.vector_elements(view)) for view in images)
         )
         if not planar:
             return gemm_in_place(program, operands, problem)

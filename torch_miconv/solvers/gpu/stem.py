@@ -10,11 +10,11 @@ import math
 from typing import NamedTuple
 
 from torch_miconv.native.program import Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import Sizes, ceil_div
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import repack
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver, readable, window_refusal
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES
@@ -81,7 +81,7 @@ class Stem(HopperSolver):
         g, folding = problem.geometry.in_3d(), _best_folding(problem)
         x = program.scratch(problem.dtype, (g.n, folding.channels, *folding.image), channels_last=True)
         w = program.scratch(problem.dtype, (g.k, folding.channels, *folding.filter), channels_last=True)
-        repack.repack(
+        repacking.repack(
             program, problem.device, "fold", operands.x, x, block=folding.block, step=g.stride, pad=g.pad_low
         )
         wide_x, wide_w = (
@@ -104,6 +104,6 @@ class Stem(HopperSolver):
     def _fold_weights(
         program: Program, problem: Problem, kernel: str, w: View, folded: View, folding: Folding
     ) -> None:
-        repack.repack(
+        repacking.repack(
             program, problem.device, kernel, w, folded, block=folding.block, step=folding.block, pad=(0, 0, 0)
         )

@@ -6,6 +6,8 @@
 
 namespace miconv {
 
+struct Value;
+
 constexpr int kAccessBytes = 16;  // as GPU_ACCESS_BYTES in channel_walk.py
 
 template <class S, int count>
@@ -33,6 +35,11 @@ struct GpuAccess {
   using Spot = int64_t;  // counts vectors. A mask has a byte for each.
   static constexpr int kLanes = lanes;
   static constexpr bool kMasks = lanes > 1;
+
+  template <class Tiling>
+  static MICONV_INLINE Spot spot(int64_t vector, const Tiling&) {
+    return vector;
+  }
 
   static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
     return reinterpret_cast<const Raw*>(from)[spot];
@@ -84,6 +91,11 @@ struct GpuAccess {
     if (f.mode == A::identity) return each<Apply>(Activate<A::identity, S>{}, a, b);
     if (f.mode == A::relu) return each<Apply>(Activate<A::relu, S>{}, a, b);
     if (f.mode == kThird) return each<Apply>(Activate<kThird, S>{f.alpha}, a, b, parameters...);
+    if constexpr (kRoughMath) {
+      constexpr A kFourth = sizeof...(parameters) ? A::snake : A::silu;
+      if (f.mode == kFourth && (kFourth == A::silu || std::is_same_v<Apply, Value>))
+        return each<Apply>(Activate<kFourth, S>{}, a, b, parameters...);
+    }
     return map_any<Apply>(f, a, b, parameters...);
   }
 
@@ -108,6 +120,29 @@ struct GpuAccess {
                                        Parameters... parameters) {
     activation.with([&](auto f) { a = each<Apply>(f, a, b, parameters...); });
     return a;
+  }
+};
+
+// Reads dense channels-last tensors, and writes one whose pixels lie `pitch` elements apart.
+template <class T, int lanes>
+struct GpuPitchedAccess : GpuAccess<T, lanes> {
+  struct Spot {
+    int64_t vector, written_element;
+
+    MICONV_INLINE operator int64_t() const { return vector; }
+  };
+
+  template <class Tiling>
+  static MICONV_INLINE Spot spot(int64_t vector, const Tiling& tiling) {
+    int pixel = int(vector);
+    const int within = tiling.pixel_vectors.peel(pixel);
+    return {vector, pixel * tiling.pitch + within * lanes};
+  }
+
+  static MICONV_INLINE void put(T* to, Spot spot, Lanes<Accumulator<T>, lanes> v) {
+    to += spot.written_element;
+    if (reinterpret_cast<uintptr_t>(to) % kAccessBytes == 0) return GpuAccess<T, lanes>::put(to, 0, v);
+    for (int i = 0; i < lanes; ++i) to[i] = narrow<T>(v[i]);
   }
 };
 

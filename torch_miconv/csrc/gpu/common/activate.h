@@ -42,16 +42,22 @@ MICONV_INLINE void activate_all(const ActivationFunction<S>& function, S (&value
     }
   };
   if (function.mode == A::identity) return;
-  if constexpr (kRich) {
-    if (function.mode == A::leaky_relu) return map(Activate<A::leaky_relu, S>{}, values);
-  } else {
-    if (function.mode == A::relu) return map(Activate<A::relu, S>{}, values);
-    if (function.mode == A::clipped_relu) return map(Activate<A::clipped_relu, S>{function.alpha}, values);
+  if (function.mode == A::relu) return map(Activate<A::relu, S>{}, values);
+  if (function.mode == A::clipped_relu) return map(Activate<A::clipped_relu, S>{function.alpha}, values);
+  if (function.mode == A::leaky_relu) return map(Activate<A::leaky_relu, S>{function.alpha}, values);
+  if constexpr (kRoughMath) {
+    if (function.mode == A::silu) return map(Activate<A::silu, S>{}, values);
+    if constexpr (kRich) {
+      if (function.mode == A::snake) return map(Activate<A::snake, S>{}, values);
+    }
+    if constexpr (!kRich || kCount <= 64) {
+      if (function.mode == A::gelu) return map(Activate<A::gelu, S>{}, values);
+    }
   }
-  constexpr int kBatch = kCount > 64 ? 32 : kCount > 32 ? kCount / 2 : kCount;
+  constexpr int kBatch = kCount > 64 && kCount % 32 == 0 ? 32 : kCount > 32 ? kCount / 2 : kCount;
   in_batches<kBatch>(values, [&](auto& batch, int first) {
-    if constexpr (!kRich) {
-      if (function.mode == A::silu) return map(Activate<A::silu, S>{}, batch);
+    if constexpr (!kRich || kCount <= 64) {
+      if (!kRoughMath && function.mode == A::silu) return map(Activate<A::silu, S>{}, batch);
       if (function.mode == A::hardswish) return map(Activate<A::hardswish, S>{}, batch);
     }
     in_batches<kBatch % 4 ? 2 : 4>(batch, [&](auto& few, int within) {

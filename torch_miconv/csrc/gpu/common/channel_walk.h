@@ -38,6 +38,8 @@ struct BlockItems {
 struct Tiling {
   int64_t columns, rows, run, origin, column_stride, run_stride, sample_stride, adjacent, channels;
   int tile_columns, tile_rows, tiles, chunks;
+  int64_t pitch;  // with the next, for GpuPitchedAccess
+  Divisor pixel_vectors;
 };
 
 // Steps through one thread's rows with no division.
@@ -99,7 +101,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
 #pragma unroll
     for (int i = 0; i < depth; ++i) {
       spots[i] = cursor.next(tiling, job.place_step, job.spot_step);
-      loaded[i] = i < cursor.left ? pass.load(spots[i]) : typename Pass::Loaded{};
+      loaded[i] = i < cursor.left ? pass.load(Access::spot(spots[i], tiling)) : typename Pass::Loaded{};
     }
   };
   load();
@@ -120,7 +122,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
   while (cursor.left > 0) {
 #pragma unroll
     for (int i = 0; i < depth; ++i)
-      if (i < cursor.left) pass.visit(spots[i], loaded[i], constants, tally);
+      if (i < cursor.left) pass.visit(Access::spot(spots[i], tiling), loaded[i], constants, tally);
     cursor.left -= depth;
     load();
   }
@@ -183,6 +185,12 @@ class GpuWalk {
                : pass_with<Pass, GpuAccess<T, kAccessBytes / sizeof(T)>>(arguments);
   }
 
+  // Into a slice of a channels-last tensor. A pixel is whole vectors.
+  template <template <class> class Pass, class T>
+  static Step pitched_pass(const Arguments& arguments) {
+    return pass_with<Pass, GpuPitchedAccess<T, kAccessBytes / sizeof(T)>>(arguments);
+  }
+
   template <class Finisher>
   static Step finisher(const Arguments& arguments) {
     const decltype(Finisher::layout) layout(arguments);
@@ -204,10 +212,21 @@ class GpuWalk {
     using S = typename Access::S;
     const auto wide = [&](const char* name) { return arguments.integer(name); };
     const auto small = [&](const char* name) { return int(arguments.integer(name)); };
-    const Tiling tiling{wide("columns"),       wide("rows"),          wide("run"),           wide("origin"),
-                        wide("column_stride"), wide("run_stride"),    wide("sample_stride"), wide("adjacent"),
-                        wide("channels"),      small("tile_columns"), small("tile_rows"),    small("tiles"),
-                        small("chunks")};
+    const Tiling tiling{wide("columns"),
+                        wide("rows"),
+                        wide("run"),
+                        wide("origin"),
+                        wide("column_stride"),
+                        wide("run_stride"),
+                        wide("sample_stride"),
+                        wide("adjacent"),
+                        wide("channels"),
+                        small("tile_columns"),
+                        small("tile_rows"),
+                        small("tiles"),
+                        small("chunks"),
+                        arguments.integer_or_zero("pitch"),
+                        Divisor(wide("columns"))};
     const int64_t step = int64_t(tiling.chunks) * tiling.tile_rows, place_step = step % tiling.run;
     const int64_t spot_step = step / tiling.run * tiling.run_stride + place_step;
     const Grid grid{dim3(unsigned(wide("samples") * tiling.tiles * tiling.chunks)), dim3(kWalkThreads)};

@@ -46,6 +46,15 @@ MICONV_INLINE float unpack(uint32_t word, int i) {
   }
 }
 
+// The tensor cores would only truncate it.
+MICONV_INLINE uint32_t rounded_to_tf32(float value) {
+  uint32_t word = bit_cast<uint32_t>(value);
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
+#endif
+  return word;
+}
+
 // Two values, rounded to a 16-bit type, as one word.
 template <class T>
 MICONV_INLINE uint32_t pack_pair(float low, float high) {

@@ -8,6 +8,7 @@
 MICONV_KERNELS(kernels) {
   using namespace miconv;
   add_norm_kernels<GpuWalk, MICONV_ELEMENT>(kernels);
+  kernels["normalize_into_slice"] = GpuWalk::pitched_pass<NormalizePass, MICONV_ELEMENT>;
 #if defined(MICONV_RICH)
   add_rich_kernels<GpuWalk, GpuSampleWalk, MICONV_ELEMENT>(kernels);
 #endif

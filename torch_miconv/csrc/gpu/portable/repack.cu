@@ -51,6 +51,7 @@ Step step_for(const Job& prepared, void (*kernel)(Job), Grid grid) {
 struct Transpose : Pair {
   using Pair::Pair;
   Divisor lanes, channel_blocks;
+  int margin;  // of zeros, before each row of `packed`
 };
 
 template <class Bits, bool kUndo, int kRun>
@@ -62,13 +63,16 @@ __global__ void __launch_bounds__(kThreads, kMaySpill ? 0 : 1) repack_channels_l
   await_previous_kernel();
   if (pixel >= job.pixels || channels <= 0) return;
   const int n = job.locate(pixel, at);
+  at[2] -= job.margin;
+  const bool inside = job.margin == 0 || unsigned(at[2]) < job.loose.size[4];
   Bits* loose = static_cast<Bits*>(job.loose_data) + job.loose_offset(n, c, at);
   Bits* packed = static_cast<Bits*>(job.packed_data) + pixel * job.packed.stride[4] + c;
   Pack<Bits, kRun> runs[kChannels];
 #pragma unroll
   for (int i = 0; i < kChannels && !kUndo;
        ++i)  // past the last channel it repeats that one, which nothing reads
-    runs[i] = Pack<Bits, kRun>::of(loose + min(i, channels - 1) * job.loose.stride[1]);
+    runs[i] = inside ? Pack<Bits, kRun>::of(loose + min(i, channels - 1) * job.loose.stride[1])
+                     : Pack<Bits, kRun>{};
 #pragma unroll
   for (int j = 0; j < kRun; ++j) {
     auto& stored = Pack<Bits, kChannels>::of(packed + j * job.packed.stride[4]);
@@ -87,7 +91,7 @@ template <class Bits, bool kUndo>
 Step channels_last(const Arguments& arguments) {
   Transpose job(arguments);
   const int run = int(arguments.integer("run")), lanes = int(arguments.integer("lanes"));
-  job.lanes = Divisor(lanes);
+  job.lanes = Divisor(lanes), job.margin = int(arguments.integer("margin"));
   job.channel_blocks = Divisor(ceil_div(job.loose.size[1], lanes * 16 / sizeof(Bits)));
   const Grid grid{dim3(ceil_div(job.pixels, kThreads / lanes * run) * job.channel_blocks.value),
                   dim3(kThreads)};

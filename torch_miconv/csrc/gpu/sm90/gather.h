@@ -33,31 +33,31 @@ struct Gather {
   Positions positions;
   PixelReader source;
   PhasedAxis axes[3];
-  int batch, summed, made;  // images; channels of a group in the source and in the result
-  int lines, full_lines;    // that `summed` takes; a last one that is at most half full costs half
-  int only_phase_steps;     // per line, or 0 if there are several phases
-  int even_rows;            // how many rows there are if they lie `row_stride` apart in the result, or else 0
-  int b_box_bytes;          // of one tap. A box stops at the last channel: filling lines with zeros is slow.
-  int64_t batch_stride, row_stride, column_stride;
+  int summed, made;       // channels of a group in the source and in the result
+  int lines, full_lines;  // that `summed` takes; a last one that is at most half full costs half
+  int only_phase_steps;   // per line, or 0 if there are several phases
+  int sample_rows;
+  bool even_rows;   // whether each row is the result's pixel of that number
+  int b_box_bytes;  // of one tap. A box stops at the last channel: filling lines with zeros is slow.
+  int64_t batch_stride, column_stride;
   bool a_mn_major, b_mn_major;
 
   Gather(const Arguments& arguments, int line)
       : positions(arguments),
         source(arguments, "a"),
-        batch(int(arguments.view("result").size[0])),
         summed(int(arguments.integer("summed"))),
-        made(int(arguments.view("result").size[1] / arguments.integer("groups"))),
+        made(int(arguments.view("frame").size[1] / arguments.integer("groups"))),
         lines(ceil_div(summed, line)),
         full_lines((summed + line / 2 - 1) / line),
         only_phase_steps(int(arguments.integer("only_phase_steps"))),
-        even_rows(int(arguments.integer("even_rows"))),
+        sample_rows(int(arguments.integer("sample_rows"))),
+        even_rows(arguments.integer("even_rows")),
         b_box_bytes(int(arguments.list("b_box")[1]) * kLineBytes),
-        batch_stride(arguments.view("result").stride[0]),
-        row_stride(arguments.view("result").size[1]),
-        column_stride(arguments.view("result").stride[1]),
+        batch_stride(arguments.view("frame").stride[0]),
+        column_stride(arguments.view("frame").stride[1]),
         a_mn_major(source.kind == PixelReader::planes),
         b_mn_major(arguments.integer("transposed")) {
-    const View result = arguments.view("result");
+    const View result = arguments.view("frame");
     for (int i = 0; i < 3; ++i) {
       const std::vector<int64_t>& v = arguments.list("axis_" + std::to_string(i));
       axes[i] = {Divisor(v.size() / 3 - 1), int(v[0]),           int(v[1]), int(v[2]),
@@ -102,12 +102,14 @@ struct Gather {
     });
   }
 
-  // The offset in the result of the tile's row, or -1 if it has no pixel.
+  // Where a row of the tile's sample lies, in units of a tensor's pitch, or -1 if it has no pixel.
   MICONV_INLINE int64_t row_offset(const TilePlace& place, int row) const {
-    if (even_rows) return row < even_rows ? row * row_stride : -1;
+    if (row >= sample_rows) return -1;
+    row += place.sample * sample_rows;
+    if (even_rows) return row;
     const Position position = positions[row];
     int64_t offset = position.n * batch_stride;
-    bool inside = position.n < batch;
+    bool inside = true;
     int phase = place.phase;
 #pragma unroll
     for (int i = 2; i >= 0; --i) {
@@ -130,7 +132,7 @@ struct Gather {
     // The axes before this one have a single tap in each phase.
     constexpr int kFirstAxis = kKind == PixelReader::planes ? 3 : 3 - kKind;
     const TilePlace& place = work.place;
-    const int row = place.m * Tile::kM, column = place.n * Tile::kN,
+    const int row = place.sample * sample_rows + place.m * Tile::kM, column = place.n * Tile::kN,
               bytes = kABytes<Tile> + (with_b ? b_bytes<Tile>() : 0);
     const Position corner = source.corner(positions[row]);
     Taps taps[3] = {axes[0].taps[0], axes[1].taps[0], axes[2].taps[0]};

@@ -160,11 +160,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
     store.store(sums, work.partial);
-  }
-  if (Gemm::kHasEpilogue && job.to.moments) {
-    const Schedule& schedule = job.schedule;
-    store.store_moments(schedule.place(blockIdx.x),
-                        schedule.groups.quotient(schedule.n_tiles.quotient(blockIdx.x)));
+    if (Gemm::kHasEpilogue && job.to.moments)
+      if (const int row = job.schedule.row_of_moments(item); row >= 0) store.store_moments(row);
   }
 }
 

@@ -19,21 +19,17 @@ Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring
               void (*kernel)(Job<Gemm, T>), int shared_bytes) {
   const Schedule schedule(arguments);
   const TensorMapRecipe a(arguments, "a"), b(arguments, "b");
-  const View result = arguments.view("result"), partials = arguments.view("partials"),
-             moments = arguments.view("moments");
-  const EpilogueArguments epilogue(arguments);
+  const View partials = arguments.view("partials");
+  const OutputArguments outputs(arguments);
   const auto storing = Storing(arguments.integer("storing"));
   const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(kThreads), size_t(shared_bytes)};
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);
     permit.obtain(call, kernel, shared_bytes);
-    Destination<T> to{result.data<T>(call),
-                      partials.data<float4>(call),
-                      moments.data<float>(call),
-                      int(result.size[1]),
-                      storing,
-                      epilogue.bind<float>(call)};
+    Destination<T> to{outputs.bind<T>(call), partials.data<float4>(call), storing};
+    if (Gemm::kHasEpilogue && storing == Storing::row_vectors && !to.has_aligned_pixels(16))
+      to.storing = Storing::row_elements;
     to.folded_block = to.is_folded_block();
     Job<Gemm, T> job{{}, {}, schedule, ring, gemm, to};
     a.encode(call, job.a_map);

@@ -60,10 +60,15 @@ __global__ void __launch_bounds__(kJoinThreads)
   if (count <= 0) return;
 
   const Epilogue<float>& epilogue = job.to.epilogue;
-  const int64_t offset = row_offset + columns.offset + in_line * job.gemm.column_stride;
-  const bool plain = !Gemm::kHasEpilogue || epilogue.is_identity();
+  const RichParts<T, float>& tensors = job.to.tensors;
+  const int channel = columns.channel + in_line;
+  const auto element = [&](const Slice<T>& tensor, int i) {
+    return tensor.data + row_offset * tensor.pixel_stride + columns.offset +
+           (in_line + i) * job.gemm.column_stride;
+  };
+  const bool plain = !Gemm::kHasEpilogue || job.to.first_stage() == kResult;
   if (plain && job.to.storing == Storing::row_vectors) {
-    store_if(true, job.to.result + offset,
+    store_if(true, element(tensors.result, 0),
              Pack<T, 4>{narrow<T>(sums[0]), narrow<T>(sums[1]), narrow<T>(sums[2]), narrow<T>(sums[3])});
     return;
   }
@@ -71,10 +76,17 @@ __global__ void __launch_bounds__(kJoinThreads)
   for (int i = 0; i < min(count, 4); ++i) {
     const float sum = i == 0 ? sums[0] : i == 1 ? sums[1] : i == 2 ? sums[2] : sums[3];
     if (plain) {
-      job.to.result[offset + i * job.gemm.column_stride] = narrow<T>(sum);
-    } else {
-      epilogue.store(job.to.result, offset + i * job.gemm.column_stride, columns.channel + in_line + i, sum);
+      *element(tensors.result, i) = narrow<T>(sum);
+      continue;
     }
+    apply_epilogue(
+        tensors.recipe(epilogue, [](float value) { return value; }), sum, epilogue.affine(channel + i),
+        [&](bool second) { return widen(*element(second ? tensors.second_residual : tensors.residual, i)); },
+        [&](float x, bool second) {
+          const ActivationFunction<float> function = tensors.activation(epilogue, second);
+          return kRich ? function.given(epilogue.parameters(channel + i))(x) : function(x);
+        },
+        [&](int stage, float x) { *element(tensors.output(stage), i) = narrow<T>(x); });
   }
 }
 

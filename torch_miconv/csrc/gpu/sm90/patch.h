@@ -17,7 +17,8 @@ enum class Storing : int {
   column_elements
 };
 
-// Where a patch's rows lie in the result. A negative offset means that the row does not exist.
+// Where a patch's rows lie, in units of a tensor's pitch. A negative offset means that the row does not
+// exist.
 struct PatchRows {
   int64_t own;         // row lane % 16
   int64_t vectors[4];  // the rows of the lane's vectors
@@ -104,7 +105,7 @@ struct Patch {
     __syncwarp();
   }
 
-  MICONV_INLINE void copy_to(T* result) const {
+  MICONV_INLINE void copy_to(T* result, int pitch) const {
     result += columns.offset;
     if (storing == Storing::row_vectors) {
       uint4 vectors[4];
@@ -112,27 +113,28 @@ struct Patch {
       for (int i = 0; i < 4; ++i) vectors[i] = shared_at<uint4>(vector_address(i));
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        store_if(has_vector(i), result + lane % 8 * kVector + rows.vectors[i], vectors[i]);
+        store_if(has_vector(i), result + lane % 8 * kVector + rows.vectors[i] * pitch, vectors[i]);
     } else if (storing == Storing::column_vectors) {
       copy_columns(result + rows.vectors[0] + lane / 4 * column_stride,
                    rows.vectors[0] < 0 ? 0 : columns.count - lane / 4);
     } else {
-      move_elements<true>(result, address, rows.own, columns.count, column_stride, storing);
+      move_elements<true>(result, address, rows.own * pitch, columns.count, column_stride, storing);
     }
   }
 
-  // Starts filling the patch from a tensor laid out as the result.
-  MICONV_INLINE void request(const T* tensor) const {
+  // Starts filling the patch from a tensor that is laid out as the result, but for its pitch.
+  MICONV_INLINE void request(const T* tensor, int pitch) const {
     tensor += columns.offset;
     if (storing == Storing::row_vectors) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         if (has_vector(i))
           asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(vector_address(i)),
-                       "l"(tensor + lane % 8 * kVector + rows.vectors[i])
+                       "l"(tensor + lane % 8 * kVector + rows.vectors[i] * pitch)
                        : "memory");
     } else {
-      move_elements<false>(const_cast<T*>(tensor), address, rows.own, columns.count, column_stride, storing);
+      move_elements<false>(const_cast<T*>(tensor), address, rows.own * pitch, columns.count, column_stride,
+                           storing);
     }
   }
   static MICONV_INLINE void await_requests() {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/kernel.h"
-#include "gpu/common/divisor.h"
+#include "gpu/common/tally_rows.h"
 #include "gpu/sm90/shared.h"
 
 namespace miconv::sm90 {
@@ -31,7 +31,7 @@ struct Tile {
 };
 
 struct TilePlace {
-  int n, group, m, phase;  // n and m count tiles
+  int n, group, m, phase, sample;  // n and m count tiles. Unless samples are kept apart, the batch is one.
 };
 
 // Some consecutive steps of one tile.
@@ -45,7 +45,8 @@ struct Work {
 // would not fill the GPU, are each split into `splits` items, whose sums a second kernel adds in order.
 struct Schedule {
   int tile_m, tile_n, whole_tiles, splits, items;
-  Divisor n_tiles, groups, m_tiles, split_tiles, split_divisor;
+  Divisor n_tiles, groups, m_tiles, phases, split_tiles, split_divisor;
+  TallyRows tally_rows;  // of one set of columns, whose teams are the workers
   bool down_first;  // L2 merges the requests of neighbouring blocks, so those should share the larger operand
 
   explicit Schedule(const Arguments& arguments)
@@ -57,8 +58,10 @@ struct Schedule {
         n_tiles(arguments.integer("n_tiles")),
         groups(arguments.integer("groups")),
         m_tiles(arguments.integer("m_tiles")),
+        phases(arguments.integer("phases")),
         split_tiles(std::max<int64_t>(arguments.integer("split_tiles"), 1)),
         split_divisor(splits),
+        tally_rows(arguments),
         down_first(arguments.integer("down_first")) {}
 
   MICONV_INLINE TilePlace place(int tile) const {
@@ -67,8 +70,13 @@ struct Schedule {
     place.n = n_tiles.peel(tile);
     place.group = groups.peel(tile);
     if (!down_first) place.m = m_tiles.peel(tile);
-    place.phase = tile;
+    place.phase = phases.peel(tile);
+    place.sample = tile;
     return place;
+  }
+
+  MICONV_INLINE int row_of_moments(int tile) const {
+    return tally_rows.after(groups.quotient(n_tiles.quotient(tile)));
   }
 
   template <class Gemm>

@@ -4,28 +4,26 @@
 // arithmetic costs its full latency. Every stage therefore runs unrolled over all the warp's sums.
 #pragma once
 
-#include "common/epilogue.h"
 #include "common/moments.h"
 #include "gpu/common/activate.h"
+#include "gpu/common/outputs.h"
 #include "gpu/sm90/patch.h"
 
 namespace miconv::sm90 {
 
+// A row of the GEMM lies at a multiple of each tensor's pixel_stride, whatever its sample.
 template <class T>
-struct Destination {
-  T* result;
+struct Destination : Outputs<T> {
   float4* partials;  // [item][16 rows][8 columns][lane], each as four of wgmma's sums
-  float* moments;    // [row][3][channels], or null
-  int channels;
   Storing storing;
-  Epilogue<float> epilogue;
   bool folded_block = false;  // see is_folded_block
 
   // Whether this is the usual epilogue of inference: an affine map, perhaps a residual, perhaps a ReLU.
   bool is_folded_block() const {
+    const Epilogue<float>& epilogue = this->epilogue;
     const Activation mode = epilogue.activation.mode;
     const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
-    return storing == Storing::row_vectors && epilogue.has_affine() && !epilogue.sums && !moments &&
+    return storing == Storing::row_vectors && epilogue.has_affine() && !epilogue.sums && !this->moments &&
            (mode == Activation::identity || (rectifies && !epilogue.add_after));
   }
 };
@@ -67,7 +65,7 @@ class TileStore {
   static constexpr int kWarpBytes = kBuffers * kPatchBytes, kWarps = kConsumerThreads / 32;
   static constexpr int kAffineBytes = Gemm::kHasEpilogue ? Tile::kN * sizeof(Affine<float>) : 0;
   static constexpr int kTableBytes = (1 + kRich) * kAffineBytes;
-  static constexpr int kFirstBarrierId = 3;  // and the next two
+  static constexpr int kFirstBarrierId = 3;  // and the next
 
  public:
   // Each warp's patches, then each team's table of the epilogue's multiply-add by column. In a rich unit, the
@@ -81,7 +79,7 @@ class TileStore {
         warp_(warp),
         lane_(threadIdx.x % 32),
         has_affine_(Gemm::kHasEpilogue && to.epilogue.has_affine()),
-        first_stage_(to.epilogue.first_stage()) {}
+        first_stage_(to.first_stage()) {}
 
   // Before the tile is multiplied, so that these loads are hidden behind that.
   MICONV_INLINE void prepare(const Work& work) {
@@ -92,10 +90,12 @@ class TileStore {
       own_rows_[i] = gemm_.row_offset(place_, place_.m * Tile::kM + first_row(block) + lane_ % 16);
     }
     if (!Gemm::kHasEpilogue || work.partial >= 0) return;
-    if (residual() && to_.storing == Storing::row_vectors) {
-      if (requests_early()) request_residual(0, Storing::row_vectors);
-      prefetch_residual();
+    if (residual().data && to_.storing == Storing::row_vectors) {
+      if (requests_early()) request_residual(residual(), 0, Storing::row_vectors);
+      prefetch(residual());
     }
+    if (kRich && to_.tensors.second_residual.data && to_.storing == Storing::row_vectors)
+      prefetch(to_.tensors.second_residual);
     if ((has_affine_ || kRich) && columns(0).channel != tabled_channel_) fill_affine_table();
   }
 
@@ -109,21 +109,19 @@ class TileStore {
       const Epilogue<float>& epilogue = to_.epilogue;
       if (kFits && to_.folded_block) {
         apply_epilogue(
-            Recipe<float>{kActivation, true, residual() != nullptr, false, epilogue.residual_scale},
-            TileFragment<true>{*this, sums});
+            Recipe<float>{kActivation, true, residual().data != nullptr, false, epilogue.residual_scale},
+            TileFragment<true>{*this, sums, false});
       } else {
-        apply_epilogue<Sharing::addition_and_store>(
-            Recipe<float>{first_stage_, has_affine_, residual() != nullptr, epilogue.add_after,
-                          epilogue.residual_scale},
-            TileFragment<false>{*this, sums});
+        to_.apply(first_stage_, has_affine_,
+                  [&](bool second) { return TileFragment<false>{*this, sums, second}; });
       }
     } else {
-      write(sums, to_.result, false);
+      write(sums, to_.tensors.result, false);
     }
   }
 
-  // When statistics are wanted, all of a thread block's tiles lie in the columns of `place`.
-  MICONV_INLINE void store_moments(const TilePlace& place, int row) const {
+  // Of the team's tiles since the last call, which all lie in the same columns.
+  MICONV_INLINE void store_moments(int row) {
     constexpr int kPerWord = Patch<T>::kPerWord;
     const auto entry = [&](int warp, int column) -> Moments<float>& {
       return shared_at<Moments<float>>(shared_ + warp * kWarpBytes + column * sizeof(Moments<float>));
@@ -133,17 +131,24 @@ class TileStore {
 #pragma unroll
       for (int i = 0; i < kPerWord; ++i) {
         const RunningMoments<T>& m = moments_[block];
-        entry(warp_, block * Tile::kLine + lane_ * kPerWord + i) =
-            Moments<float>::around(m.pivot[i], counted_, m.sum[i], m.squares[i]);
+        if (const int column = block * Tile::kLine + lane_ * kPerWord + i; column < Tile::kN)
+          entry(warp_, column) = Moments<float>::around(m.pivot[i], counted_, m.sum[i], m.squares[i]);
       }
-    sync_threads(kFirstBarrierId + 2, kConsumerThreads);
-    const int column = warp_ * 32 + lane_;
-    const Columns at = gemm_.columns(place, place.n * Tile::kN + column);
-    if (column >= Tile::kN || at.count <= 0) return;
-    Moments<float> total = {};
+#pragma unroll
+    for (auto& running : moments_) running = {};
+    counted_ = 0;
+    sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
+    const Columns at = columns(0);
 #pragma unroll 1
-    for (int warp = 0; warp < kWarps; ++warp) total = total + entry(warp, column);
-    total.store(to_.moments, row, to_.channels, at.channel);
+    for (int column = (warp_ * 32 + lane_) % Tile::kTeamThreads; column < min(Tile::kN, at.count);
+         column += Tile::kTeamThreads) {
+      Moments<float> total = {};
+#pragma unroll
+      for (int warp = 0; warp < kWarps / Tile::kTeams; ++warp)
+        total = total + entry(4 * team() + warp, column);
+      total.store(to_.moments, row, to_.channels, at.channel + column);
+    }
+    sync_threads(kFirstBarrierId + team(), Tile::kTeamThreads);
   }
 
  private:
@@ -152,6 +157,7 @@ class TileStore {
   struct TileFragment {
     TileStore& owner;
     Sums& sums;
+    bool second_result;
 
     template <class Visit>
     MICONV_INLINE void with_affine(Visit visit) {
@@ -168,22 +174,23 @@ class TileStore {
     }
 
     template <class Visit>
-    MICONV_INLINE void with_residual(Visit visit) {
+    MICONV_INLINE void with_residual(Visit visit, bool second = false) {
+      const Slice<T>& tensor = second ? owner.to_.tensors.second_residual : owner.residual();
       const Storing storing = kFolded ? Storing::row_vectors : owner.to_.storing;
 #pragma unroll
       for (int index = 0; index < kPatches; ++index) {
         if (index % kBuffers == 0) {
-          if (index > 0 || !owner.requests_early()) owner.request_residual(index, storing);
+          if (index > 0 || second || !owner.requests_early()) owner.request_residual(tensor, index, storing);
           Patch<T>::await_requests();
         }
         owner.patch(index, PatchRows(), storing).read(sums + index * kValues, visit);
       }
     }
 
-    MICONV_INLINE void activate() {
+    MICONV_INLINE void activate(bool = false) {
       if constexpr (!kFolded) {
         const uint32_t table = owner.affine_table() + kAffineBytes + owner.lane_ % 4 * 16;
-        activate_all(owner.to_.epilogue.activation, sums, [&](unsigned i) {
+        activate_all(owner.to_.tensors.activation(owner.to_.epilogue, second_result), sums, [&](unsigned i) {
           return shared_at<ActivationParameters<float>>(table + i / 4 % (Tile::kN / 8) * 64 + i % 2 * 8);
         });
       }
@@ -193,13 +200,13 @@ class TileStore {
       const Destination<T>& to = owner.to_;
       const ActivationFunction<float>& activation = to.epilogue.activation;
       if constexpr (!kFolded) {
-        owner.write(sums, stage == kResult ? to.result : static_cast<T*>(to.epilogue.sums),
-                    stage == kResult && to.moments);
+        owner.write(sums, to.tensors.output(second_result ? kSecondResult : stage),
+                    stage == kResult && !second_result && to.moments);
       } else if (activation.mode == Activation::identity) {
-        owner.write_as(Storing::row_vectors, sums, to.result, false);
+        owner.write_as(Storing::row_vectors, sums, to.tensors.result, false);
       } else {
         const RectifiedRounding<T> round(activation.mode == Activation::relu ? INFINITY : activation.alpha);
-        owner.write_as(Storing::row_vectors, sums, to.result, false, round);
+        owner.write_as(Storing::row_vectors, sums, to.tensors.result, false, round);
       }
     }
   };
@@ -215,9 +222,13 @@ class TileStore {
   MICONV_INLINE Columns columns(int block) const {
     return gemm_.columns(place_, place_.n * Tile::kN + block * Tile::kLine);
   }
-  MICONV_INLINE const T* residual() const { return static_cast<const T*>(to_.epilogue.residual); }
+  MICONV_INLINE const Slice<T>& residual() const { return to_.tensors.residual; }
+  MICONV_INLINE int pitch(const Slice<T>& tensor) const {
+    return Gemm::kHasEpilogue ? int(tensor.pixel_stride) : 1;
+  }
   MICONV_INLINE bool requests_early() const {
-    return to_.storing == Storing::row_vectors && first_stage_ != kBareSums;
+    return to_.storing == Storing::row_vectors && first_stage_ != kBareSums &&
+           !(kRich && to_.tensors.second_residual.data && to_.epilogue.add_after);
   }
   MICONV_INLINE uint32_t affine_table() const { return shared_ + kWarps * kWarpBytes + team() * kTableBytes; }
 
@@ -231,7 +242,7 @@ class TileStore {
             storing};
   }
 
-  MICONV_INLINE void write(const Sums& sums, T* tensor, bool with_moments) {
+  MICONV_INLINE void write(const Sums& sums, const Slice<T>& tensor, bool with_moments) {
     // The same call thrice, so that the commonest cases compile to code with no branches.
     if (to_.storing != Storing::row_vectors) return write_as(to_.storing, sums, tensor, with_moments);
     if (with_moments) return write_as(Storing::row_vectors, sums, tensor, true);
@@ -239,7 +250,7 @@ class TileStore {
   }
 
   template <class Round = Rounding<T>>
-  MICONV_INLINE void write_as(Storing storing, const Sums& sums, T* tensor, bool with_moments,
+  MICONV_INLINE void write_as(Storing storing, const Sums& sums, const Slice<T>& tensor, bool with_moments,
                               Round round = {}) {
 #pragma unroll
     for (int m = 0; m < kRowBlocks; ++m) {
@@ -249,7 +260,7 @@ class TileStore {
       for (int block = 0; block < kColumnBlocks; ++block) {
         const Patch<T> here = patch(m * kColumnBlocks + block, rows, storing);
         here.write(sums + (m * kColumnBlocks + block) * kValues, round);
-        here.copy_to(tensor);
+        here.copy_to(tensor.data, pitch(tensor));
         if (Gemm::kHasEpilogue && counted_rows) moments_[block].add(here, counted_rows, counted_ == 0);
       }
       counted_ += __popc(counted_rows);
@@ -273,19 +284,20 @@ class TileStore {
   }
 
   // Fills all the buffers, from patch `first` on.
-  MICONV_INLINE void request_residual(int first, Storing storing) const {
+  MICONV_INLINE void request_residual(const Slice<T>& tensor, int first, Storing storing) const {
 #pragma unroll
     for (int index = first; index < first + kBuffers && index < kPatches; ++index)
-      patch(index, PatchRows(own_row(index / kColumnBlocks), storing, lane_), storing).request(residual());
+      patch(index, PatchRows(own_row(index / kColumnBlocks), storing, lane_), storing)
+          .request(tensor.data, pitch(tensor));
   }
 
-  MICONV_INLINE void prefetch_residual() const {
+  MICONV_INLINE void prefetch(const Slice<T>& tensor) const {
 #pragma unroll
     for (int block = 0; block < kColumnBlocks; ++block)
 #pragma unroll
       for (const int64_t row : own_rows_)
         if (const Columns at = columns(block); row >= 0 && at.count > 0)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(residual() + row + at.offset));
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(tensor.data + row * pitch(tensor) + at.offset));
   }
 
   MICONV_INLINE void fill_affine_table() {

@@ -26,8 +26,10 @@ class TensorMapRecipe {
     if (im2col_) {
       copy("_lower", lower_);
       copy("_upper", upper_);
-      copy("_steps", steps_ + 1);
     }
+    if (arguments.has(name + "_steps")) copy("_steps", steps_ + 1);
+    if (const int64_t line = arguments.integer_or_zero(name + "_line_bytes"); line && line < kLineBytes)
+      swizzle_ = line == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
   }
 
   // Needs a current context.
@@ -78,6 +80,19 @@ MICONV_INLINE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.ten
 
 MICONV_INLINE void load_box(const CUtensorMap& map, uint32_t to, Barrier landed, int a, int b, int c, int d) {
   MICONV_TMA("4d.shared::cluster.global", "{%3, %4, %5, %6}], [%2]", "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+MICONV_INLINE void load_box(const CUtensorMap& map, uint32_t to, Barrier landed, int a, int b, int c, int d,
+                            int e) {
+  MICONV_TMA("5d.shared::cluster.global", "{%3, %4, %5, %6, %7}], [%2]", "r"(a), "r"(b), "r"(c), "r"(d),
+             "r"(e));
+}
+
+MICONV_INLINE void load_bytes(const void* from, uint32_t to, int bytes, Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(landed.address)
+      : "memory");
 }
 
 struct Position {

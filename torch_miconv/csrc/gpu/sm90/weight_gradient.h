@@ -34,7 +34,7 @@ struct WeightGradient {
         tap_stride(arguments.integer("tap_stride")),
         a_mn_major(y.kind != PixelReader::planes),
         b_mn_major(a_mn_major) {
-    const View w = arguments.view("result");
+    const View w = arguments.view("frame");
     k = int(w.size[0] / arguments.integer("groups"));
     c = int(w.size[1]);
     lines = Divisor(ceil_div(c, line_elements));

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from torch_miconv.native.program import Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.layout import Sizes, ceil_div, extent
 from torch_miconv.solvers.base import Operands
@@ -36,11 +37,11 @@ def groups_to_merge(problem: Problem, run: int) -> int | None:
 def _fold(
     program: Program, problem: Problem, kernel: str, loose: View, packed: View, block: Sizes = _ONES
 ) -> None:
-    repack.repack(program, problem.device, kernel, loose, packed, block=block, step=block, pad=_ZEROS)
+    repacking.repack(program, problem.device, kernel, loose, packed, block=block, step=block, pad=_ZEROS)
 
 
 def _padded(program: Program, view: View, channels: int, plane: Sizes) -> View:
-    vector = repack.vector_elements(view)
+    vector = repacking.vector_elements(view)
     sizes = (view.sizes[0], ceil_div(channels, vector) * vector, *plane)
     return program.scratch(view.dtype, sizes, channels_last=True)
 
@@ -55,7 +56,7 @@ def _readable(program: Program, problem: Problem, view: View, run: int, even: bo
     in_place = (
         problem.aligned
         and (view.strides[1] == 1 or channels == 1)
-        and repack.strides_divide(view, (0, 2, 3, 4), run)
+        and repacking.strides_divide(view, (0, 2, 3, 4), run)
         and extent(view.sizes, view.strides) <= MOST_COPIES * run
         and not (even and pixel_pitch(view) is None)
     )
@@ -81,7 +82,7 @@ def lowered(program: Program, operands: Operands, problem: Problem, run: int) ->
         filter_ = tuple(map(ceil_div, g.filter, block))
         image = tuple(p + r - 1 for p, r in zip(g.output, filter_, strict=True))
         x, w = (_padded(program, view, math.prod(block) * g.c, s) for view, s in ((x, image), (w, filter_)))
-        repack.repack(
+        repacking.repack(
             program, problem.device, "fold", operands.x, x, block=block, step=g.stride, pad=g.pad_low
         )
         g = g._replace(c=x.sizes[1], input=image, filter=filter_, stride=_ONES, pad_low=_ZEROS)
@@ -95,7 +96,7 @@ def lowered(program: Program, operands: Operands, problem: Problem, run: int) ->
             w = program.scratch(problem.dtype, g.w_shape, channels_last=True)
             kernel = "from_diagonal" if weights else "to_diagonal"
             copy_weights = functools.partial(
-                repack.repack, program, problem.device, kernel, given, w, group_k=group_k
+                repacking.repack, program, problem.device, kernel, given, w, group_k=group_k
             )
         elif not weights:
             w = _readable(program, problem, w, run)

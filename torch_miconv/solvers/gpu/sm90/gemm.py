@@ -10,13 +10,20 @@ import torch
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Argument, Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.geometry import Geometry
-from torch_miconv.problem.layout import ceil_div
+from torch_miconv.problem.layout import ceil_div, dense_strides
 from torch_miconv.solvers.base import Operands
-from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.common import MAX_COUNT, kernel_unit, kernel_units
+from torch_miconv.solvers.gpu.common import (
+    FAST_MATH,
+    MAX_COUNT,
+    kernel_unit,
+    kernel_units,
+    tallied_samples,
+    tally_rows,
+)
 from torch_miconv.solvers.gpu.sm90 import tensor_map, windows
 from torch_miconv.solvers.gpu.sm90.windows import Taps, Window
 
@@ -24,9 +31,11 @@ HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
 BAND = 16
+TENSORS = ("sums", "second_result", "residual", "second_residual")  # of an epilogue, beside its result
+# For moments of each sample no tile spans two. With more tiles than this for that, a pass takes them sooner.
+_MOST_TILES_FOR_MOMENTS = 1.1
 _SOURCE = "gpu/sm90/igemm_sm90.cu"
-# The approximate exponential and division err far less than a TF32 or 16-bit product.
-_FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=0")
+_FLAGS = (*FAST_MATH, "--split-compile=0")
 
 
 class GemmConfig(NamedTuple):
@@ -54,6 +63,16 @@ def gemm_units(device: Device) -> list[Unit]:
 
 def _banded(unit: Unit) -> Unit:
     return unit._replace(name=f"{unit.name}_banded", flags=(*unit.flags, "-DMICONV_BANDED"))
+
+
+def _lies_by_pixels(view: View) -> bool:
+    return view.strides[1] == 1 and tensor_map.even_pitch(view, 0) is not None
+
+
+def _as_rows(view: View, by_pixels: bool) -> View:
+    """With the pitch of the GEMM's rows as its pixels' stride. Unless they are pixels, rows are offsets."""
+    pitch = tensor_map.even_pitch(view, 0) or 0 if by_pixels else 1
+    return view._replace(strides=(0, 1 if by_pixels else view.strides[1], pitch, pitch, pitch))
 
 
 @functools.lru_cache(1)  # for the refusal, the estimates and the launch in turn
@@ -147,7 +166,9 @@ class Gemm:
         if self.result.strides[1] == 1:
             columns = self.group_c if self.backward_weights else self.made
             return (
-                Storing.ROW_ELEMENTS if columns % repack.vector_elements(self.result) else Storing.ROW_VECTORS
+                Storing.ROW_ELEMENTS
+                if columns % repacking.vector_elements(self.result)
+                else Storing.ROW_VECTORS
             )
         if self.backward_weights:
             return Storing.ROW_ELEMENTS
@@ -158,11 +179,16 @@ class Gemm:
         device = problem.device
         tile_m, tile_n, teams, taps, splits, resident = config
         m_tiles, n_tiles = self.tile_counts(tile_m, tile_n, taps)
-        column_tiles = n_tiles * self.g.groups
-        tiles = m_tiles * column_tiles * self.phases
+        column_tiles, samples = n_tiles * self.g.groups, tallied_samples(problem)
+        statistics = problem.epilogue.statistics and splits == 1 and column_tiles <= device.cores
+        sample_tiles = ceil_div(self.positions(taps) // samples, tile_m)
+        if statistics and samples > 1 and samples * sample_tiles <= m_tiles * _MOST_TILES_FOR_MOMENTS:
+            m_tiles = sample_tiles
+        else:
+            statistics, samples = statistics and samples == 1, 1
+        tiles = m_tiles * column_tiles * self.phases * samples
         split_tiles = tiles % device.cores if splits > 1 else 0
         blocks = min(tiles + split_tiles * (splits - 1), device.cores)
-        statistics = problem.epilogue.statistics and not split_tiles and column_tiles <= blocks
         if statistics or resident:
             blocks -= blocks % column_tiles  # so that each thread block stays with one set of channels
         walk = list(self.windows)
@@ -171,11 +197,9 @@ class Gemm:
         own = (
             self._weight_gradient(config, walk)
             if self.backward_weights
-            else self._gather(config, walk) | operands.epilogue
+            else self._gather(config, walk, operands.epilogue)
+            | {"sample_rows": self.positions(taps) // samples}
         )
-        storing = self.storing(taps)
-        if problem.epilogue.add and not problem.aligned and storing is Storing.ROW_VECTORS:
-            storing = Storing.ROW_ELEMENTS  # the residual is read as the result is written
         unit = kernel_unit(_SOURCE, problem, *_FLAGS)
         program.step(
             _banded(unit) if self.banded else unit,
@@ -192,15 +216,20 @@ class Gemm:
             partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
             if split_tiles
             else None,
-            moments=operands.moments(blocks // column_tiles) if statistics else None,
+            phases=self.phases,
+            **tally_rows(
+                operands, statistics, samples, tiles // column_tiles, max(blocks // column_tiles, 1) * teams
+            ),
             resident_steps=resident * self.steps(taps),
             down_first=self.backward_weights and tile_n > tile_m,
             positions=[window.positions for window in walk],
-            storing=storing,
+            storing=self.storing(taps),
             **own,
         )
 
-    def _gather(self, config: GemmConfig, walk: list[Window]) -> dict[str, Argument]:
+    def _gather(
+        self, config: GemmConfig, walk: list[Window], epilogue: dict[str, Argument]
+    ) -> dict[str, Argument]:
         result, halo = self.result, config.taps > 1
         if self.planar:
             source = tensor_map.plane_map("a", self.first)
@@ -223,15 +252,21 @@ class Gemm:
             for i, window in enumerate(walk)
         }
         box = (self._weight_box_lines(config.tile_n), 1 if self.backward_data else config.taps)
-        even = not halo and self.phases == 1 and not self.planar and result.is_dense(channels_last=True)
+        by_pixels = _lies_by_pixels(result)
+        tensors = {"result": self.result} | {name: epilogue.get(name) for name in TENSORS}
+        if by_pixels:
+            pixels = dense_strides((result.sizes[0], 1, *result.sizes[2:]))
+            result = result._replace(strides=(pixels[0], 1, *pixels[2:]))
         return {
+            **epilogue,
+            **{name: _as_rows(view, by_pixels) for name, view in tensors.items() if isinstance(view, View)},
             **source,
             **tensor_map.weight_map("b", self.second, self.g.groups, *box),
             **axes,
-            "result": result,
+            "frame": result,
             "summed": self.summed,
             "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
-            "even_rows": self.positions(1) if even else 0,
+            "even_rows": by_pixels and not halo and self.phases == 1 and not self.planar,
             "transposed": self.backward_data,
         }
 
@@ -245,7 +280,8 @@ class Gemm:
             maps |= tensor_map.pixel_map("b", x, walk, self.line + (HALO_LINES if config.taps > 1 else 0))
         return {
             **maps,
-            "result": self.result,
+            "frame": self.result,
+            "result": _as_rows(self.result, False),
             "taps": config.taps,
             "steps": self.steps(config.taps),
             "dilation": [window.distance_step for window in walk],

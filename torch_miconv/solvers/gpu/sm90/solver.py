@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Program, View
+from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import even_step
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
-from torch_miconv.solvers.gpu.common import GpuSolver
+from torch_miconv.solvers.gpu.common import MAX_COUNT, GpuSolver
 from torch_miconv.solvers.gpu.sm90 import cost, tensor_map
 from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_units, windows_of
 
@@ -28,7 +30,7 @@ def readable(program: Program, problem: Problem, view: View, weights: bool = Fal
     """An operand with aligned pixels: itself, or else a copy."""
     if (
         problem.aligned
-        and repack.has_aligned_pixels(view)
+        and repacking.has_aligned_pixels(view)
         and not (weights and tensor_map.even_pitch(view, 2) is None)
     ):
         return view
@@ -42,6 +44,12 @@ def gemm_in_place(program: Program, operands: Operands, problem: Problem) -> Gem
     return Gemm(problem.direction, problem.geometry.in_3d(), first, second, operands.result)
 
 
+def hopper_refusal(problem: Problem) -> str | None:
+    if problem.device.architecture != "sm_90":
+        return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
+    return common.precision_refusal(problem)
+
+
 class HopperSolver(GpuSolver[GemmConfig]):
     @abc.abstractmethod
     def lower(self, program: Program, operands: Operands, problem: Problem) -> Gemm:
@@ -52,24 +60,31 @@ class HopperSolver(GpuSolver[GemmConfig]):
         raise NotImplementedError
 
     def limits(self, problem: Problem) -> str | None:
-        if problem.device.architecture != "sm_90":
-            return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
-        if problem.dtype.itemsize != 2 and not problem.tf32:
-            return f"needs bfloat16, float16 or float32 with TF32 allowed, got strict {problem.dtype}"
-        return super().limits(problem)
+        return hopper_refusal(problem) or super().limits(problem)
+
+    def stores_whole(self, problem: Problem) -> bool:
+        """The tensors may differ in pitch where they are channels-last, and otherwise not at all."""
+        epilogue, shape = problem.epilogue, problem.shapes[2]
+        slices = (epilogue.destination_strides, epilogue.residual_strides, epilogue.second_residual_strides)
+        if common.has_sample_vectors(problem):
+            return False
+        if not problem.channels_last:
+            return not any(slices) and not (epilogue.needs_finish(shape[0]) and repack.has_phases(problem))
+        return all(
+            strides[1] == 1
+            and (even_step(shape[:1] + shape[2:], strides[:1] + strides[2:]) or MAX_COUNT) < MAX_COUNT
+            for strides in filter(None, slices)
+        )
 
     def estimate(self, problem: Problem) -> dict[GemmConfig, float]:
         program = Program()
-        operands = Operands(program, problem)
+        operands = Operands(program, problem, whole=True)
         with repack.phases_in_channels_last(program, operands, problem):
             gemm = self.lower(program, operands, problem)
-        repacking = (
-            len(program.steps) * common.LAUNCH_SECONDS
-            + 2 * program.workspace_bytes / common.MEMORY_BYTES_PER_SECOND
-        )
+        preparing = common.repacking_seconds(program)
         epilogue = problem.epilogue
         found = cost.estimates(gemm, problem.device.cores, epilogue.statistics, epilogue.add is not None)
-        return {config: seconds + repacking for config, seconds in found.items()}
+        return {config: seconds + preparing for config, seconds in found.items()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
         with repack.phases_in_channels_last(program, operands, problem):
@@ -79,4 +94,4 @@ class HopperSolver(GpuSolver[GemmConfig]):
             self.restore_weights(program, operands, problem, gemm.result)
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return (repack.repack_unit(device), *gemm_units(device)) if device.architecture == "sm_90" else ()
+        return (repacking.repack_unit(device), *gemm_units(device)) if device.architecture == "sm_90" else ()

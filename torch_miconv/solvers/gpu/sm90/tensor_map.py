@@ -3,14 +3,15 @@
 import enum
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch_miconv.native.program import Argument, View
 from torch_miconv.problem import ALIGNMENT_BYTES
-from torch_miconv.problem.layout import Sizes, even_step
+from torch_miconv.problem.layout import Sizes, ceil_div, even_step
 from torch_miconv.solvers.gpu.sm90.windows import Window
 
 LINE_BYTES = 128
-_MAX_STEP = 8
+_MAX_STEP, _BOX_SIDE = 8, 256
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of axes: the width of each corner and each tap's distance
 
 
@@ -88,6 +89,40 @@ def box_map(name: str, view: View, channels: int, width: int, height: int) -> di
     """Loads a box of one 2-D image."""
     axes = list(zip(view.sizes, view.strides, strict=True))
     return _map(name, view, [axes[i] for i in (1, 4, 3, 0)], (channels, width, height, 1))
+
+
+class PlaneBox(NamedTuple):
+    """The pixels of one plane that a stage holds. A single row may come in `number` of TMA's boxes."""
+
+    height: int
+    width: int  # of one of those
+    number: int
+    steps: Sizes  # between the pixels that it takes, in height and width
+    line_bytes: int
+
+    @staticmethod
+    def of(height: int, width: int, steps: Sizes, line_bytes: int) -> "PlaneBox | None":
+        most = _BOX_SIDE // steps[1]
+        if height * steps[0] > _BOX_SIDE or (height > 1 and width > most) or max(steps) > _MAX_STEP:
+            return None
+        if width <= most:
+            return PlaneBox(height, width, 1, steps, line_bytes)
+        number = ceil_div(width, most - most % 8)  # each must start where the swizzle does
+        return PlaneBox(1, ceil_div(width, 8 * number) * 8, number, steps, line_bytes)
+
+    @property
+    def lines(self) -> int:
+        return self.height * self.width * self.number
+
+    def map(self, name: str, view: View) -> dict[str, Argument]:
+        axes = list(zip(view.sizes, view.strides, strict=True))
+        height, width = self.height * self.steps[0], self.width * self.steps[1]
+        box = (self.line_bytes // view.dtype.itemsize, width, height, 1, 1)
+        return _map(name, view, [axes[i] for i in (1, 4, 3, 2, 0)], box) | {
+            f"{name}_steps": self.steps[::-1],
+            f"{name}_line_bytes": self.line_bytes,
+            f"{name}_boxes": (self.number, self.height * self.width * self.line_bytes, width),
+        }
 
 
 def weight_map(name: str, w: View, groups: int, lines: int, taps: int) -> dict[str, Argument]:

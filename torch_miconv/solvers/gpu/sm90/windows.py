@@ -34,6 +34,11 @@ class Window(NamedTuple):
         """The largest distance."""
         return max(t.distance + max((t.number - 1) * self.distance_step, 0) for t in self.phases)
 
+    def taps_of(self, phase: int) -> list[tuple[int, int]]:
+        """The number and the distance of each tap that a phase meets."""
+        number, first, distance = self.phases[phase]
+        return [(first + i * self.tap_step, distance + i * self.distance_step) for i in range(number)]
+
     def is_identity(self, source_size: int) -> bool:
         return (self.positions, self.lower, self.step, self.reach) == (source_size, 0, 1, 0)
 

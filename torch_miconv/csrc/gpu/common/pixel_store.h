@@ -1,0 +1,256 @@
+// From the sums of NVIDIA's matrix instructions straight to the result, with no pass through shared memory.
+//
+// A lane holds two columns in every eight, of two rows in every sixteen. The filter's rows are permuted so
+// that those columns are runs of neighbouring channels, and each run moves as one access.
+#pragma once
+
+#include "common/moments.h"
+#include "gpu/common/activate.h"
+#include "gpu/common/outputs.h"
+#include "gpu/common/pack.h"
+#include "gpu/common/runtime.h"
+
+namespace miconv {
+
+template <class T, int kN>
+struct ChannelRuns {
+  static constexpr int kOwn = kN / 4, kRun = kOwn < 16 / int(sizeof(T)) ? kOwn : 16 / sizeof(T);
+
+  // Of a lane's i-th column, from the lane's first channel on.
+  static MICONV_INLINE unsigned distance(unsigned i) { return i / kRun * 4 * kRun + i % kRun; }
+
+  static MICONV_INLINE int channel_of(int column) {
+    return column / 2 % 4 * kRun + distance(column / 8 * 2 + column % 2);
+  }
+
+  static bool fit(const Outputs<T>& to) {
+    return to.channels % kRun == 0 && to.has_aligned_pixels(kRun * sizeof(T));
+  }
+};
+
+// In shared memory, for two neighbouring channels.
+struct alignas(16) ChannelPair {
+  Affine<float> affine[2];
+  ActivationParameters<float> parameters[2];
+
+  // A channel past the last repeats that one.
+  static MICONV_INLINE void fill(ChannelPair* table, const Epilogue<float>& epilogue, int first, int count,
+                                 int channels, int threads) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += threads) {
+      const int channel = min(first + i, channels - 1);
+      table[i / 2].affine[i % 2] = epilogue.affine(channel);
+      table[i / 2].parameters[i % 2] = epilogue.parameters(channel);
+    }
+  }
+};
+
+// For kBlocks blocks of 16 rows and kN columns. It needs a rich unit.
+template <class T, int kN, int kBlocks, bool kMoments>
+class PixelStore {
+  using Runs = ChannelRuns<T, kN>;
+  static constexpr int kOwn = Runs::kOwn, kRun = Runs::kRun, kPerWord = 4 / sizeof(T),
+                       kWords = kRun / kPerWord;
+  using Words = Pack<uint32_t, kWords>;
+  static_assert(kRich);
+
+ public:
+  static constexpr int kRows = 2 * kBlocks;
+  using Sums = float[kBlocks * kN / 2];
+
+  struct Place {
+    int sample, channel;  // the first of the kN
+    int pixels[kRows];    // or -1
+  };
+
+  // `in_runs` is what ChannelRuns::fit says.
+  MICONV_INLINE PixelStore(const Outputs<T>& to, bool in_runs)
+      : to_(to), in_runs_(in_runs), first_stage_(to.first_stage()), has_affine_(to.epilogue.has_affine()) {}
+
+  MICONV_INLINE void prefetch(const Place& place) const {
+    if (!in_runs_) return;
+    const auto fetch = [&](const Slice<T>& tensor) {
+      if (!tensor.data) return;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row)
+#pragma unroll
+        for (int i = 0; i < kOwn; i += kRun)
+          if (exists(place, row, i))
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(start(tensor, place, row) + Runs::distance(i)));
+    };
+    fetch(to_.tensors.residual), fetch(to_.tensors.second_residual);
+  }
+
+  // `table` starts at the place's channel.
+  MICONV_INLINE void store(Sums& sums, const Place& place, const ChannelPair* table) {
+    to_.apply(first_stage_, has_affine_, [&](bool second_result) {
+      return Fragment{*this, sums, place, table + quad() * kRun / 2, second_result};
+    });
+  }
+
+  // Of all that kWarps warps have stored since the last call. `shares` is shared memory for kN of each warp.
+  template <int kWarps, class Sync>
+  MICONV_INLINE void store_moments(int row, int first_channel, Moments<float>* shares, Sync sync) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      auto own = Moments<float>::around(unpack<T>(pivots_[i / kPerWord], i % kPerWord), counted_, sums_[i],
+                                        squares_[i]);
+#pragma unroll 1
+      for (int mask = 4; mask < 32; mask *= 2) {
+        Moments<float> other;
+#pragma unroll
+        for (int field = 0; field < 3; ++field) other.values[field] = shuffle_xor(own.values[field], mask);
+        own = own.values[0] > 0 ? own + other : other;
+      }
+      if (threadIdx.x % 32 < 4) shares[threadIdx.x / 32 * kN + quad() * kRun + Runs::distance(i)] = own;
+      sums_[i] = squares_[i] = 0;
+    }
+    counted_ = 0;
+    sync();
+    if (const int channel = first_channel + threadIdx.x; threadIdx.x < kN && channel < to_.channels) {
+      Moments<float> total = {};
+#pragma unroll 1
+      for (int warp = 0; warp < kWarps; ++warp) total = total + shares[warp * kN + threadIdx.x];
+      total.store(to_.moments, row, to_.channels, channel);
+    }
+    sync();
+  }
+
+ private:
+  static MICONV_INLINE int quad() { return threadIdx.x % 4; }
+  static MICONV_INLINE int at(int row, int i) { return row / 2 * kN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2; }
+
+  MICONV_INLINE bool exists(const Place& place, int row, int i) const {
+    return place.pixels[row] >= 0 && int(Runs::distance(i)) < to_.channels - place.channel - quad() * kRun;
+  }
+  static MICONV_INLINE T* start(const Slice<T>& tensor, const Place& place, int row) {
+    return tensor.at({place.sample, place.channel + quad() * kRun, place.pixels[row]});
+  }
+
+  struct Fragment {
+    PixelStore& owner;
+    Sums& sums;
+    const Place& place;
+    const ChannelPair* table;
+    bool second_result;
+
+    template <class Visit>
+    MICONV_INLINE void with_affine(Visit visit) {
+#pragma unroll
+      for (int i = 0; i < kOwn; i += 2) {
+        const float4 lines = reinterpret_cast<const float4&>(table[Runs::distance(i) / 2].affine);
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          visit(sums[at(row, i)], Affine<float>{lines.x, lines.y});
+          visit(sums[at(row, i + 1)], Affine<float>{lines.z, lines.w});
+        }
+      }
+    }
+
+    template <class Visit>
+    MICONV_INLINE void with_residual(Visit visit, bool second = false) {
+      const Slice<T>& tensor = second ? owner.to_.tensors.second_residual : owner.to_.tensors.residual;
+      Words loaded[kRows][kOwn / kRun] = {};
+      each_run([&](int row, int i) {
+        const T* from = start(tensor, place, row);
+        Words& words = loaded[row][i / kRun];
+        if (owner.in_runs_) {
+          if (owner.exists(place, row, i)) words = reinterpret_cast<const Words&>(from[Runs::distance(i)]);
+        } else if (owner.exists(place, row, i)) {
+          words = gather(from + Runs::distance(i) * tensor.channel_stride, tensor.channel_stride, left(i));
+        }
+      });
+      each_run([&](int row, int i) {
+#pragma unroll
+        for (int j = 0; j < kRun; ++j)
+          visit(sums[at(row, i + j)], unpack<T>(loaded[row][i / kRun].at[j / kPerWord], j % kPerWord));
+      });
+    }
+
+    MICONV_INLINE void activate(bool = false) {
+      activate_all(owner.to_.tensors.activation(owner.to_.epilogue, second_result), sums,
+                   [&](unsigned index) {
+                     return table[Runs::distance(index % (kN / 2) / 4 * 2) / 2].parameters[index % 2];
+                   });
+    }
+
+    MICONV_INLINE void store(int stage) {
+      const Slice<T>& tensor = owner.to_.tensors.output(second_result ? kSecondResult : stage);
+      Words rounded[kRows][kOwn / kRun];
+      each_run([&](int row, int i) {
+#pragma unroll
+        for (int j = 0; j < kRun; j += kPerWord) {
+          if constexpr (kPerWord == 2) {
+            rounded[row][i / kRun].at[j / 2] = pack_pair<T>(sums[at(row, i + j)], sums[at(row, i + j + 1)]);
+          } else {
+            rounded[row][i / kRun].at[j] = bit_cast<uint32_t>(sums[at(row, i + j)]);
+          }
+        }
+      });
+      if (owner.in_runs_) {
+        each_run([&](int row, int i) {
+          store_if(owner.exists(place, row, i), start(tensor, place, row) + Runs::distance(i),
+                   rounded[row][i / kRun]);
+        });
+      } else {
+        each_run([&](int row, int i) {
+          T* to = start(tensor, place, row) + Runs::distance(i) * tensor.channel_stride;
+          const auto elements = bit_cast<Pack<T, kRun>>(rounded[row][i / kRun]);
+          const int count = place.pixels[row] < 0 ? 0 : left(i);
+#pragma unroll
+          for (int j = 0; j < kRun; ++j, to += tensor.channel_stride)
+            if (j < count) *to = elements.at[j];
+        });
+      }
+      if (kMoments && stage == kResult && !second_result) owner.tally(place, rounded);
+    }
+
+    // How many channels there are from a run's first on.
+    MICONV_INLINE int left(int i) const {
+      return owner.to_.channels - place.channel - quad() * kRun - int(Runs::distance(i));
+    }
+  };
+
+  template <class Visit>
+  static MICONV_INLINE void each_run(Visit visit) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+#pragma unroll
+      for (int i = 0; i < kOwn; i += kRun) visit(row, i);
+  }
+
+  static MICONV_INLINE Words gather(const T* from, int64_t stride, int count) {
+    Pack<T, kRun> elements = {};
+#pragma unroll
+    for (int j = 0; j < kRun; ++j, from += stride)
+      if (j < count) elements.at[j] = *from;
+    return bit_cast<Words>(elements);
+  }
+
+  // The sums are of the deviations from the first value that the lane has stored.
+  MICONV_INLINE void tally(const Place& place, const Words (&rounded)[kRows][kOwn / kRun]) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (place.pixels[row] < 0) continue;
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        const uint32_t word = rounded[row][i / kRun].at[i % kRun / kPerWord];
+        if (!counted_) pivots_[i / kPerWord] = word;
+        const float deviation =
+            unpack<T>(word, i % kPerWord) - unpack<T>(pivots_[i / kPerWord], i % kPerWord);
+        sums_[i] += deviation, squares_[i] += deviation * deviation;
+      }
+      ++counted_;
+    }
+  }
+
+  const Outputs<T>& to_;
+  const bool in_runs_;
+  const int first_stage_;
+  const bool has_affine_;
+  int counted_ = 0;
+  uint32_t pivots_[kOwn / kPerWord] = {};
+  float sums_[kOwn] = {}, squares_[kOwn] = {};
+};
+
+}  // namespace miconv

@@ -1,0 +1,239 @@
+// Forward and backward-data from a haloed tile. Its pixels are loaded once, and each tap reads them from
+// another line on. A block of 64 rows is 8 x 8 pixels, or 64 in a row.
+//
+// With few columns, reading the pixels from shared memory takes longer than multiplying them. So a tile may
+// slide along the depth: each plane then meets the filter's three planes side by side, in one wider product.
+#pragma once
+
+#include "gpu/common/tally_rows.h"
+#include "gpu/sm90/halo/script.h"
+
+namespace miconv::sm90::halo {
+
+template <int kColumns, int kBlocksPerGroup, int kOpenPlanes>
+struct HaloShape {
+  static constexpr int kN = kColumns, kBlocks = kBlocksPerGroup, kPlanes = kOpenPlanes, kWide = kN * kPlanes;
+};
+
+// An item is a run of tiles along the depth.
+struct HaloLayout {
+  Divisor counts[3];      // of items: across, down and along the depth
+  int items, run, depth;  // the last two count positions
+  int tile[2], source_step[3], result_size[3], result_step[3];
+  int group[2];                // from 8 rows to the next, in height and width
+  int blocks[2 * kGroups][3];  // each one's height and width in the tile, and its offset in a stage
+  int line_bytes, group_bytes;
+  int weights_at, table_at,
+      shares_at;  // in shared memory. Unless they are resident, weights_at is in a stage.
+  int resident_bytes, takes_turns;
+};
+
+struct HaloJob {
+  CUtensorMap map;
+  PixelBoxes boxes;
+  StagePlan ring;
+  HaloLayout layout;
+  TallyRows tally_rows;
+  Script script;
+  const char* weights;
+  Outputs<T> to;
+  bool in_runs;
+};
+
+struct HaloItem {
+  int n, d, h, w, planes;
+
+  MICONV_INLINE HaloItem(const HaloLayout& layout, int item) {
+    w = layout.counts[0].peel(item) * layout.tile[1];
+    h = layout.counts[1].peel(item) * layout.tile[0];
+    d = layout.counts[2].peel(item) * layout.run;
+    n = item, planes = min(layout.run, layout.depth - d);
+  }
+};
+
+template <class Shape>
+MICONV_INLINE void feed_tiles(const HaloJob& job) {
+  constexpr int kProductBytes = Shape::kWide * kSliceBytes;
+  const HaloLayout& layout = job.layout;
+  StageRing ring{job.ring};
+  if (layout.resident_bytes) {
+    ring.spare().arrive_expecting(layout.resident_bytes);
+    load_bytes(job.weights, shared_base() + layout.weights_at, layout.resident_bytes, ring.spare());
+  }
+  for (int number = blockIdx.x; number < layout.items; number += gridDim.x) {
+    const HaloItem item(layout, number);
+#pragma unroll 1
+    for (int d = item.d; d < item.d + item.planes + Shape::kPlanes - 1; ++d)
+#pragma unroll 1
+      for (int index = 0; index < job.script.count; ++index) {
+        const ScriptStep& step = job.script.steps[index];
+        if (!step.loads) continue;
+        const int weight_bytes = layout.resident_bytes ? 0 : step.taps * step.slices * kProductBytes;
+        ring.empty().wait(ring.lap ^ 1);
+        ring.landed().arrive_expecting(job.boxes.count * job.boxes.bytes + weight_bytes);
+        job.boxes.load(job.map, ring.stage(), ring.landed(), step.channel,
+                       item.w * layout.source_step[2] + step.origin[2],
+                       item.h * layout.source_step[1] + step.origin[1],
+                       d * layout.source_step[0] + step.origin[0], item.n);
+        if (weight_bytes)
+          load_bytes(job.weights + step.first_product * kProductBytes, ring.stage() + layout.weights_at,
+                     weight_bytes, ring.landed());
+        ring.advance();
+      }
+  }
+}
+
+template <class Shape>
+MICONV_INLINE void multiply_step(const HaloJob& job, const ScriptStep& step, uint32_t stage, int group,
+                                 float (&sums)[Shape::kBlocks][Shape::kWide / 2]) {
+  constexpr int kProductBytes = Shape::kWide * kSliceBytes;
+  const HaloLayout& layout = job.layout;
+  uint64_t a[Shape::kBlocks];
+#pragma unroll
+  for (int m = 0; m < Shape::kBlocks; ++m)
+    a[m] = matrix_descriptor(stage + layout.blocks[group * Shape::kBlocks + m][2], 16, layout.group_bytes,
+                             layout.line_bytes);
+  const uint32_t weights =
+      layout.weights_at +
+      (layout.resident_bytes ? shared_base() + step.first_product * kProductBytes : stage);
+  uint64_t b = matrix_descriptor(weights, 16, 8 * kSliceBytes, kSliceBytes);
+  const auto taps = [&](auto slices) {
+    const int end = step.first_tap + step.taps;
+    int tap = step.first_tap;  // a loop that might not run would have ptxas serialise the products
+#pragma unroll 1
+    do {
+      const uint32_t offset = job.script.taps[tap].offset;
+      wgmma_begin();
+#pragma unroll
+      for (int slice = 0; slice < slices(); ++slice, b = advanced(b, kProductBytes / 16))
+#pragma unroll
+        for (int m = 0; m < Shape::kBlocks; ++m)
+          wgmma<T, false, false>(std::integral_constant<int, Shape::kWide>(), sums[m],
+                                 advanced(a[m], offset + 2 * slice), b);
+      wgmma_commit();
+    } while (++tap < end);
+    if (layout.takes_turns) signal_threads(1 + (group ^ 2), 256);
+    wgmma_wait<0>();
+  };
+  // Two warpgroups at a time multiply, so that the other two store meanwhile.
+  if (layout.takes_turns) sync_threads(1 + group, 256);
+  if (step.slices == 1) {
+    taps(std::integral_constant<int, 1>());
+  } else if (step.slices == 2) {
+    taps(std::integral_constant<int, 2>());
+  } else {
+    taps(std::integral_constant<int, 4>());
+  }
+}
+
+template <class Shape, bool kMoments>
+MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
+  constexpr int kN = Shape::kN, kBlocks = Shape::kBlocks;
+  using Store = PixelStore<T, kN, kBlocks, kMoments>;
+  const HaloLayout& layout = job.layout;
+  StageRing ring{job.ring};
+  ChannelPair* table = &shared_at<ChannelPair>(shared_base() + layout.table_at);
+  ChannelPair::fill(table, job.to.epilogue, 0, (job.to.channels + kN - 1) / kN * kN, job.to.channels,
+                    kUserThreads);
+  sync_users();
+  if (layout.takes_turns && group >= 2) signal_threads(1 + (group ^ 2), 256);
+  if (layout.resident_bytes) ring.spare().wait(0);
+
+  Store store(job.to, job.in_runs);
+  const auto place_of = [&](const HaloItem& item, int d, const ScriptStep& step) {
+    typename Store::Place place{item.n, step.column};
+    d = d * layout.result_step[0] + step.phase[0];
+#pragma unroll
+    for (int row = 0; row < Store::kRows; ++row) {
+      const int *block = layout.blocks[group * kBlocks + row / 2],
+                eighth = threadIdx.x / 32 % 4 * 2 + row % 2;
+      const int h = (item.h + block[0] + eighth * layout.group[0]) * layout.result_step[1] + step.phase[1];
+      const int w =
+          (item.w + block[1] + eighth * layout.group[1] + threadIdx.x % 32 / 4) * layout.result_step[2] +
+          step.phase[2];
+      const bool inside = d < layout.result_size[0] && h < layout.result_size[1] && w < layout.result_size[2];
+      place.pixels[row] = inside ? (d * layout.result_size[1] + h) * layout.result_size[2] + w : -1;
+    }
+    return place;
+  };
+  const bool adds = job.to.tensors.residual.data || job.to.tensors.second_residual.data;
+
+  // A run's first planes also reach results before it. Those sums leave unused.
+  float sums[kBlocks][Shape::kWide / 2];
+  shift_sums<Shape::kWide / 2>(sums);
+  for (int number = blockIdx.x; number < layout.items; number += gridDim.x) {
+    const HaloItem item(layout, number);
+#pragma unroll 1
+    for (int d = item.d + 1 - Shape::kPlanes; d < item.d + item.planes; ++d)
+#pragma unroll 1
+      for (int index = 0; index < job.script.count; ++index) {
+        const ScriptStep& step = job.script.steps[index];
+        const bool stores = step.stores && d >= item.d;
+        if (stores && adds) store.prefetch(place_of(item, d, step));
+        if (step.loads) ring.landed().wait(ring.lap);
+        pin_sums(sums);
+        if (step.taps) multiply_step<Shape>(job, step, ring.stage(), group, sums);
+        pin_sums(sums);
+        if (step.releases) ring.release();
+        if (!step.stores) continue;
+        typename Store::Sums done;
+#pragma unroll
+        for (int m = 0; m < kBlocks; ++m)
+#pragma unroll
+          for (int i = 0; i < kN / 2; ++i) done[m * kN / 2 + i] = sums[m][i];
+        if (stores) store.store(done, place_of(item, d, step), table + step.column / 2);
+        shift_sums<kN / 2>(sums);
+      }
+    if constexpr (kMoments) {
+      if (const int row = job.tally_rows.after(number); row >= 0)
+        store.template store_moments<4 * kGroups>(
+            row, 0, &shared_at<Moments<float>>(shared_base() + layout.shares_at), [] { sync_users(); });
+    }
+  }
+}
+
+template <class Shape, bool kMoments>
+__global__ void __launch_bounds__(kHaloThreads, 1) halo_gather(const __grid_constant__ HaloJob job) {
+  if (threadIdx.x == kUserThreads) prefetch(job.map);
+  in_roles(
+      job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); });
+}
+
+inline HaloLayout halo_layout(const Arguments& arguments) {
+  HaloLayout layout{};
+  read_divisors(arguments, "counts", layout.counts);
+  MICONV_READ(items), MICONV_READ(run), MICONV_READ(depth), MICONV_READ(tile), MICONV_READ(source_step);
+  MICONV_READ(result_size), MICONV_READ(result_step), MICONV_READ(group), MICONV_READ(blocks),
+      MICONV_READ(line_bytes);
+  MICONV_READ(group_bytes), MICONV_READ(weights_at), MICONV_READ(table_at), MICONV_READ(shares_at);
+  MICONV_READ(resident_bytes), MICONV_READ(takes_turns);
+  return layout;
+}
+
+template <class Shape, bool kMoments>
+Step prepare_gather(const Arguments& arguments) {
+  const HaloJob prepared{{},
+                         PixelBoxes(arguments, "source"),
+                         StagePlan(arguments),
+                         halo_layout(arguments),
+                         TallyRows(arguments),
+                         Script(arguments)};
+  const TensorMapRecipe source(arguments, "source");
+  const OutputArguments outputs(arguments);
+  const View packed = arguments.view("packed");
+  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))), dim3(kHaloThreads),
+                  size_t(arguments.integer("shared_bytes"))};
+  const SharedMemoryPermit permit;
+  return [=](const Call& call) {
+    const DeviceScope scope(call);
+    HaloJob job = prepared;
+    source.encode(call, job.map);
+    job.weights = packed.data<char>(call);
+    job.to = outputs.bind<T>(call);
+    job.in_runs = ChannelRuns<T, Shape::kN>::fit(job.to);
+    permit.obtain(call, halo_gather<Shape, kMoments>, kMostSharedBytes);
+    launch(call, halo_gather<Shape, kMoments>, grid, job);
+  };
+}
+
+}  // namespace miconv::sm90::halo

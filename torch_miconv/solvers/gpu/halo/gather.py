@@ -1,0 +1,178 @@
+"""Forward and backward-data from haloed tiles: the configs, and how each covers a problem."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from torch_miconv.native import extension
+from torch_miconv.native.program import Program, View
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.layout import ceil_div
+from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu import common
+from torch_miconv.solvers.gpu.halo import ring
+from torch_miconv.solvers.gpu.halo.ring import GROUPS, HaloConfig
+from torch_miconv.solvers.gpu.halo.script import SLICE_BYTES, script_for
+from torch_miconv.solvers.gpu.sm90.gemm import windows_of
+from torch_miconv.solvers.gpu.sm90.tensor_map import PlaneBox
+
+_TABLE_BYTES, _MOMENTS_BYTES = 16, 12  # for each channel
+_MOST_COLUMN_TILES = 5
+
+# Cycles of a multiprocessor. A store has a fixed part, and one for each of the tile's values.
+_STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 100, 500, 0.05
+_BY_ELEMENTS = 4
+_WEIGHT_BYTES_PER_CYCLE = 50
+
+
+@functools.cache
+def _shapes() -> dict[tuple[int, int, int], bool]:
+    """Whether each takes moments, by its columns, blocks and planes."""
+    return {
+        (n, blocks, planes): bool(moments)
+        for weights, n, blocks, planes, moments in extension.variants(ring.VARIANTS)
+        if not weights
+    }
+
+
+def configs(problem: Problem) -> Iterator[HaloConfig]:
+    g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
+    made, summed_bytes = result[1], first[1] * problem.dtype.itemsize
+    rows = windows_of(problem.direction, g)[1].positions
+    slides = (g.filter[0], g.stride, g.dilation[0]) == (3, (1, 1, 1), 1)
+    widths = {n for n, _, _ in _shapes()}
+    widest = min((n for n in widths if n >= made), default=max(widths))
+    for n, blocks, planes in _shapes():
+        tiles = ceil_div(made, n)
+        if planes > 1 and not (slides and tiles == 1 and n <= max(widest, 16)):
+            continue
+        if planes == 1 and n != widest and (n < 32 or n > widest or tiles > _MOST_COLUMN_TILES):
+            continue
+        layouts = (0,) if rows == 1 else (2, 4) if blocks == 2 else (2,)
+        lines = [line for line in ring.LINES if line < 2 * summed_bytes or line == SLICE_BYTES][
+            -2 - (n > 64) :
+        ]
+        for across, line, turns in itertools.product(layouts, lines, (0, 1)):
+            yield HaloConfig(n, blocks, planes, across, line, 0, turns)
+
+
+class GatherPlan:
+    def __init__(self, problem: Problem, config: HaloConfig) -> None:
+        g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
+        self.problem, self.config, self.windows = problem, config, windows_of(problem.direction, g)
+        n, blocks, planes, across, line, *_ = config
+        self.column_tiles, self.product_bytes = ceil_div(result[1], n), n * planes * SLICE_BYTES
+        self.tile = (8 * GROUPS * blocks // across, 8 * across) if across else (1, 64 * GROUPS * blocks)
+        sides = (side + w.reach // w.step for side, w in zip(self.tile, self.windows[1:], strict=True))
+        self.stages = 0
+        if not (box := PlaneBox.of(next(sides), next(sides), tuple(w.step for w in self.windows[1:]), line)):
+            return
+        self.box, self.pixel_bytes = box, ring.whole_swizzles(box.lines * line)
+        self.tallies = problem.epilogue.statistics and _shapes()[n, blocks, planes] and self.column_tiles == 1
+        self.table_bytes = self.column_tiles * n * _TABLE_BYTES
+        self.own_bytes = self.table_bytes + self.tallies * 4 * GROUPS * n * _MOMENTS_BYTES
+        room = ring.SHARED_BYTES - ring.BARRIER_BYTES - self.own_bytes
+        itemsize, shapeless = problem.dtype.itemsize, tuple(w._replace(positions=0) for w in self.windows)
+        given = (shapeless, g.filter, first[1] * itemsize, itemsize, range(0, result[1], n), line)
+        for resident in (True, False):
+            if not (script := script_for(*given, box.width * box.number, planes > 1, resident)):
+                return
+            self.script, self.resident_bytes = script, resident * script.products * self.product_bytes
+            streamed = 0 if resident else ring.whole_swizzles(script.most_products * self.product_bytes)
+            self.stage_bytes = self.pixel_bytes + streamed
+            self.stages = min((room - self.resident_bytes) // self.stage_bytes, ring.MOST_STAGES)
+            if self.stages >= 2:
+                break
+        self.counts = [ceil_div(self.windows[axis].positions, self.tile[axis - 1]) for axis in (2, 1)]
+        self.run = self._best_run(g.n * math.prod(self.counts)) if planes > 1 else 1
+        self.counts.append(ceil_div(self.windows[0].positions, self.run))
+        self.items = g.n * math.prod(self.counts)
+
+    def _best_run(self, columns: int) -> int:
+        """Each run of tiles along the depth loads two more planes, but short ones fill the last wave."""
+        depth, cores = self.windows[0].positions, self.problem.device.cores
+        runs = (ceil_div(depth, parts) for parts in range(1, min(depth, 16) + 1))
+        return min(runs, key=lambda run: ceil_div(columns * ceil_div(depth, run), cores) * (run + 2))
+
+    def fits(self) -> bool:
+        return self.stages >= 2
+
+    def seconds(self) -> float:
+        problem, script, (n, blocks, planes, _, line, _, turns) = self.problem, self.script, self.config
+        epilogue, made = problem.epilogue, problem.shapes[2][1]
+        products = (
+            script.products * GROUPS * blocks * ring.product_cycles(n * planes) + script.loads * _STEP_CYCLES
+        )
+        loading = script.loads * self.box.lines * ring.CYCLES_PER_LINE[line]
+        loading += (not self.resident_bytes) * script.products * self.product_bytes / _WEIGHT_BYTES_PER_CYCLE
+        in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
+        values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS)
+        storing = script.stores * (_STORE_CYCLES + values * _CYCLES_PER_VALUE)
+        tile = common.overlapped(products + storing * (0.3 if turns else 0.4), loading, storing)
+        tile *= 1 + 0.3 / self.stages**2
+        busy = (
+            ceil_div(self.items, problem.device.cores)
+            * (self.run + planes - 1)
+            * tile
+            / ring.CYCLES_PER_SECOND
+        )
+        seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, common.traffic_seconds(problem))
+        return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
+
+    def emit(self, program: Program, operands: Operands, source: View) -> None:
+        problem, script, (n, blocks, planes, across, line, _, turns) = self.problem, self.script, self.config
+        unit, name = (
+            ring.halo_unit(problem.device, problem.dtype, False, self.tallies),
+            f"{n}_{blocks}_{planes}",
+        )
+        packed = program.scratch(
+            problem.dtype, (script.products * self.product_bytes // problem.dtype.itemsize,)
+        )
+        program.step(
+            unit,
+            f"halo_pack_{name}",
+            steps=script.steps,
+            taps=script.taps,
+            packed=packed,
+            weights=operands.w,
+            transposed=problem.direction is Direction.BACKWARD_DATA,
+            slide_tap_step=script.slide_tap_step,
+        )
+        pitch, thread_blocks = self.box.width * self.box.number, min(self.items, problem.device.cores)
+        corners = [
+            (i // across * 8, i % across * 8) if across else (0, 64 * i) for i in range(GROUPS * blocks)
+        ]
+        ring_bytes, samples = self.stages * self.stage_bytes, common.tallied_samples(problem)
+        table_at = ring_bytes + self.resident_bytes
+        program.step(
+            unit,
+            f"halo_{name}",
+            steps=script.steps,
+            taps=script.taps,
+            packed=packed,
+            result=operands.result,
+            **self.box.map("source", source),
+            **common.tally_rows(operands, self.tallies, samples, self.items, thread_blocks),
+            **operands.epilogue,
+            ring=(self.stages, self.stage_bytes, table_at + self.own_bytes),
+            counts=self.counts,
+            items=self.items,
+            run=self.run,
+            depth=self.windows[0].positions,
+            tile=self.tile,
+            source_step=[window.step for window in self.windows],
+            result_size=operands.result.sizes[2:],
+            result_step=[len(window.phases) for window in self.windows],
+            group=(1, 0) if across else (0, 8),
+            blocks=[value for h, w in corners for value in (h, w, (h * pitch + w) * line)],
+            line_bytes=line,
+            group_bytes=(pitch if across else 8) * line,
+            weights_at=ring_bytes if self.resident_bytes else self.pixel_bytes,
+            table_at=table_at,
+            shares_at=table_at + self.table_bytes,
+            resident_bytes=self.resident_bytes,
+            takes_turns=turns,
+            thread_blocks=thread_blocks,
+            shared_bytes=table_at + self.own_bytes + ring.BARRIER_BYTES,
+        )

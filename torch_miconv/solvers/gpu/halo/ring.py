@@ -1,0 +1,47 @@
+"""What both haloed-tile kernels have: a config, a library, and a ring of stages in shared memory."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from torch_miconv.native.extension import Unit
+from torch_miconv.passes.frame import enriched
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import ceil_div
+from torch_miconv.solvers.gpu.common import FAST_MATH
+
+VARIANTS = "gpu/sm90/halo.def"
+GROUPS = 4  # warpgroups that multiply
+LINES = (32, 64, 128)  # the bytes of a pixel that a stage may hold
+SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 8
+
+# Of an H100 SXM under load. Shared memory hands the matrix units 128 bytes a cycle.
+CYCLES_PER_SECOND = 1.65e9
+CYCLES_PER_LINE = {32: 1.5, 64: 1.6, 128: 2.2}  # that TMA takes to bring one from L2
+
+
+class HaloConfig(NamedTuple):
+    columns: int  # of one product, for each open plane
+    blocks: int  # of 64 pixels to a warpgroup
+    planes: int  # 3: a tile slides along the depth, with three planes of results open
+    across: int  # blocks side by side in a tile; 0 where they are strips of one row
+    line: int  # the bytes of a pixel that a stage holds; of x in backward-weights
+    y_line: int = 0  # backward-weights only
+    turns: int = 0  # 1: two warpgroups multiply while the other two store
+
+
+def product_cycles(columns: int) -> float:
+    """For 64 rows: the longer of multiplying and of reading both operands."""
+    return max(columns / 2, 16 + columns / 4)
+
+
+def whole_swizzles(count_bytes: int) -> int:
+    return ceil_div(count_bytes, 1024) * 1024
+
+
+@functools.cache
+def halo_unit(device: Device, dtype: torch.dtype, weights: bool, moments: bool) -> Unit:
+    flags = (f"-DMICONV_BACKWARD_WEIGHTS={weights:d}", f"-DMICONV_MOMENTS={moments:d}", *FAST_MATH)
+    unit = Unit.of("gpu/sm90/halo.cu", device, dtype, flags)
+    return enriched(unit._replace(name=unit.name + "_weights" * weights + "_moments" * moments), not weights)
