@@ -30,6 +30,7 @@ MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
         ),
         *itertools.product(("pointwise", "igemm_sm90"), ["tf32"]),
         *itertools.product(("halo", "thin", "long_stride"), ["bfloat16", "tf32"]),
+        *itertools.product(["igemm_mma"], ("bfloat16", "tf32")),
         ("igemm_tiled", "float32"),
     ],
 )
@@ -77,6 +78,7 @@ def test_no_stage_is_refilled_under_its_readers_on_cuda(direction, side, stride)
 HUGE = {
     "pointwise": lambda rows: conv(1, 64, 64, (rows, 1024), 1),
     "igemm_sm90": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),
+    "igemm_mma": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),
     "igemm_tiled": lambda rows: conv(1, 64, 64, (rows, 1024), (3, 1), padding=(1, 0)),
     "grouped": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1, groups=8),
     "depthwise": lambda rows: depthwise(1, 64, (rows, 1024), 3, padding=1),

@@ -22,6 +22,7 @@ from torch_miconv.solvers.registry import solvers_for, units_for
 from torch_miconv.support import notices, torch_state
 
 DENSE = conv(8, 64, 64, (14, 14), 3, padding=1)
+AMPERE_AND_LATER = ("80", "86", "87", "89", "90", "100", "103", "110", "120", "121")
 
 
 @pytest.fixture
@@ -46,7 +47,9 @@ def test_no_benchmark_layer_falls_to_naive(layers, architecture):
             units.update(choice.units(problem) if turn % 8 == 0 else ())
     assert "naive" not in chosen
     assert "depthwise" in chosen
-    by_triton = architecture != "sm_90" and architecture_of(card).matrix_types and igemm_triton._installed()
+    by_mma = architecture in ("gfx90a", "gfx942") or architecture.removeprefix("sm_") in AMPERE_AND_LATER
+    assert architecture == "sm_90" or ("igemm_mma" in chosen) == by_mma
+    by_triton = not by_mma and architecture_of(card).matrix_types and igemm_triton._installed()
     assert ("igemm_triton" in chosen) == bool(by_triton)
     assert units <= set(units_for(card))
 
@@ -113,7 +116,7 @@ def test_an_h100_can_stand_in_for_other_cards(layers, monkeypatch):
     card = gpu_named("sm_90", 132)
     problems = [Problem.dense(Direction.FORWARD, g, torch.bfloat16, card, True) for g in layers]
     choices = [(problem, offers(problem, Options())[0]) for problem in problems]
-    assert {choice.solver.name for _, choice in choices} == {"pointwise", "igemm_tiled", "depthwise"}
+    assert {choice.solver.name for _, choice in choices} == {"igemm_mma", "thin", "depthwise"}
     assert not [
         unit for problem, choice in choices for unit in choice.units(problem) if "sm90" in unit.source
     ]

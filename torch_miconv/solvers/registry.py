@@ -16,6 +16,7 @@ from torch_miconv.solvers.gpu.depthwise import Depthwise
 from torch_miconv.solvers.gpu.depthwise_sm90 import DepthwiseSm90
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.halo.solver import Halo
+from torch_miconv.solvers.gpu.igemm_mma import IgemmMma
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.igemm_triton import IgemmTriton
@@ -45,6 +46,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Grouped(),
     Depthwise(),
     DepthwiseSm90(),
+    IgemmMma(),
     IgemmTiled(),
     PortablePointwise(),
     IgemmTriton(),

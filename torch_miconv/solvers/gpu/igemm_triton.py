@@ -1,4 +1,4 @@
-"""An implicit GEMM that Triton compiles, to reach the matrix units of every card but Hopper's own."""
+"""An implicit GEMM that Triton compiles, for the matrix units that no kernel of ours reaches."""
 
 import functools
 import importlib.util
@@ -15,7 +15,7 @@ from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.epilogue import CHANNEL_VECTORS, INPUTS, Scalars, pixel_stride
 from torch_miconv.problem.layout import Sizes, ceil_div, dense_strides, is_dense
 from torch_miconv.solvers.base import Solver
-from torch_miconv.solvers.gpu import common
+from torch_miconv.solvers.gpu import common, igemm_mma
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32))
 _VECTOR_BYTES = 16
@@ -225,8 +225,8 @@ class IgemmTriton(Solver[TritonConfig]):
         return common.index_refusal(problem)
 
     def tier(self, problem: Problem) -> int:
-        """Hopper's own kernels are faster, and so is igemm_tiled in a precision that no matrix unit takes."""
-        return problem.device.architecture == "sm_90" or not _on_matrix_units(problem)
+        """igemm_mma is faster, and so is igemm_tiled in a precision that no matrix unit takes."""
+        return igemm_mma.has_kernels(problem.device) or not _on_matrix_units(problem)
 
     def primary_configs(self, problem: Problem) -> list[TritonConfig]:
         return list(_estimates(problem))
