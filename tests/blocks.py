@@ -223,6 +223,29 @@ class Skip(Block):
         return self.joined(torch.cat((F.interpolate(low, scale_factor=2), x), 1)).contiguous()
 
 
+class Neck(Block):
+    """Upsamplings as the parts of a `cat`."""
+
+    out, gone = 16, ("silu",)
+
+    def body(self, x, code):
+        up = F.interpolate(F.silu(self.a(x)), scale_factor=2)
+        same = F.interpolate(x, scale_factor=2.0, mode="nearest-exact")
+        return torch.cat([up, F.silu(self.b(same))], 1)
+
+
+class Widened(Block):
+    """Casts to float32 and back."""
+
+    def build(self, axes, width):
+        self.gamma = self.vector(width, *[1] * axes)
+
+    def body(self, x, code):
+        wide = torch.float64 if self.gamma.dtype is torch.float64 else torch.float32
+        h = self.a(F.silu(F.normalize(x.to(wide), dim=1).to(x.dtype) * 8**0.5 * self.gamma))
+        return self.b(F.interpolate(h.to(dtype=wide), scale_factor=2).type_as(h))
+
+
 class Cached(Block):
     """Earlier frames before a causal layer."""
 
@@ -237,7 +260,7 @@ BLOCKS = {
     kind.__name__.lower(): kind
     for kind in (
         Resnet, Film, Instance, Tracking, Next, Rms, FrozenNorm, Excite, Branches, Snakes, Upsampling,
-        Padding, Dense, Partial, Skip, Cached,
+        Padding, Dense, Partial, Skip, Neck, Widened, Cached,
     )
 }  # fmt: skip
 

@@ -35,6 +35,32 @@ def test_each_window(device, shape, dtype):
         assert torch.equal(max_pool2d(x, *settings), stock[0])
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(2, 8, 3, 4), (1, 40, 9, 6)], ids=str)
+def test_each_window_at_stride_one(device, shape, dtype):
+    x = small_integers(shape, device, dtype)
+    x[0, 0, 1, 2], x[0, 1] = torch.nan, -torch.inf
+    for window, padding, ceil_mode in (
+        (1, 0, False),
+        (2, 1, True),
+        (3, 0, True),
+        (5, 2, False),
+        (13, 6, False),
+    ):
+        settings = (window, 1, padding, 1, ceil_mode)
+        assert profiled(functools.partial(max_pool2d, x, *settings))[0] == ["max_pool_sliding"]
+        ours, stock = max_pool2d(x, *settings), F.max_pool2d(x, *settings)
+        torch.testing.assert_close(ours, stock, rtol=0, atol=0, equal_nan=True, check_stride=True)
+
+
+@pytest.mark.parametrize("start", [0, 3, 8])
+@pytest.mark.parametrize("settings", [(2, 2, 0), (5, 1, 2)], ids=str)
+def test_a_slice_of_channels(device, start, settings):
+    x = small_integers((2, 24, 6, 7), device)[:, start : start + 8]
+    ours, stock = with_gradient(max_pool2d, x, *settings), with_gradient(F.max_pool2d, x, *settings)
+    torch.testing.assert_close((*ours, max_pool2d(x, *settings)), (*stock, stock[0]), rtol=0, atol=0)
+
+
 def test_values_that_are_not_finite(device):
     x = small_integers((2, 8, 7, 7), device)
     x[x == 2], x[x == -2], x[0, 0] = torch.nan, torch.inf, -torch.inf

@@ -7,6 +7,7 @@ import pytest
 import torch
 from blocks import build
 from chains import profiled, randn
+from graphs import Capture
 from networks import operators
 from reference import assert_close, reference
 from torch import nn
@@ -265,6 +266,20 @@ def test_dynamos_padding_and_idle_casts_are_taken_in(device):
     stock, inputs = Foreign(_pads_and_casts).to(device), [randn((2, 4, 5, 6), device)] * 3
     assert torch.equal(torch.compile(stock, backend=backend)(*inputs), stock(*inputs))
     assert found == [["Pad", "Conv"], ["Upsample", "Conv"], ["Conv"]]
+
+
+@pytest.mark.parametrize(("widths", "pads"), [((2, 0, 0, 1), False), ((0, 2), True)])
+def test_the_backend_takes_in_causal_padding(device, widths, pads):
+    stock, capture = Foreign(lambda self, x, y, z: self.first(F.pad(x, widths))).to(device), Capture(True)
+    x = randn((2, 4, 5, 6), device).requires_grad_()
+    torch.compiler.reset()
+    ours, theirs = (
+        (y := model(x, x, x), *torch.autograd.grad(y.square().sum(), (x, stock.first.weight)))
+        for model in (torch.compile(stock, backend=capture), stock)
+    )
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_close(found, expected, 1e-5)
+    assert ("aten.constant_pad_nd" in capture.counts()) == pads
 
 
 @pytest.mark.parametrize("record", [torch.jit.trace, lambda *given: torch.export.export(*given).module()])

@@ -36,6 +36,18 @@ EXPRESSIONS = [
     "{a}.contiguous()", "{a}.clone()", "{a}.to({b}.dtype)",
     "{a}.contiguous().view(-1, 8, 36).view(-1, 8, 6, 6)", "{a}.mT", "{a} * {b}.shape[1]",
     "{a} + {b}.stride(1)",
+    "{conv}({a}) + {a} + {b}", "({b} + ({conv}({a}) + {a})) / {number}", "{act}({conv}({a}) + {a} + {b})",
+    "({conv}({a}) + {b}).relu() + {a}", "{act}({norm}({a})) + {a} + {b}",
+    "{conv}({act}({a})) + {conv}({act}({a}))",
+    "self.wider(torch.cat([p := {conv}({a}), p := F.max_pool2d(p, 5, 1, 2), F.max_pool2d(p, 3, 1, 1)], 1))",
+    "self.wide(torch.cat([F.interpolate({a}[..., ::2, 3:], scale_factor=2), {conv}({b})], 1))",
+    "self.wider(torch.cat([{b}, (p := {conv}({a})), self.wide(torch.cat([{b}, p], 1))], 1))",
+    "{conv}(torch.cat([{b}[:, :, -2:], {act}({conv}({a}))], 2))[:, :, 2:]", "{a}[:, :, -6:].clone()",
+    "{b}.mT + {conv}({a})", "{b}.transpose(0, 1).contiguous().transpose(0, 1) + {conv}({a})",
+    "{b}.flatten(2).mT.contiguous().mT.view(-1, 8, 6, 6) + {conv}({a})",
+    "{act}({a}.view(1, -1, 8, 6, 6).permute(0, 2, 1, 3, 4)).permute(0, 2, 1, 3, 4).reshape(-1, 8, 6, 6)",
+    "self.video({a}.reshape(1, -1, 8, 6, 6).permute(0, 2, 1, 3, 4)).permute(0, 2, 1, 3, 4).flatten(0, 1)",
+    "{a}.unflatten(0, (-1, 1)).permute(0, 2, 1, 3, 4).clone()[:, :, 0]",
     "F.conv2d({a}, {conv}.weight * self.channel.view(-1, 1, 1, 1), padding='same', groups={conv}.groups)",
 ]  # fmt: skip
 IN_PLACE = [
@@ -47,6 +59,9 @@ IN_PLACE = [
     "half = {a}.chunk(2, 1)[0]; {a}.mul_(0.5); {new} = torch.cat([self.narrow(half), half], 1)",
     "{a}[:, :4].mul_(2); {new} = {norm}({a})",
     "both = torch.cat([{a}, {b}], 1); {a}.add_(1); {new} = self.wide(both)",
+    "one = torch.cat([{a}, (p := {conv}({b}))], 1); {a}.add_(1); "
+    "{new} = self.wider(torch.cat([{a}, p, self.wide(one)], 1))",
+    "{new} = {conv}({a}) + {a}; {new} += {conv}({b}) + {b}",
     "kept = {a}.contiguous(); {a}.tanh_(); {new} = {conv}(kept)",
 ]
 VECTORS = ["self.channel", "self.channel[None]", "code[:, :, None, None]", "self.single"]
@@ -65,6 +80,7 @@ class Base(nn.Module):
             nn.Conv2d(16, 8, 3, padding=1),
             nn.Conv2d(24, 8, 1),
         )
+        self.video = nn.Conv3d(8, 8, 3, padding=1, groups=2)
         self.across = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())
         self.channel, self.single = nn.Parameter(torch.rand(8, 1, 1) + 0.5), nn.Parameter(torch.tensor(0.8))
 

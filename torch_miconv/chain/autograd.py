@@ -10,7 +10,9 @@ from torch import Tensor
 
 from torch_miconv.chain import compute, operators
 from torch_miconv.chain.formulas import differentiable_backward, replayable_formulas, run_formulas
-from torch_miconv.chain.moved import Use, is_moved, mark, marks, restored
+from torch_miconv.chain.inputs import RESIDUALS
+from torch_miconv.chain.joining import span_of
+from torch_miconv.chain.moved import Mark, Use, is_moved, mark, mark_of, marks, restored, strides_in
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.group_norm import moments_of
@@ -33,8 +35,8 @@ from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, auto
 from torch_miconv.conv.operators import takes
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
 from torch_miconv.passes.cast import cast_launch
-from torch_miconv.passes.copying import laid_out
-from torch_miconv.passes.frame import Frame
+from torch_miconv.passes.copying import copied, laid_out
+from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
@@ -54,7 +56,7 @@ class _Note(NamedTuple):
     pick_kept: Pick
     shelters: bool
     casts_weight: bool
-    moved: bool
+    moved: Mark
     unmoved: tuple[str, ...]  # the wanted gradients that must not be moved with the result
     backwards: LaunchGraph
 
@@ -123,7 +125,7 @@ def run_stage(
         done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
         if fork and has_conv and x is branch and note.wanted[0] == "x":
             y, branch = _record_forked(done, *inputs)
-            mark(branch, is_moved(x))
+            mark(branch, mark_of(x))
         else:
             y = _record(done, *inputs)
     reports = note.stage.training or note.stage.settings.get("measures")
@@ -179,20 +181,22 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
             if (dtype := autocast_dtype(operand)) != operand.dtype:
                 casts[name] = mark(run(cast_launch(operand, dtype), (operand,))[0], is_moved(operand))
         chain = (("Conv", chain[0][1] | {"weight": casts.get("weight", operands["weight"])}), *chain[1:])
-    count, flow = fit(casts.get("x", x), chain)
+    count, flow = fit(casts.get("x", x), chain, marks=True)
     if count < len(chain):
         return (), _Cut(count, bool(count) and wants_moments(flow, chain[count:]))
     tensors, settings = split(flow.x, held_chain(flow))
     wanted = wanted_of(tensors | operands)
     settings["x_last"] = flow.channels_last or is_moved(x)  # the format of a convolution's input gradient
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
-    moved = stage.channels_last != flow.channels_last
-    if wishes:
-        stage, extra = wishes.granted(stage, tensors, flow)
-        if "second" in (made := compute.forward(stage, tensors | extra)):
-            wishes.second = mark(made.pop("second"), moved)
-    else:
-        made = compute.forward(stage, tensors, wanted)
+    moved = flow.order or stage.channels_last != flow.channels_last
+    if span := result_of(chain).get("span"):
+        wishes = Wishes(functools.partial(span_of, tensors.get("buffer"), span))
+    stage, extra = wishes.granted(stage, tensors, flow) if wishes else (stage, {})
+    made = compute.forward(stage, tensors | extra, wanted)
+    if wishes and "second" in made:
+        wishes.second = mark(made.pop("second"), moved)
+    if flow.order and flow.use == Use.SEEN:
+        made["y"] = copied(made["y"], strides_in(flow.order, flow.shape))
     made = {"y": made["y"], **(casts if wanted else {}), **made}
     kept = compute.kept(stage, tensors | made, wanted)
     # The stage holds the given tensors in their order, though perhaps under other names.
@@ -200,8 +204,9 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
     shelters = any(name in kept for name in compute.SHELTERED)
     unmoved = tuple(
-        name for name in ("x", "residual") if moved and name in wanted and not is_moved(tensors[name])
+        name for name in ("x", *RESIDUALS) if moved and name in wanted and not is_moved(tensors[name])
     )
+    moved = flow.use != Use.SEEN and moved
     note = _Note(stage, wanted, kept, *picks, shelters, "weight" in casts, moved, unmoved, LaunchGraph())
     return list(made.values()), note
 
@@ -253,7 +258,10 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         return saved
 
     def by_kernels() -> Outcome:
-        given = (stage, checked(), incoming[0], wanted)
+        dy = incoming[0]
+        if stage.channels_last and is_channels_last(dy) and compute.computed(stage, wanted):
+            dy = laid_out(dy, True)  # a slice, which the passes would gather for themselves alone
+        given = (stage, checked(), dy, wanted)
         convolve = functools.partial(compute.launch_convolution, None if joining is None else incoming[1])
         found = compute.backward(*given, compute.tail_backward(*given), convolve)
         found |= {name: laid_out(found[name], False) for name in unmoved}

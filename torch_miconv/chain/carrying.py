@@ -1,50 +1,86 @@
 """PyTorch's ops that do not care for the format, on tensors that may have been moved. See moved.py."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from torch_miconv.chain.moved import entering, is_moved, mark, restored, stock_is_channels_last
+from torch_miconv.chain.joining import Place, empty
+from torch_miconv.chain.moved import is_moved, mark, mark_of, restored, stock_is_channels_last
+from torch_miconv.chain.op import Values, call
+from torch_miconv.chain.ops.upsample import upsample
+from torch_miconv.chain.pooling import max_pool2d, pool_into
 from torch_miconv.conv.checks import autocast_state, runs_eagerly
-from torch_miconv.native.launch_graph import allocated, is_recording, run, run_foreign, viewed
+from torch_miconv.native.launch_graph import is_recording, run, run_foreign, viewed
 from torch_miconv.passes.copying import copy_into, laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last
+from torch_miconv.passes.pooling import describe
 from torch_miconv.passes.sample_norm import mean_launch
-
-
-def _call(function: Callable[..., Any] | str, x: Any, *args: Any, **kwargs: Any) -> Any:
-    return (
-        getattr(x, function)(*args, **kwargs) if isinstance(function, str) else function(x, *args, **kwargs)
-    )
 
 
 def carried(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function or a method whose results keep the input's format, and stay unseen."""
+    moved = mark_of(x) if isinstance(function, str) else is_moved(x)  # the methods are casts
     if torch.compiler.is_compiling() or not is_recording():
-        return mark(_call(function, x, *args, **kwargs), is_moved(x))
-    return mark(run_foreign(lambda x: [_call(function, x, *args, **kwargs)], (x,))[0], is_moved(x))
+        return mark(call(function, x, *args, **kwargs), moved)
+    return mark(run_foreign(lambda x: [call(function, x, *args, **kwargs)], (x,))[0], moved)
+
+
+def cloned(x: Any) -> Any:
+    """A copy that may be seen."""
+    return restored(x) if is_moved(x) else carried("clone", x)
+
+
+def _needs_no_gradient(x: Any) -> bool:
+    """Whether it is an ordinary channels-last image too."""
+    if not runs_eagerly(x, x) or (torch.is_grad_enabled() and x.requires_grad):
+        return False
+    return bool(x.numel()) and is_channels_last(x)
+
+
+def upsampled(x: Any, values: Values, place: Place | None = None) -> Any:
+    """The op Upsample with no convolution after it."""
+    factors = values["factors"]
+    plain = _needs_no_gradient(x) and (
+        x.element_size() <= 4 if values.get("widened") else not autocast_state()
+    )
+    if not plain or (isinstance(factors, tuple) and len(factors) != x.dim() - 2):
+        return carried(upsample, x, values)
+    steps = factors if isinstance(factors, tuple) else (factors,) * (x.dim() - 2)
+    shape = (*x.shape[:2], *map(operator.mul, x.shape[2:], steps))
+    y = place(shape, x) if place else None
+    copy_into(y := empty(x, shape) if y is None else y, x)
+    return mark(y, x.dim() == 3 or is_moved(x))
+
+
+def pooled(x: Any, /, *args: Any, place: Place | None = None, **kwargs: Any) -> Any:
+    """`max_pool2d`."""
+    pooling = describe(Frame.of(x, True), *args, **kwargs) if _needs_no_gradient(x) else None
+    if pooling is None:
+        return carried(max_pool2d, x, *args, **kwargs)
+    return mark(pool_into(pooling, x, place(pooling.pooled_shape, x) if place else None), is_moved(x))
 
 
 def sliced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The same for views, of which a launch graph can be told."""
-    result = _call(function, x, *args, **kwargs)
+    result = call(function, x, *args, **kwargs)
     for each in () if torch.compiler.is_compiling() else result if isinstance(result, tuple) else (result,):
-        mark(viewed(x, each), is_moved(x))
+        mark(viewed(x, each), mark_of(x))
     return result
 
 
 def contiguous(x: Any) -> Any:
     """With an unseen result, it need only change what stock would have."""
-    if is_moved(x):
+    if mark_of(x) is True:
         return x
-    return mark(viewed(x, x.view_as(x))) if runs_eagerly(x, x) and is_channels_last(x) else x.contiguous()
+    moves = is_moved(x) or (runs_eagerly(x, x) and is_channels_last(x))
+    return mark(viewed(x, x.view_as(x))) if moves else x.contiguous()
 
 
 def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function whose result is so much smaller that it is put back into stock's format, and may be seen."""
-    result = _call(function, x, *args, **kwargs)
+    result = call(function, x, *args, **kwargs)
     return result.clone(memory_format=torch.contiguous_format) if is_moved(x) else result
 
 
@@ -56,36 +92,3 @@ def pixel_mean(rank: int, function: Callable[..., Any] | str, x: Any, /, *args: 
     last = is_channels_last(x)
     launch = mean_launch(Frame.of(x, last), rank > 3 and stock_is_channels_last(x))
     return run(launch, (laid_out(x, last),))[0]
-
-
-def are_joinable(parts: Sequence[Any], dim: int) -> bool:
-    """Whether they are ordinary images that are alike but for their size along `dim`."""
-    first = parts[0]
-    if not all(runs_eagerly(part, part) and part.numel() for part in parts) or not 0 <= dim < first.dim():
-        return False
-    kinds = {(part.shape[:dim], part.shape[dim + 1 :], part.dim(), part.dtype, part.device) for part in parts}
-    return len(kinds) == 1 and 3 <= first.dim() <= 5
-
-
-def _moves(parts: Sequence[Tensor]) -> bool:
-    """Whether stock would join them into a contiguous tensor."""
-    return parts[0].dim() == 3 or not all(map(stock_is_channels_last, parts))
-
-
-def mark_joined(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
-    return mark(result, _moves(parts))
-
-
-def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
-    """`torch.cat`, with an unseen result, which is channels-last."""
-    if not are_joinable(parts, dim):
-        return torch.cat([restored(part) for part in parts], dim)
-    if not is_recording() or dim > 2:
-        axis = 0 if dim == 0 else -1 if dim == 1 else dim - 1
-        given = map(entering, parts) if _moves(parts) else parts
-        return mark_joined(torch.cat([part.movedim(1, -1) for part in given], axis).movedim(-1, 1), parts)
-    sizes, first = [part.shape[dim] for part in parts], parts[0]
-    result = allocated(first, (*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :]), True)
-    for place, part in zip(result.split(sizes, dim), parts, strict=True):
-        copy_into(viewed(result, place), part)
-    return mark_joined(result, parts)

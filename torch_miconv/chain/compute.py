@@ -3,7 +3,7 @@
 Forward makes "y" and, as need be, "sums" (the convolution's bare output), "mask" (a bit for each value that a
 ReLU let through), a training norm's "statistics" or the "table" of a stage that keeps its samples apart, the
 "second" result, and the moments that it has "measured" of y. `wanted` names the tensors whose gradients will
-be asked for. Where none is, y may go into a "destination" among the tensors.
+be asked for. y may go into a "destination" among the tensors.
 """
 
 from collections.abc import Collection
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_miconv.chain import pixel_stage, sample_stage
 from torch_miconv.chain.inputs import (
+    RESIDUALS,
     Wanted,
     checked,
     epilogue_of,
@@ -21,6 +22,7 @@ from torch_miconv.chain.inputs import (
     gradient_for,
     kernel_name,
     overwritten,
+    slice_strides,
 )
 from torch_miconv.chain.ops.batch_norm import RUNNING, update_running
 from torch_miconv.chain.staging import Stage, Tensors
@@ -33,8 +35,8 @@ from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.norm import Batch, Evidence, Gradients
 from torch_miconv.passes.pass_program import mask_bytes
 from torch_miconv.problem import Direction
-from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
-from torch_miconv.problem.layout import Sizes, dense_strides
+from torch_miconv.problem.epilogue import Epilogue, Scalars, accumulator_dtype
+from torch_miconv.problem.layout import Sizes, dense_strides, is_dense
 
 _SUMMED = (
     "bias",
@@ -47,7 +49,7 @@ _SUMMED = (
     "beta",
 )  # the vectors that have gradients
 SHELTERED = ("mean", "variance", "residual", "lift", "term")
-_UNREAD = (*RUNNING, "moments", "measured")  # by backward
+_UNREAD = (*RUNNING, "moments", "measured", "second_residual", "buffer")  # by backward
 
 
 def _family(stage: Stage) -> Any:
@@ -61,9 +63,12 @@ def _evidence(stage: Stage, wanted: Wanted, masked: bool) -> Evidence:
         return Evidence()
     if _family(stage):
         return Evidence(x=True)
+    if stage.second_add == "before" and stage.activation != "identity":
+        raise RuntimeError("no kernel takes the gradient of an activation after two residuals")
     for_norm = stage.training or "scale" in wanted or "factor" in wanted
     # ReLU alone is read from its output: PyTorch lets a program overwrite that of most other activations.
-    if stage.activation == "relu" and (stage.add == "before" or not (stage.add or for_norm)):
+    is_last = stage.activation == "relu" and not stage.second_add
+    if is_last and (stage.add == "before" or not (stage.add or for_norm)):
         return Evidence(for_norm, not masked, masked, stage.training)
     return Evidence(for_norm or stage.activation != "identity", False, False, stage.training)
 
@@ -146,7 +151,8 @@ def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[st
     if "running_mean" in tensors and not buffers:
         spoil()
         update_running({**tensors, "momentum": momentum}, outputs[-1])
-    return [*outputs[:1], *[z] * ("sums" in made), *outputs[1:]]
+    at = "destination" not in tensors
+    return [*outputs[:at], *[z] * ("sums" in made), *outputs[at:]]
 
 
 def _buffers(tensors: Tensors, channels: int, device: torch.device) -> list[Tensor]:
@@ -180,23 +186,32 @@ def computed(stage: Stage, wanted: Wanted) -> list[str]:
     residual_passes = (linear or stage.add == "after") and scalars.residual_scale == 1
     x = ("x" in wanted or "weight" in wanted) and not x_passes
     residual = "residual" in wanted and not residual_passes
-    return ["x"] * x + [name for name in _SUMMED if name in wanted] + ["residual"] * residual
+    second = "second_residual" in wanted and stage.settings["second_residual_scale"] != 1
+    vectors = [name for name in _SUMMED if name in wanted]
+    return ["x"] * x + vectors + ["residual"] * residual + ["second_residual"] * second
 
 
 def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted) -> Tensors:
     """The gradients of all but the convolution. That of its output stands for x's."""
     names = computed(stage, wanted)
     by_kernel = "residual" in names and stage.add == "before" and stage.activation != "identity"
-    asked = tuple("t" if name == "residual" else name for name in names if by_kernel or name != "residual")
+    asked = (*(name for name in names if name not in RESIDUALS), *["t"] * by_kernel)
     by_family = getattr(_family(stage), "backward", _normalize_backward)
     found = dict(zip(asked, by_family(stage, saved, gradient, asked), strict=True)) if asked else {}
     for name in names:
-        if name == "residual":
-            t, scale = found.get("t", gradient), stage.scalars.residual_scale
-            found[name] = t if scale == 1 else laid_out(t, stage.channels_last) * scale
+        if name in RESIDUALS:
+            t = found["t"] if name == "residual" and by_kernel else gradient
+            found[name] = _scaled(t, stage.settings.get(f"{name}_scale", 1), stage.channels_last)
         elif name != "x":
             found[name] = gradient_for(saved[name], found[name])
     return {name: found[name] for name in names}
+
+
+def _scaled(x: Tensor, gain: float, channels_last: bool) -> Tensor:
+    if gain == 1:
+        return x
+    launch = norm.forward_launch(Frame.of(x, channels_last), Epilogue(), None, False)
+    return run(launch, (laid_out(x, channels_last),), Scalars(gain=gain))[0]
 
 
 def _normalize_backward(
@@ -219,6 +234,9 @@ def launch_convolution(joining: Tensor | None, call: Call, *operands: Tensor) ->
     """For `backward`, outside autograd. `joining` is added to the gradient of x."""
     if joining is None or call.direction is Direction.BACKWARD_WEIGHTS:
         return call.run(operands)[0]
+    strides = slice_strides(joining) if joining.is_cuda and call.channels_last else None
+    if strides and not is_dense(joining.shape, strides, True):
+        return call.run((*operands, joining), Epilogue(add="before", residual_strides=strides))[0]
     return call.run((*operands, laid_out(joining, call.channels_last)), Epilogue(add="before"))[0]
 
 
@@ -226,7 +244,7 @@ def backward(
     stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted, tail: Any, convolve: Any
 ) -> Tensors:
     """The wanted gradients, given what was `kept` and those of the `tail`."""
-    found = {"x": gradient, "residual": gradient, **tail}
+    found = dict.fromkeys(("x", *RESIDUALS), gradient) | tail
     if stage.call:
         operands, asked = (saved["x"], saved["weight"]), ("x" in wanted, "weight" in wanted)
         call = stage.call._replace(channels_last=stage.settings.get("x_last", stage.channels_last))

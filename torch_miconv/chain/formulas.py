@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.inputs import Wanted
+from torch_miconv.chain.inputs import RESIDUALS, Wanted
 from torch_miconv.chain.moved import mark, marks, restored
 from torch_miconv.chain.op import Chain, spread
 from torch_miconv.chain.ops import OPS
@@ -47,7 +47,7 @@ def replayable_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]
 
     def function(*given: Tensor) -> list[Tensor]:
         x, *others = (
-            restored(mark(each.view_as(each))) if was else each
+            restored(mark(each.view_as(each), was)) if was else each
             for each, was in zip(given, moved, strict=True)
         )
         filled = [(op, dict(its)) for op, its in blank]
@@ -79,7 +79,7 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
         # No gradient depends on the value of a tensor that was not kept, so zeros stand in for it. The others
         # get aliases, or one that was computed from another would add its gradient to that one's.
         zeros = torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
-        leaves = {name: zeros.detach().requires_grad_() for name in ("x", "residual")}
+        leaves = {name: zeros.detach().requires_grad_() for name in ("x", *RESIDUALS)}
         leaves |= {name: tensor.view_as(tensor) for name, tensor in saved.items()}
         y, values = leaves["x"], stage.settings | leaves | {"aligned": True}
         if stage.call:

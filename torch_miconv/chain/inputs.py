@@ -19,6 +19,7 @@ from torch_miconv.support.torch_state import is_lazy
 Wanted = Collection[str]
 
 VECTORS = tuple(name for name in INPUTS if name in Epilogue._fields)
+RESIDUALS = ("residual", "second_residual")
 # These may have any shape that `vector_kind` accepts.
 _BROADCAST = ("lift", "factor", "term", "alpha", "beta")
 # Where a stage has no scale or shift of its own, the epilogue's serve for these.
@@ -109,7 +110,7 @@ def epilogue_of(
 ) -> tuple[Epilogue, list[Tensor]]:
     """The epilogue that does the stage with those of its vectors that it `names`, and its inputs.
 
-    Only the kernels that go `forward` read a residual that is a slice.
+    Only the kernels that go `forward` read a second residual, or one that is a slice.
     """
     inputs = {
         kernel_name(name): vector_of(name, tensor, shape, like.device)
@@ -120,16 +121,19 @@ def epilogue_of(
     if "destination" in tensors:
         inputs["destination"] = tensors["destination"]
         fields["destination_strides"] = slice_strides(tensors["destination"])
-    if stage.add and (residual := tensors.get("residual")) is not None:
-        check_alike("residual", residual, shape, like)
+    joins = {"residual": stage.add, "second_residual": forward and stage.second_add}
+    for name in filter(joins.get, tensors):
+        check_alike(name.replace("_", " "), residual := tensors[name], shape, like)
         strides = slice_strides(residual) if forward and stage.channels_last else None
         # The CPU's kernels find the residual by the result's strides.
         if like.is_cpu and strides != fields.get("destination_strides"):
             strides = None
         if strides and (like.is_cpu or not is_dense(shape, strides, True)):
-            inputs["residual"], fields["residual_strides"] = residual, strides
+            inputs[name], fields[f"{name}_strides"] = residual, strides
         else:
-            inputs["residual"] = laid_out(residual, stage.channels_last)
-        fields["add"] = stage.add
+            inputs[name] = laid_out(residual, stage.channels_last)
+        fields[name.replace("residual", "add")] = joins[name]
+    if "second_add" in fields:
+        fields["second_residual_scale"] = float(stage.settings["second_residual_scale"])
     epilogue = Epilogue(activation=stage.activation)._replace(**fields)  # type: ignore[arg-type]
     return epilogue, [inputs[name] for name in epilogue.inputs]

@@ -3,6 +3,9 @@
 Only a result that no foreign code can see is moved so. Whatever takes one either passes the mark on, or works
 out what stock would have made of it. Foreign code gets no moved gradient either: a custom backward may assume
 a format, and PyTorch's own instance norm on the CPU is wrong for one channels-last sample.
+
+Stock's tensor may also be in neither format, as after a `permute`. The mark is then the order of its axes,
+slowest first. Pointwise ops keep that order, and all others take it for the contiguous format.
 """
 
 from enum import IntEnum
@@ -11,10 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.native.launch_graph import spoil
-from torch_miconv.passes.frame import is_channels_last
+from torch_miconv.conv.checks import runs_eagerly
+from torch_miconv.passes.copying import copied
+from torch_miconv.passes.frame import is_channels_last, is_ordered
+from torch_miconv.problem.layout import Sizes, dense_strides, is_dense, suggests_channels_last
 
 _MARK = "_miconv_moved"
+Mark = bool | Sizes
 
 
 class Use(IntEnum):
@@ -29,15 +35,39 @@ def is_moved(value: Any) -> bool:
     return not torch.compiler.is_compiling() and hasattr(value, _MARK)
 
 
-def marks(values: Any) -> tuple[bool, ...]:
-    """`is_moved` for each, in eager code."""
-    return tuple([hasattr(value, _MARK) for value in values])
+def mark_of(value: Any) -> Mark:
+    return not torch.compiler.is_compiling() and getattr(value, _MARK, False)
 
 
-def mark(tensor: Tensor, moved: bool = True) -> Tensor:
+def marks(values: Any) -> tuple[Mark, ...]:
+    """`mark_of` each, in eager code."""
+    return tuple([getattr(value, _MARK, False) for value in values])
+
+
+def mark(tensor: Tensor, moved: Mark = True) -> Tensor:
     if moved:
-        setattr(tensor, _MARK, True)
+        setattr(tensor, _MARK, moved)
     return tensor
+
+
+def strides_in(order: Sizes, shape: Sizes) -> Sizes:
+    steps = dense_strides(tuple(shape[axis] for axis in order))
+    return tuple(steps[order.index(axis)] for axis in range(len(order)))
+
+
+def looks_last(order: Sizes | None, shape: Sizes) -> bool:
+    """Whether the order is that of channels-last, but for axes of one element."""
+    return order is not None and is_dense(shape, strides_in(order, shape), True)
+
+
+def order_of(x: Tensor) -> Sizes | None:
+    """That of stock's axes, for an image that it would have in neither format."""
+    if moved := mark_of(x):
+        return moved if isinstance(moved, tuple) else None
+    if x.dim() < 4 or is_ordered(x) or 0 in x.stride():
+        return None
+    order = tuple(sorted(range(x.dim()), key=lambda axis: (x.stride(axis), x.shape[axis]), reverse=True))
+    return None if suggests_channels_last(x.shape, strides_in(order, x.shape)) else order
 
 
 def stock_is_channels_last(x: Tensor) -> bool:
@@ -69,5 +99,10 @@ def restored(value: Any) -> Any:
     """As stock would have it."""
     if not is_moved(value):
         return value
-    spoil()
+    order = order_of(value)
+    strides = strides_in(order, value.shape) if order else dense_strides(value.shape)
+    if runs_eagerly(value, value) and not (value.requires_grad and torch.is_grad_enabled()):
+        return copied(value, strides)
+    if order:
+        return value.new_empty_strided(value.shape, strides).copy_(value)
     return value.clone(memory_format=torch.contiguous_format)

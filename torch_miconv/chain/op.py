@@ -24,6 +24,7 @@ REQUIRED = object()
 # The slots up to a stage's norm, and up to the end of its affine map. What is on the "input" is never held.
 NORMED = ("input", "conv", "bias", "lift", "norm", "group norm")
 AFFINE = (*NORMED, "scale", "shift", "gain")
+ADDS = ("add", "second add")
 
 
 class Flow(NamedTuple):
@@ -36,6 +37,8 @@ class Flow(NamedTuple):
     held: tuple[tuple[Any, Values], ...] = ()  # the ops so far, as the kernels take them: classes and values
     coming: Chain = ()  # the links after the one in hand
     use: Use = Use.SEEN  # of the chain's result
+    marks: bool = False  # whether a result can be moved, as it cannot under the operators
+    order: Sizes | None = None  # as in moved.py, where stock's is in neither format
 
     def values(self, slot: str) -> Values | None:
         return next((values for op, values in self.held if op.slot == slot), None)
@@ -136,6 +139,13 @@ def arguments_of(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Val
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound.arguments
+
+
+def call(function: Callable[..., Any] | str, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function, or a method by its name."""
+    return (
+        getattr(x, function)(*args, **kwargs) if isinstance(function, str) else function(x, *args, **kwargs)
+    )
 
 
 def spellings(name: str) -> list[Any]:

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
-from torch_miconv.chain.inputs import Wanted
-from torch_miconv.chain.op import Chain, Flow
+from torch_miconv.chain.inputs import RESIDUALS, Wanted
+from torch_miconv.chain.op import Chain, Flow, Values
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
 from torch_miconv.chain.staging import (
@@ -72,8 +72,11 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
             x, chain = autocast(x), ((name, values | {"weight": autocast(values["weight"])}), *chain[1:])
         if not torch_state.needs_stock_operators() and _opens(chain):
             count, flow = fit(x, chain)
-            # The operators hold only the padding that a convolution's own arguments can give.
-            if not count and name != "Pad" and (restated := OPS[name].restate(x, values, chain[1:])):
+            if (
+                not count
+                and (restated := OPS[name].restate(x, values, chain[1:]))
+                and _is_held(restated[1][0][1])
+            ):
                 x, chain = restated
                 continue
         taken, chain = chain[: count or 1], chain[count or 1 :]
@@ -84,6 +87,12 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
         elif any(name == TRAINING or values.get("measures") for name, values in taken):
             measured.append(x.new_empty(0) if statistics is None else statistics)
     return [x, *measured]
+
+
+def _is_held(values: Values) -> bool:
+    """Whether the operators take these margins: after an axis, at most one more zero than before it."""
+    margins, slack = values.get("margins", ()), values.get("padding") != "same"
+    return all(high <= low + slack for low, high in zip(margins[::2], margins[1::2], strict=True))
 
 
 def _opens(chain: Chain) -> bool:
@@ -97,9 +106,9 @@ def _decompose_stage(flow: Flow, measures: bool) -> tuple[Tensor, Tensor | None]
     tensors, settings = split(flow.x, chain)
     wanted = wanted_of(tensors)
     if moved := operators.prefers_channels_last(flow.x):
-        tensors |= {name: as_channels_last(t) for name, t in tensors.items() if name in ("x", "residual")}
+        tensors |= {name: as_channels_last(t) for name, t in tensors.items() if name in ("x", *RESIDUALS)}
     call = flow.call and (flow.call.direction is Direction.BACKWARD_DATA, *operators.resolved(flow.call)[:-1])
-    settings = {name: value for name, value in settings.items() if name not in conv.SETTINGS}
+    settings = {name: value for name, value in settings.items() if name not in (*conv.SETTINGS, "margins")}
     settings |= {"measures": True} if measures else {}
     names = [name for name, _ in chain]
     y, *rest = FORWARD(*encode((tensors, names, settings, wanted, call, moved or flow.channels_last)))
@@ -113,7 +122,7 @@ def _read(*arguments: Any) -> tuple[Stage, Tensors, tuple[str, ...]]:
     if resolved:
         direction = Direction.BACKWARD_DATA if resolved[0] else Direction.FORWARD
         call = operators.call_of(direction, tensors["x"], tensors["weight"], *resolved[1:], channels_last)
-    if len(stages(_classes(names))) != 1 or "second" in settings:
+    if len(stages(_classes(names))) != 1 or "second" in settings or ("SecondAdd" in names) > ("Add" in names):
         raise RuntimeError(f"miconv::stage_forward: {', '.join(names)} are not one stage")
     return Stage.of(names, settings, call, channels_last), tensors, wanted
 
@@ -127,7 +136,7 @@ def _check(stage: Stage, like: Tensor, shape: Sequence[int]) -> None:
 def _real_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
     _check(stage, tensors["x"], compute.layouts(stage, tensors["x"], wanted)["y"][0])
     taken = {"x", *(name for op in stage.ops for name in OPS[op].tensors)} - _OUTSIDE
-    needed = {"mean", "variance", "residual", "weight"} & taken
+    needed = {"mean", "variance", *RESIDUALS, "weight"} & taken
     if not needed <= tensors.keys() <= taken or ("weight" in tensors) != bool(stage.call):
         raise RuntimeError(f"miconv::stage_forward: {', '.join(stage.ops)} do not take {', '.join(tensors)}")
     if stage.call:
@@ -194,11 +203,11 @@ def _real_backward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     stage, tensors, wanted = _read(*arguments)
-    tensors |= dict.fromkeys(("x", "residual"), tensors["gradient"])
-    likes = [(tensors[name], name in ("x", "residual")) for name in compute.computed(stage, wanted)]
+    tensors |= dict.fromkeys(full := ("x", *RESIDUALS), tensors["gradient"])
+    likes = [(tensors[name], name in full) for name in compute.computed(stage, wanted)]
     return [
-        t.new_empty_strided(t.shape, dense_strides(t.shape, full and stage.channels_last))
-        for t, full in likes
+        t.new_empty_strided(t.shape, dense_strides(t.shape, is_full and stage.channels_last))
+        for t, is_full in likes
     ]
 
 

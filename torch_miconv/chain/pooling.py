@@ -10,8 +10,19 @@ from torch import Tensor, nn
 
 from torch_miconv.conv.autograd import readable
 from torch_miconv.conv.checks import runs_eagerly
-from torch_miconv.passes.frame import Frame, dense, is_channels_last
-from torch_miconv.passes.pooling import STRIDE, Pooling, backward_launch, describe, forward_launch
+from torch_miconv.native.launch_graph import run
+from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
+from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.frame import Frame, is_channels_last
+from torch_miconv.passes.pooling import (
+    MOST_ELEMENTS,
+    STRIDE,
+    Pooling,
+    backward_launch,
+    describe,
+    forward_launch,
+)
+from torch_miconv.problem.layout import dense_strides
 
 
 def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -19,17 +30,34 @@ def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     pooling = None
     if runs_eagerly(input, input) and is_channels_last(input):
         pooling = describe(Frame.of(input, True), *args, **kwargs)
-    if pooling is None:
+    learns = pooling is not None and torch.is_grad_enabled() and input.requires_grad
+    if pooling is None or (learns and pooling.stride != STRIDE):
         return nn.functional.max_pool2d(input, *args, **kwargs)
-    if torch.is_grad_enabled() and input.requires_grad:
-        return _MaxPool.apply(pooling, input)
-    return forward_launch(pooling, False)((dense(input, True),))[0]
+    return _MaxPool.apply(pooling, input) if learns else pool_into(pooling, input, None)
+
+
+def pool_into(pooling: Pooling, x: Tensor, destination: Tensor | None) -> Tensor:
+    """Outside autograd. The result is the destination, if the kernels can write that."""
+    x = x if (pitch := _pitch(x)) else laid_out(x, True)
+    if destination is None or not _pitch(destination):
+        return run(forward_launch(pooling, False, pitch), (x,))[0]
+    run(forward_launch(pooling, False, pitch, _pitch(destination)), (x, destination))
+    return destination
+
+
+def _pitch(x: Tensor) -> int:
+    """Between its pixels, if it is a slice of channels that the kernels take. Otherwise zero."""
+    (samples, _, height, width), pitch = x.shape, x.stride(3)
+    strides = dense_strides((samples, pitch, height, width), True)
+    aligned = x.is_cpu or (x.data_ptr() | pitch * x.element_size()) % GPU_ACCESS_BYTES == 0
+    fits = x.stride() == strides and samples * strides[0] * x.element_size() <= MOST_ELEMENTS
+    return pitch if aligned and fits else 0
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pooling: Pooling, x: Tensor) -> Tensor:
-        y, taps = forward_launch(pooling, True)((dense(x, True),))
+        y, taps = forward_launch(pooling, True, pitch := _pitch(x))((x if pitch else laid_out(x, True),))
         ctx.pooling = pooling
         ctx.save_for_backward(taps)
         return y
@@ -39,12 +67,12 @@ class _MaxPool(torch.autograd.Function):
         (taps,), plain = ctx.saved_tensors, readable(gradient)
         if plain is None or torch.is_grad_enabled():
             return None, _scatter(ctx.pooling, gradient, taps)
-        return None, backward_launch(ctx.pooling)((dense(plain, True), dense(taps, True)))[0]
+        return None, backward_launch(ctx.pooling)((laid_out(plain, True), laid_out(taps, True)))[0]
 
 
 def _scatter(pooling: Pooling, gradient: Tensor, taps: Tensor) -> Tensor:
     """The same gradient, in operators that autograd and vmap can see through."""
-    frame, window, padding, _, (batch, channels, *pooled) = pooling
+    frame, window, _, padding, _, (batch, channels, *pooled) = pooling
     tops, lefts = (torch.arange(size, device=frame.device) * STRIDE - padding for size in pooled)
     taps = taps.long()
     places = (tops[:, None] + taps // window) * frame.shape[3] + lefts + taps % window

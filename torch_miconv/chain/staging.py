@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.moved import Use, stock_is_channels_last
+from torch_miconv.chain.moved import Use, looks_last, order_of, stock_is_channels_last
 from torch_miconv.chain.op import Chain, Flow, Values, vector_kind
 from torch_miconv.chain.ops import OPS
 from torch_miconv.conv.autograd import Call
@@ -16,7 +16,8 @@ from torch_miconv.problem.epilogue import ACTIVATIONS, Scalars
 TRAINING, RESULT = "BatchNormTraining", "Result"
 
 # How a model spelt an op. That is settled once a stage holds it.
-_AS_WRITTEN = ("in_place", "residual_first", "written", "flat", "axes", "use")
+_AS_WRITTEN = ("in_place", "residual_first", "written", "widened", "flat", "axes", "use", "span")
+_NEW_FORMAT = ("conv", "norm", "group norm")  # stock gives their results in one of the two formats
 
 Tensors = dict[str, Tensor]
 
@@ -34,19 +35,37 @@ def result_of(chain: Chain) -> Values:
     return chain[-1][1] if chain[-1][0] == RESULT else {}
 
 
-def fit(x: Tensor, chain: Chain) -> tuple[int, Flow]:
+def fit(x: Tensor, chain: Chain, marks: bool = False) -> tuple[int, Flow]:
     """How many of a chain's links one stage takes for these tensors, and what those give."""
-    flow = Flow(x, x.shape, stock_is_channels_last(x), use=Use(result_of(chain).get("use", Use.SEEN)))
+    use, order = Use(result_of(chain).get("use", Use.SEEN)), order_of(x) if marks else None
+    flow = Flow(x, x.shape, stock_is_channels_last(x), use=use, marks=marks, order=order)
     # Pointwise ops keep any order of the axes, and the kernels have two.
-    pointwise = OPS[chain[0][0]].slot not in ("conv", "norm", "group norm", "channel norm")
-    if not 2 <= x.dim() <= 5 or (pointwise and not is_ordered(x)):
+    pointwise = OPS[chain[0][0]].slot not in (*_NEW_FORMAT, "channel norm")
+    if not 2 <= x.dim() <= 5 or (pointwise and not is_ordered(x) and not (order and use)):
         return 0, flow
     for count, (name, values) in enumerate(chain):
-        after = OPS[name].join(values, flow._replace(coming=chain[count + 1 :]))
-        if after is None or 0 in after.shape:
+        op = OPS[name]
+        order = None if op.slot in _NEW_FORMAT else flow.order
+        after = op.join(values, flow._replace(coming=chain[count + 1 :], order=order))
+        if after is None or 0 in after.shape or (after.order and not _keeps_order(op, values, after)):
             return count, flow
+        if op.slot == "activation" and flow.values("second add") is not None and torch.is_grad_enabled():
+            return count, flow  # backward could not work out the activation's input
         flow = after
     return len(chain), flow
+
+
+def _keeps_order(op: Any, values: Values, after: Flow) -> bool:
+    """Whether stock surely gives the op's result that order.
+
+    It may not where a vector comes first, or where the only operand would pass for channels-last, as it may
+    with an axis of one element. Add sees to a sum of two such images.
+    """
+    operand = values.get(op.operand)
+    is_image = isinstance(operand, Tensor) and operand.shape == after.shape
+    if values.get(f"{op.operand}_first") and not is_image:
+        return False
+    return op.slot != "activation" or not looks_last(after.order, after.shape)
 
 
 def held_chain(flow: Flow) -> Chain:
@@ -69,8 +88,10 @@ def with_moments(rest: Chain, moments: Tensor | None) -> Chain:
 def lies_last(flow: Flow) -> bool:
     """Whether a stage's result is channels-last. Where nothing can see it, it takes the faster format."""
     free = flow.use != Use.SEEN and len(flow.shape) > 2
-    return flow.channels_last or (
-        free and (bool(flow.call) or is_channels_last(flow.x) or flow.values("channel norm") is not None)
+    return (
+        flow.channels_last
+        or flow.order is not None
+        or (free and (bool(flow.call) or is_channels_last(flow.x) or flow.values("channel norm") is not None))
     )
 
 
@@ -112,6 +133,14 @@ class Stage(NamedTuple):
         add = "add" in slots and ("after" if "activation" in slots[: slots.index("add")] else "before")
         call, scalars = call and call._replace(channels_last=channels_last), Scalars.among(settings)
         return Stage(tuple(ops), settings, call, channels_last, TRAINING in ops, add or None, mode, scalars)
+
+    @property
+    def second_add(self) -> Any:
+        """As in `Epilogue`."""
+        if "SecondAdd" not in self.ops:
+            return None
+        slots = [OPS[name].slot for name in self.ops[: self.ops.index("SecondAdd")]]
+        return "after" if "activation" in slots else "before"
 
     @property
     def keeps_samples_apart(self) -> bool:

@@ -1,33 +1,31 @@
 """What a launch graph would like a chain's last stage to do besides, to spare a copy or a pass."""
 
 import dataclasses
-from collections.abc import Callable
 
 from torch import Tensor
 
+from torch_miconv.chain.joining import Place
 from torch_miconv.chain.moved import Use
 from torch_miconv.chain.op import Flow, Link
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.staging import Stage, Tensors, split
 from torch_miconv.problem.epilogue import Scalars
-from torch_miconv.problem.layout import Sizes
 
 
 @dataclasses.dataclass
 class Wishes:
-    # From the result's shape, and a tensor of its dtype and device, to a channels-last slice that takes it.
-    place: Callable[[Sizes, Tensor], Tensor | None] | None = None
+    place: Place | None = None
     activation: Link | None = None  # that another reader applies to the result
     second: Tensor | None = None  # that reader's result, if the stage gave it
 
     def granted(self, stage: Stage, tensors: Tensors, flow: Flow) -> tuple[Stage, Tensors]:
         """The stage that does what it can of these, and its further tensors."""
-        if flow.use == Use.SEEN or stage.training or stage.settings.get("measures"):
+        if flow.use == Use.SEEN or stage.settings.get("measures"):
             return stage, {}
-        places = self.place and stage.channels_last and "ChannelNorm" not in stage.ops
+        places = self.place and stage.channels_last
         if places and (destination := self.place(flow.shape, flow.x)) is not None:  # type: ignore[misc]
             return stage, {"destination": destination}
-        if not (self.activation and stage.call and stage.activation == "identity"):
+        if not (self.activation and stage.call and stage.activation == "identity") or flow.order:
             return stage, {}
         name, values = self.activation
         if not OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):

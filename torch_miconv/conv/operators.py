@@ -237,7 +237,7 @@ def check_operands(call: Call, first: Tensor, second: Tensor) -> None:
 
 @functools.lru_cache(CACHED_CALLS)
 def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
-    """Whether some call of a convolution resolves to this one."""
+    """Whether some call of a convolution, perhaps after causal padding, resolves to this one."""
     g = call.geometry
     axes = len(g.input)
     if not (1 <= axes <= 3 and all(len(values) == axes for values in g[4:]) and g.groups > 0):
@@ -246,7 +246,7 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
         return False
     ends = zip(g.pad_low, g.pad_high, g.stride, g.dilation, strict=True)
     return (
-        all(low - max(stride, dilation) < high <= low + 1 for low, high, stride, dilation in ends)
+        all(-max(stride, dilation) < high <= low + 1 for low, high, stride, dilation in ends)
         and g.c % g.groups == g.k % g.groups == 0
         and call.shapes[:2] == (first, second)
         and max(*g.stride, *g.dilation, *g.pad_low, math.prod(call.shapes[2])) < 2**60

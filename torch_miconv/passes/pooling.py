@@ -1,4 +1,4 @@
-"""Max pooling, for the windows that follow a stem: 2×2 or 3×3 at stride 2, on channels-last images."""
+"""Max pooling of channels-last images: 2×2 or 3×3 at stride 2, and with no gradient a square at stride 1."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,13 +10,17 @@ from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import Sizes, dense_strides
 
 STRIDE = 2
-_MOST_ELEMENTS = 2**31 - 1  # the kernels count in 32 bits
-_SQUARES: dict[Any, int] = {form: side for side in range(4) for form in (side, (side,), (side, side))}
+_MOST_WINDOW = 15
+MOST_ELEMENTS = 2**31 - 1  # the kernels count in 32 bits
+_SQUARES: dict[Any, int] = {
+    form: side for side in range(_MOST_WINDOW + 1) for form in (side, (side,), (side, side))
+}
 
 
 class Pooling(NamedTuple):
     frame: Frame
     window: int
+    stride: int
     padding: int
     ceil_mode: bool
     pooled_shape: Sizes
@@ -48,38 +52,45 @@ def _pooling(
     ceil_mode: bool,
 ) -> Pooling | None:
     batch, channels, height, width = frame.shape
-    if window not in (2, 3) or padding not in (0, 1) or (stride, dilation) != (STRIDE, 1):
+    if not window or padding is None or 2 * padding > window or dilation != 1:
         return None
-    if min(height, width) < window or not 0 < batch * channels * height * width <= _MOST_ELEMENTS:
+    if stride is None or not (stride == 1 or (stride == STRIDE and window in (2, 3))):
+        return None
+    if min(height, width) + 2 * padding * (stride == 1) < window or 0 in frame.shape:
+        return None
+    if batch * channels * (height + 1) * (width + 1) > MOST_ELEMENTS:
         return None
     if frame.device.type == "cuda" and channels * frame.dtype.itemsize % GPU_ACCESS_BYTES:
         return None
     # Rounding up adds a window only if it starts before the far padding.
-    starts = (
-        min(size + 2 * padding - window + bool(ceil_mode), size + padding - 1) for size in (height, width)
-    )
-    pooled_shape = (batch, channels, *(last // STRIDE + 1 for last in starts))
-    return Pooling(frame, window, padding, bool(ceil_mode), pooled_shape)
+    extra = 2 * padding - window + (stride - 1) * bool(ceil_mode)
+    starts = (size + min(extra, padding - 1) for size in (height, width))
+    pooled_shape = (batch, channels, *(last // stride + 1 for last in starts))
+    return Pooling(frame, window, stride, padding, bool(ceil_mode), pooled_shape)
 
 
-def _program(
-    pooling: Pooling, kernel: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
-) -> NativeLaunch:
-    frame, window, padding, _, pooled_shape = pooling
+def _program(pooling: Pooling, kernel: str, inputs: dict[str, int], outputs: tuple[str, ...]) -> NativeLaunch:
+    """The inputs come with their pitches, or with zero if they are dense."""
+    frame, window, _, padding, _, pooled_shape = pooling
     program, views = Program(), {}
     for name in (*inputs, *outputs):
         shape = tuple(frame.shape) if name == "image" else pooled_shape
         declare = program.input if name in inputs else program.output
-        views[name] = declare(frame.dtype, shape, dense_strides(shape, channels_last=True))
+        strides = dense_strides((shape[0], inputs.get(name) or shape[1], *shape[2:]), channels_last=True)
+        views[name] = declare(frame.dtype, shape, strides)
     program.step(unit("pool", Device.of(frame.device)), kernel, window=window, padding=padding, **views)
     return program.load(kernel)
 
 
 @functools.lru_cache(CACHED_PASSES)
-def forward_launch(pooling: Pooling, with_taps: bool) -> NativeLaunch:
-    return _program(pooling, "max_pool", ("image",), ("pooled", "taps") if with_taps else ("pooled",))
+def forward_launch(pooling: Pooling, with_taps: bool, pitch: int = 0, pooled_pitch: int = 0) -> NativeLaunch:
+    """From (x,) to [y, [taps]], or with a `pooled_pitch` from (x, y) to nothing."""
+    kernel = "max_pool" if pooling.stride == STRIDE else "max_pool_sliding"
+    if pooled_pitch:
+        return _program(pooling, kernel, {"image": pitch, "pooled": pooled_pitch}, ())
+    return _program(pooling, kernel, {"image": pitch}, ("pooled", "taps") if with_taps else ("pooled",))
 
 
 @functools.lru_cache(CACHED_PASSES)
 def backward_launch(pooling: Pooling) -> NativeLaunch:
-    return _program(pooling, "max_pool_gradient", ("pooled", "taps"), ("image",))
+    return _program(pooling, "max_pool_gradient", {"pooled": 0, "taps": 0}, ("image",))

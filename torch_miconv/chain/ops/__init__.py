@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torch_miconv.chain.op import Link, Op
 from torch_miconv.chain.ops.activation import Activation
-from torch_miconv.chain.ops.add import Add
+from torch_miconv.chain.ops.add import Add, SecondAdd
 from torch_miconv.chain.ops.affine import Factor, Gain, Lift, Term
 from torch_miconv.chain.ops.batch_norm import BatchNormInference, BatchNormTraining
 from torch_miconv.chain.ops.bias import Bias
@@ -27,7 +27,7 @@ OPS: dict[str, type[Op]] = {
     op.__name__: op
     for op in (
         Pad, Upsample, Conv, Linear, Bias, Lift, BatchNormInference, BatchNormTraining, GroupNorm,
-        ChannelNorm, Scale, Factor, Term, Gain, Add, Activation, PReLU, Snake, Result,
+        ChannelNorm, Scale, Factor, Term, Gain, Add, SecondAdd, Activation, PReLU, Snake, Result,
     )
 }  # fmt: skip
 READERS = {target: reader for op in OPS.values() for target, reader in op.readers.items()}

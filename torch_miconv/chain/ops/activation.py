@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from torch_miconv.chain.op import AFFINE, Found, Link, Op, Values, spellings
+from torch_miconv.chain.op import ADDS, AFFINE, Found, Link, Op, Values, spellings
 from torch_miconv.problem.epilogue import ACTIVATIONS
 from torch_miconv.problem.layout import Sizes
 
@@ -127,7 +127,7 @@ class _Nonlinearity(Op):
 class Activation(_Nonlinearity):
     """Takes `alpha`, `beta` and `gamma`, which default to those given here."""
 
-    slot, after = "activation", (*AFFINE, "channel norm", "add")
+    slot, after = "activation", (*AFFINE, "channel norm", *ADDS)
     modules = {kind.forward: functools.partial(_read_module, name) for name, (kind, _) in _KNOWN.items()}
     readers = {
         target: functools.partial(_read, name, bool(suffix))

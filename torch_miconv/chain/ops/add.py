@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torch_miconv.chain.moved import is_moved, stock_is_channels_last
+from torch_miconv.chain.moved import is_moved, looks_last, order_of, stock_is_channels_last
 from torch_miconv.chain.op import AFFINE, REQUIRED, Chain, Flow, Found, Op, Values, spellings
 from torch_miconv.chain.ops.affine import Term, as_written_over, is_number, swapped, with_numbers, with_vector
 from torch_miconv.passes.frame import is_ordered
@@ -28,6 +28,17 @@ def _read(in_place: bool, input: Any, other: Any) -> Found | None:
 
 def _read_difference(in_place: bool, input: Any, other: Any) -> Found | None:
     return _read(in_place, input, -other) if is_number(other) else None
+
+
+@dataclass(frozen=True)
+class SecondAdd(Op):
+    """What an Add is held as, in a stage that has one already."""
+
+    slot, after, tensors = "second add", (*AFFINE, "add", "activation"), ("second_residual",)
+
+    @staticmethod
+    def formula(x: Tensor, values: Values) -> Tensor:
+        return x + values["second_residual"] * values["second_residual_scale"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,10 @@ class Add(Op):
         residual, plain = values["residual"], values.get("residual_scale", 1) == 1
         if is_number(residual) and plain:
             joined = with_numbers(flow, 1, residual)
+        elif flow.values("add") is not None:
+            second = {"second_residual": residual, "second_residual_scale": values.get("residual_scale", 1)}
+            joined = cls.fit(values, flow)
+            joined = joined and SecondAdd.join(second, joined)
         elif (joined := super().join(values, flow)) is None and plain:
             in_place = bool(values.get("in_place"))
             if not (in_place and values.get("residual_first")):
@@ -71,12 +86,19 @@ class Add(Op):
                 raise RuntimeError(f"Add: cannot add a residual {given} to {list(flow.shape)} on {device}")
             if (residual.shape, residual.dtype) != (flow.shape, flow.x.dtype):
                 return None
+            order = order_of(residual) if flow.marks else None
+            ours = flow.channels_last or looks_last(flow.order, flow.shape)
+            theirs = stock_is_channels_last(residual) or looks_last(order, flow.shape)
+            if (order if values.get("residual_first") else flow.order) and ours and theirs:
+                return None  # stock's sum would be channels-last, or not, by rules of its own
             if not values.get("residual_first"):
                 return flow
+            if order and (flow.use or is_moved(residual)):
+                return flow._replace(channels_last=False, order=order)
             if is_dense(flow.shape, residual.stride(), flow.channels_last) and not is_moved(residual):
-                return flow
+                return flow._replace(order=None)
             if is_moved(residual) or is_ordered(residual):
-                return flow._replace(channels_last=stock_is_channels_last(residual))
+                return flow._replace(channels_last=stock_is_channels_last(residual), order=None)
         return None
 
     @staticmethod

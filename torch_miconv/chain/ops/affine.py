@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.op import AFFINE, NORMED, Flow, Op, Values, spread_samples, vector_kind
+from torch_miconv.chain.op import ADDS, AFFINE, NORMED, Flow, Op, Values, spread_samples, vector_kind
 
 _NORMS = ("norm", "channel norm")
 
@@ -65,14 +65,16 @@ def _numbers(flow: Flow) -> Values:
 
 
 def with_numbers(flow: Flow, gain: float, offset: float) -> Flow | None:
-    """The flow times `gain` plus `offset`. That reaches back through a residual, but not an activation."""
+    """The flow times `gain` plus `offset`. That reaches back through residuals, but not an activation."""
     if flow.values("activation") is not None:
         return None
-    before, add = _numbers(flow), flow.values("add")
+    before = _numbers(flow)
     numbers = {"gain": before["gain"] * gain, "offset": before["offset"] * gain + offset}
     held = [*(each for each in flow.held if each[0].slot in Gain.after), (Gain, numbers)]
-    if add is not None:
-        held.append((flow.held[-1][0], add | {"residual_scale": add.get("residual_scale", 1) * gain}))
+    for op, values in flow.held:
+        if op.slot in ADDS:
+            scale = f"{op.tensors[0]}_scale"
+            held.append((op, values | {scale: values.get(scale, 1) * gain}))
     return flow._replace(held=tuple(held))
 
 

@@ -1,6 +1,7 @@
 """A norm over the channels of each pixel: a layer norm, an RMS norm, or a division by the length.
 
-In a model the first two come with `axes` (see across.py) and the `width` that they were written for.
+In a model the first two come with `axes` (see across.py) and the `width` that they were written for. The
+third may be `widened`: it stood between a cast to float32 and one back.
 """
 
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ def _read_normalize(*args: Any, **kwargs: Any) -> Found | None:
 
 def _as_written(x: Tensor, values: Values) -> Tensor:
     kind, scale, eps = values["kind"], values.get("scale"), values["eps"]
+    if values.get("widened"):
+        return F.normalize(x.float(), dim=1, eps=eps).to(x.dtype)
     if kind == "unit":
         return F.normalize(x, dim=1, eps=eps)
     if kind == "rms":
@@ -59,7 +62,9 @@ class ChannelNorm(Op):
         if len(shape) < 3 or shape[1] > MOST_CHANNELS or values["eps"] is None:
             return None
         if not values.get("written"):
-            return flow
+            return flow._replace(order=None)
+        if values.get("widened"):
+            return flow if x.element_size() <= 4 else None
         if widens(x) and not flow.may_stay_narrow:
             return None
         if values["kind"] == "unit":
@@ -68,7 +73,7 @@ class ChannelNorm(Op):
         promotes = values["kind"] == "rms" and any(vector.dtype is not x.dtype for vector in vectors)
         if not puts_channels_last(axes, len(shape)) or values["width"] != shape[1] or promotes:
             return None
-        return flow._replace(channels_last=True)
+        return flow._replace(channels_last=True, order=None)
 
     @staticmethod
     def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
@@ -76,7 +81,7 @@ class ChannelNorm(Op):
             return x, (("ChannelNorm", values | {"eps": torch.finfo(x.dtype).eps}), *rest)
         return (
             widened(x, ("ChannelNorm", values), rest)
-            if values.get("written") and values["kind"] != "rms"
+            if values.get("written") and values["kind"] != "rms" and not values.get("widened")
             else None
         )
 

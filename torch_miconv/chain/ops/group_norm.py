@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from torch_miconv.chain.moved import is_moved, mark
+from torch_miconv.chain.moved import mark, mark_of
 from torch_miconv.chain.op import Chain, Flow, Found, Link, Op, Values, arguments_of, spread
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.geometry import integer
@@ -76,7 +76,7 @@ def widens(x: Tensor) -> bool:
 
 def widened(x: Tensor, link: Link, rest: Chain) -> tuple[Tensor, Chain] | None:
     """Restates a norm that `widens`."""
-    return (mark(x.float(), is_moved(x)), (link, *rest)) if widens(x) else None
+    return (mark(x.float(), mark_of(x)), (link, *rest)) if widens(x) else None
 
 
 def _is_contiguous(values: Values, x: Tensor) -> bool:

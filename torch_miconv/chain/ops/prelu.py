@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_miconv.chain.op import AFFINE, REQUIRED, Flow, Found, Op, Values, spellings
+from torch_miconv.chain.op import ADDS, AFFINE, REQUIRED, Flow, Found, Op, Values, spellings
 from torch_miconv.conv.checks import autocast_dtype
 
 
@@ -18,7 +18,7 @@ def _read(input: Any, weight: Any) -> Found:
 class PReLU(Op):
     """x where it is positive, and elsewhere alpha · x. Takes `alpha`, one learnt slope for each channel."""
 
-    slot, word, after, tensors = "activation", "prelu", (*AFFINE, "add"), ("alpha",)
+    slot, word, after, tensors = "activation", "prelu", (*AFFINE, *ADDS), ("alpha",)
     readers = dict.fromkeys(spellings("prelu"), _read)
     modules = {nn.PReLU.forward: lambda module, x: _read(x, module.weight)[:2]}
 

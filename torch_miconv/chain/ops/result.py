@@ -1,15 +1,19 @@
-"""A last link that changes nothing. It tells the result's `use`, and whether the chain `measures` it."""
+"""A last link that changes nothing. It tells the result's `use`, and whether the chain `measures` it.
+
+With a `span`, the result may go into that slice of a `buffer`, or of a new one. See joining.py.
+"""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from torch_miconv.chain.op import AFFINE, Op, Values
+from torch_miconv.chain.op import ADDS, AFFINE, Op, Values
 
 
 @dataclass(frozen=True)
 class Result(Op):
-    slot, after = "result", (*AFFINE, "channel norm", "add", "activation")
+    slot, after = "result", (*AFFINE, "channel norm", *ADDS, "activation")
+    tensors, outside = ("buffer",), ("span", "buffer")
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_miconv.chain.op import AFFINE, REQUIRED, Flow, Found, Op, Values, spread_samples, vector_kind
+from torch_miconv.chain.op import ADDS, AFFINE, REQUIRED, Flow, Found, Op, Values, spread_samples, vector_kind
 
 
 def snake(input: Tensor, alpha: Any, beta: Any, flat: bool) -> Tensor:
@@ -26,7 +26,7 @@ def _read(input: Any, alpha: Any, beta: Any, flat: bool) -> Found:
 class Snake(Op):
     """x + beta · sin²(alpha · x). Takes `alpha` and `beta`, each with a learnt value for each channel."""
 
-    slot, word, opens, after, tensors = "activation", "snake", True, (*AFFINE, "add"), ("alpha", "beta")
+    slot, word, opens, after, tensors = "activation", "snake", True, (*AFFINE, *ADDS), ("alpha", "beta")
     readers = {snake: _read}
 
     @staticmethod

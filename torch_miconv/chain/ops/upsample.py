@@ -1,7 +1,8 @@
 """Nearest upsampling by whole factors. With the convolution after it, it is one transposed convolution.
 
-Each tap of that filter is the sum of the taps which meet the same pixel. Twofold upsampling before 3×3
-becomes 4×4 at stride 2, with 4/9 of the arithmetic. `folded` is that filter, where a graph has it at hand.
+Twofold upsampling before 3×3 becomes 4×4 at stride 2, with 4/9 of the arithmetic. `folded` is that filter,
+where a graph has it at hand.
+In a model it may be `widened`: it stood between a cast to float32 and one back.
 """
 
 from collections.abc import Sequence
@@ -11,11 +12,11 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
+from torch_miconv.chain.folding import folded_filter
 from torch_miconv.chain.moved import stock_is_channels_last
 from torch_miconv.chain.op import Chain, Flow, Found, Op, Values, arguments_of
 from torch_miconv.conv.checks import PerAxis
 from torch_miconv.problem import result_is_channels_last
-from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.geometry import integers
 from torch_miconv.problem.layout import Sizes, dense_strides
 
@@ -24,6 +25,11 @@ _MOST_FACTOR = 8  # for some larger ones, stock's float arithmetic picks other p
 
 def _listed(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def upsample(input: Tensor, values: Values) -> Tensor:
+    """In a graph, the op with the casts around it."""
+    return Upsample.formula(input, values)
 
 
 def _read(*args: Any, **kwargs: Any) -> Found | None:
@@ -63,15 +69,6 @@ def transposed_settings(factors: PerAxis, conv: Values, filter: Sizes) -> Values
     )
 
 
-def folded_filter(weight: Tensor, steps: Sizes, groups: int) -> Tensor:
-    axes = range(2, weight.dim())
-    filter = weight.to(accumulator_dtype(weight.dtype)).flip(*axes)
-    for axis, step in zip(axes, steps, strict=True):
-        before = (0, 0) * (weight.dim() - 1 - axis)
-        filter = sum(F.pad(filter, (*before, shift, step - 1 - shift)) for shift in range(step))  # type: ignore[assignment]
-    return filter.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).to(weight.dtype)
-
-
 @dataclass(frozen=True)
 class Upsample(Op):
     """Repeats each pixel `factor` times along each axis."""
@@ -79,7 +76,7 @@ class Upsample(Op):
     factor: PerAxis
 
     slot, word, tensors = "input", "upsample", ("folded",)
-    readers = {F.interpolate: _read}
+    readers = {F.interpolate: _read, upsample: lambda input, values: Found(input, ("Upsample", dict(values)))}
 
     @staticmethod
     def fit(values: Values, flow: Flow) -> Flow | None:
@@ -87,7 +84,12 @@ class Upsample(Op):
 
     @staticmethod
     def restate(x: Tensor, values: Values, rest: Chain) -> tuple[Tensor, Chain] | None:
-        if not rest or rest[0][0] != "Conv" or not x.numel():
+        if (
+            not rest
+            or rest[0][0] != "Conv"
+            or not x.numel()
+            or (values.get("widened") and x.element_size() > 4)
+        ):
             return None
         conv, weight = rest[0][1], rest[0][1]["weight"]
         if (
@@ -109,6 +111,8 @@ class Upsample(Op):
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:
+        if values.get("widened"):
+            return F.interpolate(x.float(), scale_factor=values["factors"]).to(x.dtype)
         return F.interpolate(x, scale_factor=values["factors"])
 
     def arguments(self) -> Values:

@@ -1,4 +1,5 @@
-// Max pooling of channels-last images by square windows at stride 2, a vector of channels at a time.
+// Max pooling of channels-last images by square windows, a vector of channels at a time. The image and the
+// pooled one may be slices of channels.
 //
 // `taps` is laid out as the pooled image, in the same element type. It tells which of its window's positions,
 // counted row by row, each maximum came from.
@@ -11,7 +12,8 @@ namespace miconv {
 constexpr int kPoolStride = 2;
 
 struct PoolShape {
-  int batch, channels, height, width, pooled_height, pooled_width, padding;
+  int batch, channels, height, width, pooled_height, pooled_width, window, padding;
+  int image_pitch, pooled_pitch;  // elements from pixel to pixel
 };
 
 template <class T>
@@ -20,8 +22,16 @@ struct PoolTensors {
   T *image, *pooled, *taps;  // forward, `taps` may be null
 };
 
+// As in PyTorch, the first of equal values wins, and so does a NaN.
+struct IfLarger {
+  template <class V>
+  MICONV_INLINE V operator()(V v, V best, V then, V otherwise) const {
+    return ((v > best) | (v != v)) ? then : otherwise;
+  }
+};
+
 // A job is made for one pixel of the image that it writes, and then run on each vector of that pixel.
-// `spot(pixel)` gives the place of the vector's channels in any pixel of either image.
+// `spot(pixel, pitch)` gives the place of the vector's channels in any pixel of either image.
 template <class Access, int window>
 class MaxPool {
  public:
@@ -42,25 +52,55 @@ class MaxPool {
   template <class Locate>
   MICONV_INLINE void operator()(const PoolTensors<typename Access::Element>& tensors, Locate spot) const {
     typename Access::Raw values[kTaps];
-    for (int i = 0; i < kTaps; ++i) values[i] = Access::fetch(tensors.image, spot(pixels_[i]));
-    // As in PyTorch, the first of equal values wins, and so does a NaN.
-    const auto pick = [](auto v, auto best, auto then, auto otherwise) {
-      return ((v > best) | (v != v)) ? then : otherwise;
-    };
+    for (int i = 0; i < kTaps; ++i)
+      values[i] = Access::fetch(tensors.image, spot(pixels_[i], tensors.shape.image_pitch));
     auto best = Access::widen(values[0]), tap = Access::splat(taps_[0]);
     for (int i = 1; i < kTaps; ++i) {
       const auto v = Access::widen(values[i]);
-      tap = Access::lanewise(pick, v, best, Access::splat(taps_[i]), tap);
-      best = Access::lanewise(pick, v, best, v, best);
+      tap = Access::lanewise(IfLarger{}, v, best, Access::splat(taps_[i]), tap);
+      best = Access::lanewise(IfLarger{}, v, best, v, best);
     }
-    Access::put(tensors.pooled, spot(written_), best);
-    if (tensors.taps) Access::put(tensors.taps, spot(written_), tap);
+    Access::put(tensors.pooled, spot(written_, tensors.shape.pooled_pitch), best);
+    if (tensors.taps) Access::put(tensors.taps, spot(written_, tensors.shape.pooled_pitch), tap);
   }
 
  private:
   static constexpr int kTaps = window * window;
   int written_, pixels_[kTaps];
   typename Access::S taps_[kTaps];
+};
+
+// Any window at stride 1, with no taps.
+template <class Access, int>
+class SlidingMaxPool {
+ public:
+  static constexpr bool kWritesPooled = true;
+
+  MICONV_INLINE SlidingMaxPool(const PoolShape& s, int n, int p, int q)
+      : written_((n * s.pooled_height + p) * s.pooled_width + q) {
+    const int top = p < s.padding ? 0 : p - s.padding, left = q < s.padding ? 0 : q - s.padding;
+    const int bottom = p - s.padding + s.window, right = q - s.padding + s.window;
+    first_ = (n * s.height + top) * s.width + left;
+    rows_ = (bottom < s.height ? bottom : s.height) - top;
+    columns_ = (right < s.width ? right : s.width) - left;
+  }
+
+  template <class Locate>
+  MICONV_INLINE void operator()(const PoolTensors<typename Access::Element>& tensors, Locate spot) const {
+    const PoolShape& s = tensors.shape;
+    auto best = Access::widen(Access::fetch(tensors.image, spot(first_, s.image_pitch)));
+    for (int h = 0; h < rows_; ++h) {
+      for (int w = 0; w < columns_; ++w) {
+        const auto v =
+            Access::widen(Access::fetch(tensors.image, spot(first_ + h * s.width + w, s.image_pitch)));
+        best = Access::lanewise(IfLarger{}, v, best, v, best);
+      }
+    }
+    Access::put(tensors.pooled, spot(written_, s.pooled_pitch), best);
+  }
+
+ private:
+  int written_, first_, rows_, columns_;
 };
 
 // Each pixel gathers from the windows that hold it, so nothing is added in a varying order.
@@ -86,8 +126,10 @@ class MaxPoolGradient {
     typename Access::Raw gradients[kWindows], chosen[kWindows];
     for (int i = 0; i < kWindows; ++i) {
       const typename Access::Raw none{};
-      gradients[i] = pixels_[i] < 0 ? none : Access::fetch(tensors.pooled, spot(pixels_[i]));
-      chosen[i] = pixels_[i] < 0 ? none : Access::fetch(tensors.taps, spot(pixels_[i]));
+      gradients[i] =
+          pixels_[i] < 0 ? none : Access::fetch(tensors.pooled, spot(pixels_[i], tensors.shape.pooled_pitch));
+      chosen[i] =
+          pixels_[i] < 0 ? none : Access::fetch(tensors.taps, spot(pixels_[i], tensors.shape.pooled_pitch));
     }
     const auto gather = [](auto sum, auto gradient, auto a, auto b) { return a == b ? sum + gradient : sum; };
     auto sum = Access::splat(0);
@@ -96,7 +138,7 @@ class MaxPoolGradient {
       sum = Access::lanewise(gather, sum, Access::widen(gradients[i]), Access::widen(chosen[i]),
                              Access::splat(taps_[i]));
     }
-    Access::put(tensors.image, spot(written_), sum);
+    Access::put(tensors.image, spot(written_, tensors.shape.image_pitch), sum);
   }
 
  private:
@@ -119,7 +161,10 @@ struct PoolArguments {
               int(image.size[4]),
               int(pooled.size[3]),
               int(pooled.size[4]),
-              int(arguments.integer("padding"))} {}
+              int(arguments.integer("window")),
+              int(arguments.integer("padding")),
+              int(image.stride[4]),
+              int(pooled.stride[4])} {}
 
   template <class T>
   PoolTensors<T> bind(const Call& call) const {
@@ -136,6 +181,18 @@ Step pool_step(const Arguments& arguments) {
     return arguments.integer("window") == 2 ? Walk::template over<Job, T, 2>(pool)
                                             : Walk::template over<Job, T, 3>(pool);
   });
+}
+
+template <class Walk>
+void add_pool_kernels(Kernels& kernels) {
+  kernels["max_pool"] = pool_step<Walk, MaxPool>;
+  kernels["max_pool_gradient"] = pool_step<Walk, MaxPoolGradient>;
+  kernels["max_pool_sliding"] = [](const Arguments& arguments) {
+    const PoolArguments pool(arguments);
+    return with_element(pool.image.dtype, [&](auto element) {
+      return Walk::template over<SlidingMaxPool, decltype(element), 0>(pool);
+    });
+  };
 }
 
 }  // namespace miconv

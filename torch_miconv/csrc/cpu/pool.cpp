@@ -26,8 +26,8 @@ struct RowWalk {
             const Job job(tensors.shape, n, h, w);
             for (int first = 0; first < channels; first += Access::kLanes) {
               const int lanes = std::min(Access::kLanes, channels - first);
-              job(tensors, [=](int64_t pixel) {
-                return typename Access::Spot{pixel * channels + first, lanes, kAheadElements};
+              job(tensors, [=](int64_t pixel, int pitch) {
+                return typename Access::Spot{pixel * pitch + first, lanes, kAheadElements};
               });
             }
           }
@@ -40,8 +40,4 @@ struct RowWalk {
 }  // namespace
 }  // namespace miconv
 
-MICONV_KERNELS(kernels) {
-  using namespace miconv;
-  kernels["max_pool"] = pool_step<RowWalk, MaxPool>;
-  kernels["max_pool_gradient"] = pool_step<RowWalk, MaxPoolGradient>;
-}
+MICONV_KERNELS(kernels) { miconv::add_pool_kernels<miconv::RowWalk>(kernels); }

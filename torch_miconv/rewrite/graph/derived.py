@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from torch_miconv.chain.ops.upsample import folded_filter, transposed_settings
+from torch_miconv.chain.folding import folded_filter
+from torch_miconv.chain.ops.upsample import transposed_settings
 from torch_miconv.chain.staging import TRAINING
 from torch_miconv.conv.checks import autocast_state
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
@@ -18,7 +19,7 @@ _DETERMINED = frozenset((
     "abs", "exp", "square", "clamp", "reciprocal", "norm", "linalg_vector_norm", "normalize", "sum", "mean",
     "var", "std", "var_mean", "std_mean", "matmul", "mv", "dot", "vdot", "view", "view_as", "reshape",
     "reshape_as", "flatten", "unsqueeze", "expand", "repeat", "permute", "transpose", "t", "flip", "pad",
-    "contiguous", "to", "float", "getitem", "getattr", "size",
+    "contiguous", "to", "float", "getitem", "getattr", "size", "regrouped",
 ))  # fmt: skip
 
 

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from torch_miconv.chain.frames import FRAMES_FIRST, regrouped
 from torch_miconv.chain.op import arguments_of, spellings
+from torch_miconv.chain.ops import READERS
 from torch_miconv.chain.ops.activation import Activation
 from torch_miconv.chain.ops.channel_norm import channel_norm
 from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.ops.linear import channel_linear
 from torch_miconv.chain.ops.snake import snake
+from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.rewrite.capture.resuming import returned
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.support.torch_modules import native_pad
@@ -25,9 +28,11 @@ DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _SUMS, _PRODUCTS = (operator.add, *spellings("add")), (operator.mul, *spellings("mul"))
 _QUOTIENTS, _POWERS = (operator.truediv, *spellings("div")), (operator.pow, *spellings("pow"))
 _RESHAPES = ("view", *spellings("reshape"))
+_FOLDS, _UNFOLDS = (*spellings("reshape"), *spellings("flatten")), (*_RESHAPES, *spellings("unflatten"))
 _CASTS = ("to", "type_as", "float", "half", "bfloat16", "double")
 _KINDS = (fx.Node, torch.dtype, torch.device)  # a cast with other arguments may copy whatever the input is
 _SWAPS = ({1, 2}, {1, -1}, {-2, -1})  # the transposes that put the channels of 1-D data last
+_WIDENED = {F.normalize: channel_norm, F.interpolate: upsample}
 _INLINED: dict[Any, Any] = {native_pad: F.pad, torch.rms_norm: F.rms_norm}  # Dynamo looks inside these
 
 
@@ -37,9 +42,13 @@ def simplify(graph: fx.Graph) -> None:
             node.replace_all_uses_with(itself)
             graph.erase_node(node)
         node.target = _INLINED.get(node.target, node.target)
-    for node in list(graph.nodes):
+    for node in graph.nodes:
         if node.target in _SUMS:
             _take_snake(node)
+        elif node.target in _WIDENED:
+            _take_casts(node)
+        elif node.target in spellings("permute") and _spread(node.args[1:]) == FRAMES_FIRST:
+            _take_frames(node)
         elif node.target is F.instance_norm:
             _part_tracking(node)
         elif (move := _move_of(node)) is not None:
@@ -164,6 +173,59 @@ def _take_flattening(node: fx.Node) -> None:
 def _spread(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     """Sizes or axes that were given one by one, or as one sequence."""
     return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+
+
+# Casts to float32 and back
+
+
+def _cast_to(node: Any) -> Any:
+    """For a call that only changes the dtype: that, as one or as a node, or a node that has it."""
+    if getattr(node, "op", None) != "call_method" or node.target not in _CASTS:
+        return None
+    given = (*node.args[1:], *node.kwargs.values())
+    if not given:
+        return getattr(torch, node.target, None)
+    return given[0] if len(given) == 1 and node.kwargs.keys() <= {"dtype", "other"} else None
+
+
+def _is_dtype_of(x: fx.Node, kind: Any) -> bool:
+    if isinstance(kind, fx.Node):
+        return kind is x or (kind.target is getattr and kind.args == (x, "dtype"))
+    return isinstance(kind, torch.dtype) and getattr(x.meta.get("example_value"), "dtype", None) is kind
+
+
+def _take_casts(node: fx.Node) -> None:
+    """Our kernels compute in float32 anyway."""
+    there: Any = node.args[0] if node.args else None
+    if _cast_to(there) is not torch.float32 or len(there.users) != 1 or len(node.users) != 1:
+        return
+    x, (back,) = there.args[0], node.users
+    if back.args[:1] != (node,) or not _is_dtype_of(x, kind := _cast_to(back)):
+        return
+    found = READERS[node.target](*node.args, **node.kwargs)
+    if found and not any(map(may_mutate, between(there, back))):
+        _become(node, _WIDENED[node.target], x, found.link[1] | {"widened": True})  # type: ignore[index]
+        node.meta["example_value"] = back.meta.get("example_value")
+        back.replace_all_uses_with(node)
+        _erase_unused([back, there, *[kind] * (isinstance(kind, fx.Node) and kind is not x)])
+
+
+# Frames as a batch
+
+
+def _take_frames(move: fx.Node) -> None:
+    """With the reshape after it, or else with the one before."""
+    if len(move.users) == 1 and (after := next(iter(move.users))).target in _FOLDS and after.args[0] is move:
+        first, second = move, after
+    elif _operands(move.args[0], _UNFOLDS):
+        first, second = move.all_input_nodes[0], move
+    else:
+        return
+    plain = not (first.kwargs or second.kwargs or any(isinstance(each, torch.dtype) for each in first.args))
+    if plain and not any(map(may_mutate, between(first, second))):
+        steps = tuple((each.target, *each.args[1:]) for each in (first, second))
+        _become(second, regrouped, first.args[0], steps)
+        _erase_unused([first])
 
 
 # Ops on the last axis

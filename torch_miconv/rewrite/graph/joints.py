@@ -1,4 +1,4 @@
-"""`cat` along the channels without copies: the parts' producers write into slices of one buffer.
+"""In a stretch, `cat` along the channels or time without copies: producers write into slices of one buffer.
 
 One buffer serves every `cat` whose parts are a run of its own, as the growing ones of a dense block are.
 """
@@ -11,6 +11,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
+from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.joining import Place, are_joinable, concatenated, mark_joined
 from torch_miconv.chain.op import spellings
 from torch_miconv.native.launch_graph import allocated, viewed
 from torch_miconv.passes.copying import copy_into
@@ -18,10 +20,37 @@ from torch_miconv.problem.layout import Sizes
 from torch_miconv.rewrite.graph.lowering import run_fused
 
 Parts = tuple[Any, ...]
+RESAMPLERS = (carrying.upsampled, carrying.pooled)  # they take a `place`
 
 
-def _is_cat(node: Any) -> bool:
-    return getattr(node, "target", None) is carrying.concatenated and node.args[1] == 1
+def channels_of(node: Any, shape_of: Callable[[Any], Sizes], call_of: Callable[[Any], Any]) -> int | None:
+    """Those of a value, or those that it will have unless a broadcast widens it.
+
+    `shape_of` gives () for a shape that is not known, and `call_of` a target and its arguments, or None.
+    """
+    if len(shape := shape_of(node)) > 1:
+        return shape[1] if type(shape[1]) is int else None
+    if (call := call_of(node)) is None:
+        return None
+    target, args, *_ = call
+    if target is concatenated and args[1] == 1:
+        widths: list[Any] = [channels_of(part, shape_of, call_of) for part in args[0]]
+        return sum(widths) if all(widths) else None
+    if target is operator.getitem and args[1] == 0 and (call_of(args[0]) or (None,))[0] is run_stage:
+        target, args, *_ = call_of(args[0])
+    if target not in (run_fused, run_stage, *RESAMPLERS):
+        return None
+    links = {} if target in RESAMPLERS else dict(args[1])
+    if (conv := links.get("Conv") or links.get("Linear")) is None:
+        return channels_of(args[0], shape_of, call_of)
+    if len(shape := shape_of(conv["weight"])) < 2:
+        return None
+    width = shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]
+    return width if type(width) is int else None
+
+
+def _is_cat(node: Any, *dims: int) -> bool:
+    return getattr(node, "target", None) is concatenated and node.args[1] in dims
 
 
 def _split_arguments(
@@ -34,13 +63,14 @@ def _split_arguments(
     return x, count if dim == 1 and type(count) is int else 0
 
 
-def _leaves(parts: Parts, members: set[fx.Node]) -> Parts:
+def _leaves(parts: Parts, members: set[fx.Node], dim: int) -> Parts:
     """With a `cat` as its own parts, and all pieces of a split in their order as the whole."""
     found: list[Any] = []
     for part in parts:
-        found += _leaves(part.args[0], members) if part in members and _is_cat(part) else [part]
+        found += _leaves(part.args[0], members, dim) if part in members and _is_cat(part, dim) else [part]
         if (
             part in members
+            and dim == 1
             and part.target is operator.getitem
             and (split := part.args[0]).target is carrying.sliced
         ):
@@ -56,22 +86,24 @@ class Joints:
     """The buffers of a stretch. Making this rewrites each `cat` in terms of its leaves."""
 
     def __init__(self, nodes: list[fx.Node]) -> None:
-        members, cats = set(nodes), list(filter(_is_cat, nodes))
-        self.buffers: list[Parts] = []
+        members, cats = set(nodes), list[Any](node for node in nodes if _is_cat(node, 1, 2))
+        self.buffers: list[tuple[int, Parts]] = []  # each with its axis
         self.runs: dict[fx.Node, tuple[int, int]] = {}  # each cat's buffer, and its first part there
-        self.places: dict[fx.Node, tuple[int, int]] = {}  # likewise, for a chain that writes into one
-        leaves = {cat: _leaves(cat.args[0], members) for cat in cats}  # type: ignore[arg-type]
+        self.places: dict[fx.Node, tuple[int, int]] = {}  # likewise, for a call that writes into one
+        leaves = {cat: _leaves(cat.args[0], members, cat.args[1]) for cat in cats}
         for cat in sorted(cats, key=lambda cat: len(leaves[cat]), reverse=True):
             cat.update_arg(0, parts := leaves[cat])
-            starts = ((index, at) for index, held in enumerate(self.buffers) for at in range(len(held)))
-            self.runs[cat] = next(
-                ((index, at) for index, at in starts if self.buffers[index][at : at + len(parts)] == parts),
-                (len(self.buffers), 0),
+            starts = (
+                (index, at)
+                for index, (dim, held) in enumerate(self.buffers)
+                for at in range(len(held))
+                if dim == cat.args[1] and held[at : at + len(parts)] == parts
             )
-            self.buffers += [parts] * (self.runs[cat][0] == len(self.buffers))
-        for index, parts in enumerate(self.buffers):
+            self.runs[cat] = next(starts, (len(self.buffers), 0))
+            self.buffers += [(cat.args[1], parts)] * (self.runs[cat][0] == len(self.buffers))
+        for index, (_, parts) in enumerate(self.buffers):
             for at, part in enumerate(parts):
-                if part in members and part.target is run_fused:
+                if part in members and part.target in (run_fused, *RESAMPLERS):
                     self.places.setdefault(part, (index, at))
 
 
@@ -80,67 +112,56 @@ class Joining:
 
     def __init__(self, joints: Joints, values: dict[fx.Node, Any], arguments: dict[fx.Node, Any]) -> None:
         self._joints, self._alive, self._arguments = joints, values, arguments
-        self._rooms: dict[int, tuple[Tensor, list[int]]] = {}  # with the channel at which each part starts
+        self._rooms: dict[int, tuple[Tensor, list[int]]] = {}  # with the index at which each part starts
         self._filled: set[tuple[int, int]] = set()
-        self._widths: dict[fx.Node, int] = {}
+        self._shapes: dict[fx.Node, Sizes] = {}
         self._pieces: dict[tuple[int, int], Tensor] = {}
 
     def note(self, node: fx.Node) -> None:
         """Call it for each value that has been computed."""
-        if isinstance(value := self._alive[node], Tensor) and value.dim() > 1:
-            self._widths[node] = value.shape[1]
+        if isinstance(value := self._alive[node], Tensor):
+            self._shapes[node] = value.shape
         if (place := self._joints.places.get(node)) is not None and self._pieces.get(place) is value:
             self._filled.add(place)
 
-    def placer(self, node: fx.Node) -> Callable[[Sizes, Tensor], Tensor | None] | None:
+    def placer(self, node: fx.Node) -> Place | None:
         place = self._joints.places.get(node)
         return None if place is None else functools.partial(self._place, *place)
 
     def join(self, cat: fx.Node, parts: Parts) -> Tensor:
         index, first = self._joints.runs[cat]
-        places = [(index, at) for at in range(first, first + len(parts))]
-        if not carrying.are_joinable(parts, 1):
-            return carrying.concatenated(parts, 1)
+        dim, places = self._joints.buffers[index][0], [(index, first + at) for at in range(len(parts))]
+        if not are_joinable(parts, dim):
+            return concatenated(parts, dim)
         slices = [self._place(*place, part.shape, part) for place, part in zip(places, parts, strict=True)]
         if any(each is None for each in slices):
-            return carrying.concatenated(parts, 1)
+            return concatenated(parts, dim)
         for place, part in zip(places, parts, strict=True):
             if place not in self._filled:
                 copy_into(self._pieces[place], part)
         self._filled.update(places)
-        buffer, starts = self._rooms[index]
-        return carrying.mark_joined(
-            viewed(buffer, buffer[:, starts[first] : starts[first + len(parts)]]), parts
-        )
+        return mark_joined(self._slice(index, first, len(parts)), parts)
+
+    def _slice(self, index: int, first: int, count: int) -> Tensor:
+        (buffer, starts), dim = self._rooms[index], self._joints.buffers[index][0]
+        return viewed(buffer, buffer.narrow(dim, starts[first], starts[first + count] - starts[first]))
 
     def _place(self, index: int, at: int, shape: Sizes, like: Tensor) -> Tensor | None:
         if index not in self._rooms:
-            widths: list[Any] = list(map(self._width, self._joints.buffers[index]))
-            if not all(widths) or len(shape) < 3:
+            dim, parts = self._joints.buffers[index]
+            if len(shape) < 3:
                 return None
-            starts = [sum(widths[:count]) for count in range(len(widths) + 1)]
-            self._rooms[index] = allocated(like, (shape[0], starts[-1], *shape[2:]), True), starts
-        buffer, starts = self._rooms[index]
+            sizes: list[Any] = [shape[dim] if part is parts[at] else self._size(part, dim) for part in parts]
+            if not all(sizes):
+                return None
+            starts = [sum(sizes[:count]) for count in range(len(sizes) + 1)]
+            self._rooms[index] = allocated(like, (*shape[:dim], starts[-1], *shape[dim + 1 :]), True), starts
         if (index, at) not in self._pieces:
-            self._pieces[index, at] = viewed(buffer, buffer[:, starts[at] : starts[at + 1]])
+            self._pieces[index, at] = self._slice(index, at, 1)
         found = self._pieces[index, at]
         return found if (found.shape, found.dtype, found.device) == (shape, like.dtype, like.device) else None
 
-    def _width(self, node: Any) -> int | None:
-        """The channels of a value, or those that it will have unless a broadcast widens it."""
-        if node in self._widths or node not in self._arguments:
-            return self._widths.get(node)
-        target, args, _ = self._arguments[node]
-        if target is carrying.concatenated and args[1] == 1:
-            widths: list[Any] = list(map(self._width, args[0]))
-            return sum(widths) if all(widths) else None
-        if target is not run_fused:
-            return None
-        if (
-            conv := next((dict(args[1])[op] for op in ("Conv", "Linear") if op in dict(args[1])), None)
-        ) is None:
-            return self._width(args[0])
-        shape: Sizes = getattr(self._alive.get(conv["weight"]), "shape", ())
-        if len(shape) < 2:
-            return None
-        return shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]
+    def _size(self, node: fx.Node, dim: int) -> int | None:
+        if dim == 1:
+            return channels_of(node, lambda each: self._shapes.get(each, ()), self._arguments.get)
+        return shape[dim] if len(shape := self._shapes.get(node, ())) > dim else None

@@ -14,7 +14,6 @@ from torch_miconv.chain.staging import RESULT, with_moments
 from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.checks import runs_eagerly
 from torch_miconv.passes.frame import is_channels_last
-from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.matcher import Match, privacy_of
 
 
@@ -22,7 +21,7 @@ def run_fused(x: Tensor, chain: Chain, wishes: Wishes | None = None) -> Tensor:
     return run_stage(x, chain, False, wishes)[0]
 
 
-def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = False) -> None:
+def lower(graph: fx.Graph, matches: list[Match], carries: bool, learns: bool = False) -> None:
     """Where no compiler takes over, the format `carries` across the ops that do not care for it."""
     privacy, measurers = privacy_of(graph, matches, carries), {match.measurer for match in matches}
     for match in matches:
@@ -32,10 +31,9 @@ def lower(graph: fx.Graph, matches: list[Match], carries: bool, forks: bool = Fa
         for node in poolings(graph):
             node.target = max_pool2d
         privacy.wrap()
-    for match in matches if forks else ():
+    for match in matches if learns else ():
         if match.input not in privacy.hidden:
             _shelter_input(match.nodes[-1], match.chain[0][0])
-        _fork(match.nodes[-1])
     for match in matches:
         if match.measurer:
             node = match.nodes[-1]
@@ -83,34 +81,6 @@ def _shelter_input(node: fx.Node, op: str) -> None:
         with node.graph.inserting_before(node):
             (copy := node.graph.call_function(_sheltered, (node.args[0], op))).meta["pure"] = True
         node.update_arg(0, copy)
-
-
-def _fork(node: fx.Node) -> None:
-    """Where a lowered chain opens a residual branch, have the chain that closes it read x through this one.
-
-    The two gradients of x then meet in a convolution's epilogue, and not in an addition of their own.
-    """
-    x: Any = node.args[0]
-    end, links = max(x.users), links_of(node)
-    if (
-        "Conv" not in links
-        or "Add" in links
-        or end is node
-        or end.target is not run_fused
-        or node.target is not run_fused
-    ):
-        return
-    branch, each = {node}, node
-    while each is not end:
-        each = each.next
-        if each.target not in (run_fused, run_stage) and may_mutate(each):
-            return
-        if not branch.isdisjoint(each.all_input_nodes):
-            branch.add(each)
-    if end not in branch:  # a backward pass from `end` would free what this chain saved for another
-        return
-    end.replace_input_with(x, further_result(node, 2))
-    node.args = (*node.args, True)
 
 
 def further_result(node: fx.Node, index: int) -> fx.Node:

@@ -10,6 +10,8 @@ from torch import fx, nn
 from torch_miconv.rewrite.capture.guards import Guards, is_constant
 from torch_miconv.rewrite.capture.resuming import check_again
 from torch_miconv.rewrite.capture.tracer import Trace
+from torch_miconv.rewrite.graph.buffers import share_buffers
+from torch_miconv.rewrite.graph.forks import add_forks
 from torch_miconv.rewrite.graph.lowering import lower
 from torch_miconv.rewrite.graph.matcher import Match, find_chains
 
@@ -33,9 +35,12 @@ def make_plan(
     if graph is not None:
         traced = list(graph.nodes)
         observe(matches := find_chains(graph))
-        lower(graph, matches, carries=True, forks=not merge)
+        lower(graph, matches, carries=True, learns=not merge)
         if merge:
             merge(graph)
+        else:
+            share_buffers(graph)
+            add_forks(graph)
         body = list(_statements(graph, stages))
         for node in (*traced, *graph.nodes):  # outlines and stretches keep nodes, but must not keep the model
             node.meta.clear()

@@ -14,8 +14,12 @@ from torch import fx
 from torch.nn import functional as F
 
 from torch_miconv.chain import carrying
+from torch_miconv.chain.frames import regrouped
+from torch_miconv.chain.joining import concatenated
 from torch_miconv.chain.moved import Use
 from torch_miconv.chain.op import spellings
+from torch_miconv.chain.ops import READERS
+from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.rewrite.graph.effects import may_mutate
 
@@ -26,7 +30,7 @@ Readings = Mapping[
 _CATS = (torch.cat, torch.concat, torch.concatenate)
 _SPLITS = (*spellings("chunk"), *spellings("split"))
 _POOLS = [getattr(F, f"{kind}_pool{axes}d") for kind in ("max", "avg") for axes in (1, 2, 3)]
-_RESAMPLERS = (F.interpolate, F.pad, max_pool2d, *_POOLS)
+_RESAMPLERS = (F.interpolate, F.pad, *_POOLS)
 _CASTS = ("to", "float", "half", "bfloat16", "clone")
 _ADAPTIVE_RANKS = {F.adaptive_avg_pool1d: 3, F.adaptive_avg_pool2d: 4, F.adaptive_avg_pool3d: 5}
 _QUERIES = {"shape": Use.CONVOLVED, "ndim": Use.CONVOLVED, "device": Use.CONVOLVED, "dtype": Use.UNSEEN}
@@ -55,9 +59,7 @@ def _wrapper_of(node: fx.Node) -> Callable[..., Any] | None:
         return None
     if target in _CATS:
         parts, dim = _cat_arguments(*node.args, **node.kwargs)
-        return (
-            carrying.concatenated if isinstance(parts, tuple | list) and parts and type(dim) is int else None
-        )
+        return concatenated if isinstance(parts, tuple | list) and parts and type(dim) is int else None
     if not isinstance(first, fx.Node) or any(each is True for each in node.args[6:]):  # a pooling's indices
         return None
     if target is operator.getitem:
@@ -66,6 +68,10 @@ def _wrapper_of(node: fx.Node) -> Callable[..., Any] | None:
         return carrying.sliced if _is_slicing(node.args[1]) else None
     if target in _ADAPTIVE_RANKS or target in spellings("mean"):
         return carrying.reduced
+    if target is regrouped:
+        return regrouped
+    if target in (upsample, F.interpolate) and READERS[target](*node.args, **node.kwargs):
+        return carrying.upsampled
     if target == "contiguous":
         return carrying.contiguous
     is_cast = target in _CASTS and all(
@@ -141,16 +147,25 @@ class Privacy:
             return Use.CONVOLVED
         if wrapper is None or not any(value is each for each in _sources(user)):
             return Use.SEEN
-        return Use.UNSEEN if wrapper is carrying.reduced else self.uses[user]
+        if wrapper is carrying.reduced:
+            return Use.UNSEEN
+        return max(self.uses[user], Use.UNSEEN) if user.target == "clone" else self.uses[user]
 
     def wrap(self) -> None:
         node: Any
         for node, wrapper in self.wrappers.items():
-            if wrapper is carrying.concatenated:
+            if wrapper is concatenated:
                 parts, dim = _cat_arguments(*node.args, **node.kwargs)
                 node.args, node.kwargs = (tuple(parts), dim), {}
             elif wrapper is carrying.reduced and (rank := _mean_rank(node)):
                 wrapper, node.args = carrying.pixel_mean, (rank, node.target, *node.args)
-            elif wrapper not in (carrying.contiguous, operator.getitem):
+            elif wrapper is carrying.upsampled:
+                found: Any = READERS[node.target](*node.args, **node.kwargs)
+                node.args, node.kwargs = (found.input, found.link[1]), {}
+            elif node.target is max_pool2d:
+                wrapper = carrying.pooled
+            elif node.target == "clone" and not self.uses[node]:
+                wrapper = carrying.cloned
+            elif wrapper not in (carrying.contiguous, regrouped, operator.getitem):
                 node.args = (node.target, *node.args)
             node.op, node.target, node.meta["pure"] = "call_function", wrapper, True

@@ -12,7 +12,9 @@ from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
 from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.joining import concatenated
 from torch_miconv.chain.moved import mark, marks
+from torch_miconv.chain.op import Link
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.staging import TRAINING, result_of
 from torch_miconv.chain.wishes import Wishes
@@ -21,7 +23,7 @@ from torch_miconv.native.launch_graph import LaunchGraph, Outcome, is_recording
 from torch_miconv.rewrite.graph.derived import Derived, add_derived, weights_of
 from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
-from torch_miconv.rewrite.graph.joints import Joining, Joints
+from torch_miconv.rewrite.graph.joints import RESAMPLERS, Joining, Joints
 from torch_miconv.rewrite.graph.lowering import links_of, run_fused
 from torch_miconv.selection import dispatch
 
@@ -38,7 +40,7 @@ class Stretch:
         self._ends: dict[fx.Node, list[fx.Node]] = {node: [] for node in nodes}  # whose last reader it is
         for source, node in dict(edges).items():
             self._ends[node] += [source] * (source not in self.results)
-        self._readers = {node: reader for node in nodes if (reader := _activation_of(node, inside))}
+        self._readers = {node: _activations_of(node, inside) for node in nodes}
         self._weights = [
             index
             for index, node in enumerate(self.given)
@@ -82,12 +84,14 @@ class Stretch:
             elif joining and node in self._joints.runs:
                 values[node] = joining.join(node, args[0])
             elif joining and target is run_fused:
-                wishes, reader = Wishes(joining.placer(node)), self._readers.get(node)
-                if reader:
-                    wishes.activation = fx.map_arg(self._calls[reader][1][1][0], values.__getitem__)
+                wishes, readers = Wishes(joining.placer(node)), self._readers[node]
+                if readers:
+                    wishes.activation = fx.map_arg(self._calls[readers[0]][1][1][0], values.__getitem__)
                 values[node] = run_fused(*args, wishes)
-                if reader and wishes.second is not None:
-                    values[reader] = wishes.second
+                if wishes.second is not None:
+                    values |= dict.fromkeys(readers, wishes.second)
+            elif joining and node in self._joints.places:
+                values[node] = target(*args, **kwargs, place=joining.placer(node))
             else:
                 values[node] = target(*args, **kwargs)
             if joining:
@@ -98,14 +102,15 @@ class Stretch:
         return results, marks(results)
 
 
-def _activation_of(node: fx.Node, inside: set[fx.Node]) -> fx.Node | None:
-    """A chain that only applies an activation to this node's result."""
-    for user in node.users if node.target is run_fused else ():
+def _activations_of(node: fx.Node, inside: set[fx.Node]) -> list[fx.Node]:
+    """Chains that only apply one and the same activation to this node's result."""
+    found: list[tuple[fx.Node, Link]] = []
+    for user in sorted(node.users) if node.target is run_fused else ():
         chain: Any = user.args[1] if user in inside and user.target is run_fused else ()
         alone = len(chain) == 2 and OPS[chain[0][0]].slot == "activation" and result_of(chain).get("use")
         if alone and inside.intersection(user.all_input_nodes) == {node} and user.args[0] is node:
-            return user
-    return None
+            found.append((user, (chain[0][0], chain[0][1] | {"notice": None})))
+    return [user for user, link in found if link == found[0][1]]
 
 
 def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
@@ -115,16 +120,16 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
         for op, values in links.items():
             fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], settings.append)
         return TRAINING not in links and not settings and "folded" in links.get("Upsample", {"folded"})
-    if node.target is carrying.concatenated:
+    if node.target is concatenated:
         return node.args[1] in (0, 1, 2)
-    views = (operator.getitem, carrying.sliced, carrying.contiguous)
+    followers = (operator.getitem, carrying.sliced, carrying.contiguous, carrying.cloned, *RESAMPLERS)
     sources = node.all_input_nodes
     if node.target is carrying.carried and not isinstance(node.args[0], str):  # a cast may return its input
         return len(sources) == 1 and sources[0] in members
     if node.target is operator.getitem and not (sources and sources[0].meta.get("several")):
         return False
     return len(sources) == 1 and (
-        node.target is carrying.pixel_mean or (node.target in views and sources[0] in members)
+        node.target is carrying.pixel_mean or (node.target in followers and sources[0] in members)
     )
 
 

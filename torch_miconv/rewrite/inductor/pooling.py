@@ -18,7 +18,7 @@ def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """See `torch.nn.functional.max_pool2d`, which takes every image of dynamic size."""
     static = operators.takes(input) and operators.prefers_channels_last(input) and type(input.numel()) is int
     pooling = pool.describe(Frame.of(input, True), *args, **kwargs) if static else None
-    if pooling is None:
+    if pooling is None or pooling.stride != pool.STRIDE:
         return nn.functional.max_pool2d(input, *args, **kwargs)
     with_taps = torch.is_grad_enabled() and input.requires_grad
     settings = (pooling.window, pooling.padding, pooling.ceil_mode)

@@ -23,7 +23,9 @@ __global__ void __launch_bounds__(kThreads) max_pool_kernel(const Parameters<T> 
   const int vector = given.vectors.peel(index), column = given.width.peel(index),
             row = given.height.peel(index);
   const Job job(given.tensors.shape, index, row, column);
-  job(given.tensors, [&](int pixel) { return pixel * given.vectors.value + vector; });
+  job(given.tensors, [&](int pixel, unsigned pitch) {
+    return int(pixel * (pitch * unsigned(sizeof(T)) / kAccessBytes)) + vector;
+  });
 }
 
 struct VectorWalk {
@@ -44,8 +46,4 @@ struct VectorWalk {
 }  // namespace
 }  // namespace miconv
 
-MICONV_KERNELS(kernels) {
-  using namespace miconv;
-  kernels["max_pool"] = pool_step<VectorWalk, MaxPool>;
-  kernels["max_pool_gradient"] = pool_step<VectorWalk, MaxPoolGradient>;
-}
+MICONV_KERNELS(kernels) { miconv::add_pool_kernels<miconv::VectorWalk>(kernels); }
