@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 from layer_list import describe, read_layers
+from workloads import WORKLOADS
 
 import torch_miconv as mc
 from torch_miconv.cli import zoo
@@ -67,6 +69,25 @@ def new_shapes(device: torch.device, dtype: torch.dtype) -> None:
                 first, warm = (host_seconds(functools.partial(module, x), device) for _ in range(2))
             extra.append(first - warm)
         print(f"first call of a new {name} shape: {text.duration(statistics.median(extra))} over a warm one")
+
+
+def new_lengths(device: torch.device, dtype: torch.dtype) -> None:
+    """The vocoder at batch 1, on lengths in random order, each once. The first call is not counted."""
+    model = mc.fuse(WORKLOADS["vocoder"].build().eval().to(device, dtype), freeze=True)
+    longest = 800 if device.type == "cuda" else 120
+
+    @torch.no_grad()
+    def seconds(length: int) -> float:
+        x = torch.randn(1, length, 80, device=device, dtype=dtype)
+        return host_seconds(lambda: model(x).sum().item(), device)  # which waits for the GPU
+
+    seconds(longest)
+    lengths = random.Random(0).sample(range(longest // 8, longest), longest // 4)
+    new = list(map(seconds, lengths))
+    known = [min(seconds(length) for _ in range(4)) for length in lengths[-10:]]
+    for name, times in (("first 20", new[:20]), (f"next {len(new) - 20}", new[20:]), ("known", known)):
+        median, mean, most = (text.duration(f(times)) for f in (statistics.median, statistics.mean, max))
+        print(f"vocoder, {name} lengths: median {median}, mean {mean}, longest {most}")
 
 
 def import_time(device: torch.device, dtype: torch.dtype) -> None:
@@ -132,6 +153,7 @@ PARTS = {
     "build": cold_build,
     "warm": warm_calls,
     "new": new_shapes,
+    "lengths": new_lengths,
     "import": import_time,
     "workspace": workspace,
     "measure": measuring,

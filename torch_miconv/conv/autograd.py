@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_miconv.conv.resized import origin_of
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
 from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
@@ -29,6 +30,7 @@ class Call(NamedTuple):
     geometry: Geometry
     channels_last: bool  # of the result
     options: Options
+    evenly_padded: Geometry | None = None  # the geometry again, if the far sides have its `pad_low` too
 
     @property
     def shapes(self) -> tuple[Sizes, Sizes, Sizes]:
@@ -37,8 +39,14 @@ class Call(NamedTuple):
 
     def run(self, inputs: tuple[Tensor, ...], epilogue: Epilogue = _PLAIN, *rest: Any) -> list[Tensor]:
         """Outside autograd. The rest is as in `launch_graph.run`."""
-        direction, geometry, last, options = self
-        return run(launch_for(direction, geometry, inputs, last, epilogue, options), inputs, *rest)
+        direction, geometry, last, options, even = self
+        launch = launch_for(direction, geometry, inputs, last, epilogue, options)
+        return run(
+            launch,
+            inputs,
+            *rest,
+            origin=lambda: origin_of(direction, geometry, even, last, epilogue, options),
+        )  # type: ignore[misc]
 
 
 def compute(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -132,7 +132,8 @@ def describe_call(
             f"elements, but got bias of size {list(bias[0])} instead"
         )
     direction = Direction.BACKWARD_DATA if transposed else Direction.FORWARD
-    return Call(direction, geometry, result_is_channels_last(*input, *weight[:2]), options)
+    last = result_is_channels_last(*input, *weight[:2])
+    return Call(direction, geometry, last, options, None if padding == "same" else geometry)
 
 
 _cached_call = functools.lru_cache(CACHED_CALLS, typed=True)(describe_call)

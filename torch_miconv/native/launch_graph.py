@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from torch_miconv.native import extension, program
-from torch_miconv.native.program import Launch, NativeLaunch, PackedLaunch
+from torch_miconv.native.program import Launch, NativeLaunch, Origin, PackedLaunch
+from torch_miconv.native.resizing import Made, Resizing, Sketch, layouts_of
 from torch_miconv.native.schedule import Recorded, Schedule, Viewing
 from torch_miconv.problem.epilogue import Scalars
 from torch_miconv.problem.layout import Sizes, dense_strides
@@ -33,9 +34,9 @@ Outcome = tuple[Sequence[Tensor], Any]  # a function's tensors, and whatever els
 class Recording:
     """A tensor that is neither given, packed, a launch's output nor `viewed` spoils it."""
 
-    def __init__(self, given: Sequence[Tensor] = ()) -> None:
+    def __init__(self, given: Sequence[Tensor] = (), sketches: bool = False) -> None:
         self.launches: list[Recorded] = []
-        self.constants: dict[int, Tensor] = {}
+        self.sketch: list[Made] | None = [] if sketches else None
         self.spoiled = False
         self._count = itertools.count(len(given))
         self._given = {id(tensor): number for number, tensor in enumerate(given)}
@@ -50,13 +51,13 @@ class Recording:
 
     def add(self, launch: Launch, inputs: Sequence[Tensor], outputs: list[Tensor], *rest: Any) -> None:
         numbers, made = list(map(self.number_of, inputs)), [next(self._count) for _ in outputs]
-        if isinstance(launch, PackedLaunch):
-            numbers[1] = next(self._count)
-            launch, self.constants[numbers[1]] = launch
-        scalars, reusable = rest
+        scalars, reusable, origin = rest
         self.launches.append(
             Recorded(launch, numbers, made, scalars, None if reusable is None else numbers[reusable])
         )
+        if self.sketch is not None:
+            origin = origin() if origin else getattr(launch, "origin", None)
+            self.sketch.append(Made(self.launches[-1], layouts_of(inputs), origin))
         for tensor, number in zip(outputs, made, strict=True):
             self._made[id(tensor)] = (weakref.ref(tensor), number)
 
@@ -65,8 +66,8 @@ _recording = contextvars.ContextVar[Recording | None]("miconv_recording", defaul
 
 
 @contextlib.contextmanager
-def record(given: Sequence[Tensor] = ()) -> Iterator[Recording]:
-    token = _recording.set(recording := Recording(given))
+def record(given: Sequence[Tensor] = (), sketches: bool = False) -> Iterator[Recording]:
+    token = _recording.set(recording := Recording(given, sketches))
     try:
         yield recording
     finally:
@@ -78,16 +79,25 @@ def run(
     inputs: tuple[Tensor, ...],
     scalars: tuple[float, ...] = Scalars(),
     reusable: int | None = None,
+    origin: Callable[[], Origin | None] | None = None,
 ) -> list[Tensor]:
-    """Make a launch. Its first output may take the place of the input at `reusable`, if that ends here."""
+    """Make a launch. Its first output may take the place of the input at `reusable`, if that ends here.
+
+    `origin` tells how to make the launch at other sizes, if it does not know that itself.
+    """
     outputs = launch(inputs, scalars)
     if recording := _recording.get():
-        recording.add(launch, inputs, outputs, scalars, reusable)
+        recording.add(launch, inputs, outputs, scalars, reusable, origin)
     return outputs
 
 
-def run_foreign(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Call `function(*inputs)` as one launch, whatever it does inside. It must hold no tensor of its own."""
+def run_foreign(
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], any_size: bool = False
+) -> list[Tensor]:
+    """Call `function(*inputs)` as one launch, whatever it does inside. It must hold no tensor of its own.
+
+    To serve images of `any_size`, it must hold no size that came from these either.
+    """
 
     def launch(inputs: tuple[Tensor, ...], scalars: object = ()) -> list[Tensor]:
         token = _recording.set(None)
@@ -96,27 +106,41 @@ def run_foreign(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor])
         finally:
             _recording.reset(token)
 
-    outputs = run(launch, tuple(inputs))
+    outputs = run(launch, tuple(inputs), origin=lambda: Origin(None, ()) if any_size else None)
     if any(output.untyped_storage() is each.untyped_storage() for output in outputs for each in inputs):
         spoil()  # a replay would reuse that memory
     return outputs
 
 
-def viewed(base: Tensor, view: Tensor) -> Tensor:
-    """Tells of a view that PyTorch has made of `base`, and returns it."""
+def viewed(base: Tensor, view: Tensor, any_size: bool = False) -> Tensor:
+    """Tells of a view that PyTorch has made of `base`, and returns it.
+
+    `any_size` says that it would take whole images, however large.
+    """
     if (recording := _recording.get()) and view is not base:
         offset = view.storage_offset() - base.storage_offset()
         viewing = Viewing(tuple(view.shape), view.stride(), int(offset), view.element_size())
-        recording.add(viewing, (base,), [view], (), None)
+        recording.add(
+            viewing, (base,), [view], (), None, lambda: Origin(_viewing, viewing) if any_size else None
+        )
     return view
+
+
+def _viewing(inputs: object, *fields: Any) -> Viewing:
+    return Viewing(*fields)
 
 
 def allocated(like: Tensor, sizes: Sizes, channels_last: bool) -> Tensor:
     """An uninitialised tensor, for launches to write into."""
+    arguments = tuple(sizes), channels_last
+    return run(_room((like,), *arguments), (like,), origin=lambda: Origin(_room, arguments))[0]
+
+
+def _room(inputs: Sequence[Tensor], sizes: Sizes, channels_last: bool) -> NativeLaunch:
     room = program.Program()
-    room.input(like.dtype, (0,))
-    room.output(like.dtype, sizes, dense_strides(sizes, channels_last))
-    return run(room.load("allocate"), (like,))[0]
+    room.input(inputs[0].dtype, (0,))
+    room.output(inputs[0].dtype, sizes, dense_strides(sizes, channels_last))
+    return room.load("allocate")
 
 
 def is_recording() -> bool:
@@ -130,42 +154,75 @@ def spoil() -> None:
 
 
 class LaunchGraph:
-    """The replays of one function, for several keys and layouts. Where graphs nest, the outer records."""
+    """The replays of one function, for several keys and layouts. Where graphs nest, the outer records.
 
-    def __init__(self, most_keys: int = 64, idle_scratch: list[Tensor] | None = None) -> None:
+    One that `resizes` also serves images of new sizes. Its function must change nothing that it is given.
+    """
+
+    def __init__(
+        self, most_keys: int = 64, idle_scratch: list[Tensor] | None = None, resizes: bool = False
+    ) -> None:
         self._most_keys = most_keys
         self._kept: dict[Hashable, tuple[tuple[Callable[..., bool], Replay], ...]] = {}
         # One for each thread that has run it at the same time. Graphs that run in turn may share the list.
         self._idle_scratch = [] if idle_scratch is None else idle_scratch
+        self._resizing = functools.lru_cache(_LAYOUTS_PER_KEY)(lambda key: Resizing()) if resizes else None
 
     def __call__(self, key: Hashable, given: Sequence[Tensor], function: Callable[[], Outcome]) -> Outcome:
         """What `function` gives. The key holds all that it depends on, but the given tensors' layouts."""
         if _recording.get():
             return function()
-        key = (key, getattr(given[0], "shape", None))
-        for alike, replay in self._kept.get(key, ()):
+        sized = (key, getattr(given[0], "shape", None))
+        for alike, replay in self._kept.get(sized, ()):
             if alike(*given) and (outcome := replay.run(given, function, self._idle_scratch)):
                 return outcome
-        if len(set(map(id, given))) < len(given) or not all(map(torch_state.is_strided, given)):
+        if len(set(map(id, given))) < len(given):
             return function()  # as no check would pass
+        # In deterministic mode, no call may depend on those before it.
+        resizing = self._resizing(key) if self._resizing and not torch_state.deterministic() else None
+        if resizing and (resized := resizing.run(given)):
+            tensors, launches, resizer = resized
+            replay = Replay(given, launches, resizer.results, resizer.note, False)
+            return self._keep(sized, resizer.check_for(given), replay, (tensors, resizer.note))
+        if not all(map(torch_state.is_strided, given)):
+            return function()
         alike = torch_state.layout_check(given)
-        with record(given) as recording:
+        with record(given, bool(resizing)) as recording:
             outcome = function()
+        results = list(map(recording.number_of, outcome[0]))
+        replay = Replay(given, recording.launches, results, outcome[1], recording.spoiled)
+        if resizing and recording.sketch and results and replay.usable:
+            resizing.learn(Sketch(layouts_of(given), recording.sketch, results, outcome[1]), given)
+        return self._keep(sized, alike, replay, outcome)
+
+    def _keep(self, key: Hashable, alike: Callable[..., bool], replay: "Replay", outcome: Outcome) -> Outcome:
         if len(self._kept) >= self._most_keys:
             self._kept.clear()
-        older = self._kept.get(key, ())[: _LAYOUTS_PER_KEY - 1]
-        self._kept[key] = ((alike, Replay(given, recording, outcome)), *older)
+        self._kept[key] = ((alike, replay), *self._kept.get(key, ())[: _LAYOUTS_PER_KEY - 1])
         return outcome
 
 
+def _unpacked(launches: list[Recorded]) -> tuple[list[Recorded], dict[int, Tensor]]:
+    """With each packed weight as a tensor of its own, numbered below all others, and those tensors."""
+    found, constants = [], dict[int, Tensor]()
+    for each in launches:
+        if isinstance(each.launch, PackedLaunch):
+            number = -2 - len(constants)
+            constants[number] = each.launch.weight
+            each = each._replace(launch=each.launch.native, inputs=[each.inputs[0], number, *each.inputs[2:]])
+        found.append(each)
+    return found, constants
+
+
 class Replay:
-    def __init__(self, given: Sequence[Tensor], recording: Recording, outcome: Outcome) -> None:
-        self._results, self._note = list(map(recording.number_of, outcome[0])), outcome[1]
-        self._launches, self._constants = recording.launches if self._results else [], recording.constants
-        self._usable = not self._results or (not recording.spoiled and len({t.device for t in given}) == 1)
+    def __init__(
+        self, given: Sequence[Tensor], launches: list[Recorded], results: list[int], note: Any, spoiled: bool
+    ) -> None:
+        self._results, self._note = results, note
+        self._launches, self._constants = _unpacked(launches if results else [])
+        self.usable = not results or (not spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
-        self._last_read = {n: each for each in self._launches for n in each.inputs if n not in self._results}
-        self._merges = self._usable and any(isinstance(each.launch, NativeLaunch) for each in self._launches)
+        self._merges = self.usable and any(isinstance(each.launch, NativeLaunch) for each in self._launches)
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -174,7 +231,7 @@ class Replay:
         if not self._merges or torch_state.profiling():  # the profiler shows each launch
             if extension.binding().alignments(given) != self._alignments:
                 return None
-            return (self._run_in_turn(given), self._note) if self._usable else function()
+            return (self._run_in_turn(given), self._note) if self.usable else function()
         schedule = self._schedule
         keeps, scratch = self._constants and schedule.scratch_bytes <= _KEPT_SCRATCH_BYTES, None
         if keeps:
@@ -196,6 +253,10 @@ class Replay:
                 if self._last_read.get(number) is each:
                     tensors.pop(number, None)
         return list(map(tensors.__getitem__, self._results))
+
+    @functools.cached_property
+    def _last_read(self) -> dict[int, Recorded]:
+        return {n: each for each in self._launches for n in each.inputs if n not in self._results}
 
     @functools.cached_property
     def _schedule(self) -> Schedule:

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -39,6 +39,7 @@ class View(NamedTuple):
 
 
 Argument = int | Sequence[int] | View | Geometry | None
+Layout = tuple[Sizes, Sizes]  # sizes and strides
 
 
 class Launch(Protocol):
@@ -71,7 +72,7 @@ def _integers(argument: Argument) -> Sequence[int]:
         return (g.n, g.c, g.k, g.groups, *g.input, *g.filter, *g.output, *g.stride, *g.dilation, *g.pad_low)
     if argument is None:
         return ()
-    return (argument,) if isinstance(argument, int) else argument
+    return argument if hasattr(argument, "__len__") else (argument,)  # type: ignore[return-value]
 
 
 class Program:
@@ -80,13 +81,13 @@ class Program:
     def __init__(self) -> None:
         self.steps: list[tuple[Unit, str, dict[str, Argument]]] = []
         self.workspace_bytes = 0
-        self._inputs: list[View] = []
+        self._inputs: list[Layout] = []
         self._outputs: list[tuple[Sizes, Sizes, torch.dtype]] = []
 
     def input(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes | None = None) -> View:
         """Declare the launch's next input. A kernel may also write to it."""
-        self._inputs.append(_view(len(self._inputs), 0, dtype, sizes, strides))
-        return self._inputs[-1]
+        self._inputs.append((tuple(sizes), tuple(dense_strides(sizes) if strides is None else strides)))
+        return _view(len(self._inputs) - 1, 0, dtype, *self._inputs[-1])
 
     def output(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes | None = None) -> View:
         """Declare the launch's next output."""
@@ -127,16 +128,46 @@ class Program:
         """Append a call of a kernel that `unit` registers. The kernel reads its arguments by name."""
         self.steps.append((unit, kernel, arguments))
 
+    def description(self) -> "Description":
+        steps = [
+            (kernel, {name: _integers(value) for name, value in arguments.items()})
+            for _, kernel, arguments in self.steps
+        ]
+        units, filled = [unit for unit, _, _ in self.steps], [0 not in sizes for sizes, _ in self._inputs]
+        return Description(units, steps, self._inputs, filled, self._outputs, self.workspace_bytes)
+
+    def load(self, label: str) -> "NativeLaunch":
+        return self.description().load(label)
+
+
+class Description(NamedTuple):
+    """A program as plain data."""
+
+    units: list[Unit]  # of the steps
+    steps: list[tuple[str, dict[str, Sequence[int]]]]
+    inputs: list[Layout]
+    input_has_elements: list[bool]
+    outputs: list[tuple[Sizes, Sizes, torch.dtype]]
+    workspace_bytes: int
+
     def load(self, label: str) -> "NativeLaunch":
         """Build what is missing and prepare each kernel. The profiler shows the launch as miconv::`label`."""
-        paths = extension.libraries([unit for unit, _, _ in self.steps])
         steps = [
-            (path, kernel, {name: _integers(value) for name, value in arguments.items()})
-            for path, (_, kernel, arguments) in zip(paths, self.steps, strict=True)
+            (path, *step) for path, step in zip(extension.libraries(self.units), self.steps, strict=True)
         ]
-        native = extension.binding().Program(steps, [view.numel > 0 for view in self._inputs])
-        kernels = tuple(kernel for _, kernel, _ in self.steps)
-        return NativeLaunch(f"miconv::{label}", kernels, native, self._outputs, self.workspace_bytes)
+        native = extension.binding().Program(steps, self.input_has_elements)
+        kernels = tuple([kernel for kernel, _ in self.steps])
+        return NativeLaunch(
+            f"miconv::{label}", kernels, native, self.outputs, self.workspace_bytes, self.inputs
+        )
+
+
+class Origin(NamedTuple):
+    """`function(inputs, *arguments)` gives a launch, or None. See resizing.py."""
+
+    function: Callable[..., Any] | None  # None for a launch that takes any size as it is
+    arguments: tuple[Any, ...]
+    relates_inputs: bool = False  # whether the launch declares its other inputs' sizes from its first one's
 
 
 class NativeLaunch(NamedTuple):
@@ -145,11 +176,13 @@ class NativeLaunch(NamedTuple):
     program: Any  # of the binding
     outputs: list[tuple[Sizes, Sizes, torch.dtype]]
     workspace_bytes: int
+    inputs: Sequence[Layout] = ()
+    origin: Origin | None = None
 
     def __call__(
         self, inputs: tuple[torch.Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[torch.Tensor]:
-        label, _, program, layouts, workspace_bytes = self
+        label, _, program, layouts, workspace_bytes, _, _ = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
         outputs = [allocate(*layout) for layout in layouts]

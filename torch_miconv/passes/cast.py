@@ -1,12 +1,10 @@
 """Casting an operand for autocast, and its gradient back."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from torch_miconv.native.program import Launch, NativeLaunch, Program
-from torch_miconv.passes.frame import CACHED_PASSES, unit
+from torch_miconv.passes.frame import cached_pass, unit
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import Sizes, is_dense
 from torch_miconv.support.torch_state import is_lazy
@@ -24,7 +22,7 @@ def cast_launch(x: Tensor, dtype: torch.dtype) -> Launch:
     return lambda inputs, scalars=(): [inputs[0].detach().to(dtype)]
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def _gpu_cast_launch(
     shape: Sizes, strides: Sizes, source: torch.dtype, result: torch.dtype, device: torch.device
 ) -> NativeLaunch:

@@ -1,6 +1,5 @@
 """Copies outside autograd, which a launch graph can replay. On the CPU they are PyTorch's."""
 
-import functools
 import math
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch_miconv.native.launch_graph import run, run_foreign
 from torch_miconv.native.program import NativeLaunch, Program, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.passes.frame import CACHED_PASSES, is_readable, unit
+from torch_miconv.passes.frame import cached_pass, is_readable, unit
 from torch_miconv.passes.repacking import has_aligned_pixels, has_aligned_planes, transpose, vector_elements
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.device import Device
@@ -22,13 +21,21 @@ _MOST_STEPS = 16  # of a transposition that takes one sample at a time
 
 def laid_out(x: Tensor, channels_last: bool) -> Tensor:
     """As `dense`."""
-    return x if is_readable(x, channels_last) else copied(x, dense_strides(x.shape, channels_last))
+    if is_readable(x, channels_last):
+        return x
+    if _has_kernel(x, x):
+        return copied(x, dense_strides(x.shape, channels_last))
+    return run_foreign(lambda x: _copy_with(x, dense_strides(x.shape, channels_last)), (x,), any_size=True)[0]
+
+
+def _copy_with(x: Tensor, strides: Sizes) -> list[Tensor]:
+    return [x.new_empty_strided(x.shape, strides).copy_(x.detach())]
 
 
 def copied(x: Tensor, strides: Sizes) -> Tensor:
     """A new tensor with those strides, which leave no gaps."""
     if not _has_kernel(x, x):
-        return run_foreign(lambda x: [x.new_empty_strided(x.shape, strides).copy_(x.detach())], (x,))[0]
+        return run_foreign(lambda x: _copy_with(x, strides), (x,))[0]
     layouts = (x.shape, x.stride()), (x.shape, strides)
     return run(_launch(*layouts, x.dtype, x.device, _is_aligned(x), True), (x,))[0]
 
@@ -36,7 +43,7 @@ def copied(x: Tensor, strides: Sizes) -> Tensor:
 def copy_into(destination: Tensor, x: Tensor) -> None:
     """The destination is like x, or larger by a whole factor along each axis, where it repeats elements."""
     if not _has_kernel(x, destination):
-        run_foreign(_copy, (x, destination))
+        run_foreign(_copy, (x, destination), any_size=True)
         return
     layouts = (x.shape, x.stride()), (destination.shape, destination.stride())
     aligned = _is_aligned(x) and _is_aligned(destination)
@@ -61,7 +68,7 @@ def _is_aligned(x: Tensor) -> bool:
     return x.data_ptr() % GPU_ACCESS_BYTES == 0
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def _launch(
     source: tuple[Sizes, Sizes],
     destination: tuple[Sizes, Sizes],

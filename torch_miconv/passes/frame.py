@@ -1,12 +1,15 @@
 """What the passes share: their libraries, and the dense tensors that they walk over."""
 
+import functools
 import itertools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, cast
 
 import torch
 from torch import Tensor
 
 from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import NativeLaunch, Origin
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.device import Device
@@ -14,6 +17,24 @@ from torch_miconv.problem.layout import Sizes, dense_strides, is_dense, suggests
 from torch_miconv.support.torch_state import is_lazy
 
 CACHED_PASSES = 2048
+
+_Parameters = ParamSpec("_Parameters")
+
+
+def cached_pass(function: Callable[_Parameters, NativeLaunch]) -> Callable[_Parameters, NativeLaunch]:
+    """Caches a function from plain data to a launch, which a launch graph can then make at other sizes."""
+
+    @functools.lru_cache(CACHED_PASSES)
+    @functools.wraps(function)
+    def cached(*arguments: Any, **keywords: Any) -> NativeLaunch:
+        return function(*arguments, **keywords)._replace(
+            origin=None if keywords else Origin(again, arguments)
+        )
+
+    def again(inputs: object, *arguments: Any) -> NativeLaunch:
+        return cached(*arguments)
+
+    return cast(Any, cached)
 
 
 def pass_units(device: Device) -> list[Unit]:
@@ -24,6 +45,7 @@ def pass_units(device: Device) -> list[Unit]:
     return [unit("statistics", device), unit("pool", device), *norms, *pixel_norms, *copies]
 
 
+@functools.cache
 def unit(stem: str, device: Device, dtype: torch.dtype | None = None) -> Unit:
     return Unit.of(f"cpu/{stem}.cpp" if device.type == "cpu" else f"gpu/portable/{stem}.cu", device, dtype)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_miconv.native.launch_graph import run
 from torch_miconv.native.program import NativeLaunch
 from torch_miconv.passes.copying import laid_out
-from torch_miconv.passes.frame import CACHED_PASSES, Frame, is_channels_last
+from torch_miconv.passes.frame import Frame, cached_pass, is_channels_last
 from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
 from torch_miconv.problem.epilogue import Epilogue, pixel_stride
 from torch_miconv.problem.layout import Sizes
@@ -24,7 +24,7 @@ def channel_sum(x: Tensor) -> Tensor:
     return run(channel_sum_launch(Frame.of(x, channels_last)), (laid_out(x, channels_last),))[0]
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def channel_sum_launch(frame: Frame) -> NativeLaunch:
     program = PassProgram(frame)
     x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
@@ -33,7 +33,7 @@ def channel_sum_launch(frame: Frame) -> NativeLaunch:
     return program.load("channel_sum")
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def statistics_launch(frame: Frame) -> NativeLaunch:
     """From (x,) to [statistics]."""
     program = PassProgram(frame)
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
     cumulative: bool = False  # whether that count, already advanced, replaces the momentum
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def forward_launch(
     frame: Frame, epilogue: Epilogue, batch: Batch | None, masked: bool, x_strides: Sizes | None = None
 ) -> NativeLaunch:
@@ -118,7 +118,7 @@ class Gradients(NamedTuple):
         return dict(zip(itertools.compress(self._fields, self), outputs, strict=True))
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted: Gradients) -> NativeLaunch:
     """From (dy, *evidence, *epilogue inputs) to the wanted gradients."""
     if epilogue.needs_finish(frame.shape[0]):

@@ -1,10 +1,8 @@
 """A norm over the channels of each pixel, with its activation, on channels-last tensors."""
 
-import functools
-
 from torch_miconv.native.program import NativeLaunch, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.passes.frame import CACHED_PASSES, Frame, unit
+from torch_miconv.passes.frame import Frame, cached_pass, unit
 from torch_miconv.passes.pass_program import BARE, PassProgram
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import ceil_div, is_dense
@@ -32,7 +30,7 @@ def _teams(program: PassProgram, backward: bool) -> dict[str, int]:
     return {"lanes": lanes, "holds": holds, "team_size": size, "teams": blocks * _GPU_THREADS // size}
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def forward_launch(frame: Frame, kind: str, epilogue: Epilogue) -> NativeLaunch:
     """From (x, *epilogue inputs) to [[y]].
 
@@ -52,7 +50,7 @@ def forward_launch(frame: Frame, kind: str, epilogue: Epilogue) -> NativeLaunch:
     return program.load("norm.channel")
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def backward_launch(frame: Frame, kind: str, epilogue: Epilogue, wanted: tuple[str, ...]) -> NativeLaunch:
     """From (dy, x, *epilogue inputs) to the wanted gradients of "x", "scale" and "shift"."""
     program = PassProgram(frame)

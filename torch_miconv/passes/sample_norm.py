@@ -4,13 +4,12 @@ csrc/common/sample_statistics.h has the formula. Moments are [N, 2, C]: means an
 folds them and the vectors into a table [N, TABLE_ROWS, C], which is all that the passes read.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from torch_miconv.native.program import NativeLaunch, View
-from torch_miconv.passes.frame import CACHED_PASSES, Frame
+from torch_miconv.passes.frame import Frame, cached_pass
 from torch_miconv.passes.pass_program import Arguments, PassProgram
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import Sizes, dense_strides
@@ -49,7 +48,7 @@ class _SampleProgram(PassProgram):
         self.reduce("sample_moments", {**partials, "moments": moments})
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
     """From (x,), or from the (partial moments,) that a convolution took of it, to [moments]."""
     program = _SampleProgram(frame)
@@ -62,7 +61,7 @@ def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
     return program.load("norm.moments")
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
     """From (x,) to [its mean over the pixels], which keeps every axis and has the strides of that format."""
     program, sizes = _SampleProgram(frame), (*frame.shape[:2], *[1] * (len(frame.shape) - 2))
@@ -75,7 +74,7 @@ def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
     return program.load("mean")
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def forward_launch(
     frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, measured: bool
 ) -> NativeLaunch:
@@ -99,7 +98,7 @@ def forward_launch(
     return program.load("norm.group" if groups else "scale")
 
 
-@functools.lru_cache(CACHED_PASSES)
+@cached_pass
 def backward_launch(
     frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, wanted: tuple[str, ...]
 ) -> NativeLaunch:

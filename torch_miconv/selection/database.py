@@ -6,6 +6,7 @@ and a network file system serves as well as a local one. No fault here may stop 
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -58,7 +59,12 @@ class Record(NamedTuple):
 
 
 def folder() -> Path:
-    return cache_dir() / "tuning"
+    return _folder_in(cache_dir())
+
+
+@functools.cache  # each new shape asks
+def _folder_in(cache: Path) -> Path:
+    return cache / "tuning"
 
 
 def _plain(value: Any) -> Any:
@@ -139,7 +145,7 @@ def store(problem: Problem, options: Options, choice: Choice, seconds: float, mo
 
 def lookup(problem: Problem, options: Options, searched: bool = False) -> Choice | None:
     """The stored choice, if its solver still offers that config. With `searched`, only a full search's."""
-    if _ignored.is_set() or not (_unsaved or os.path.lexists(folder())):  # a key is slow to make
+    if _ignored.is_set() or not (_unsaved or os.access(folder(), os.F_OK)):  # a key is slow to make
         return None
     path = _path(key_of(problem, options))
     record = _unsaved.get(path) or _read(path)

@@ -17,6 +17,7 @@ from torch_miconv.selection.auditioning import is_due
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import choose
 from torch_miconv.selection.command_log import log_command
+from torch_miconv.selection.nearby import forget_sizes, known_sizes, prepare
 from torch_miconv.selection.options import Options, current_options
 from torch_miconv.solvers.base import Packing
 from torch_miconv.support import torch_state
@@ -77,21 +78,30 @@ def _prepare(
     """From the fields of a Problem. `settings` is only part of the key: whoever needs them reads them."""
     problem = Problem(*head, Device.of(device), *tail)  # type: ignore[call-arg]
     log_command(problem)
+    sizes = known_sizes(problem, options, (settings, frozen))
+    if not (found := sizes and sizes.borrow(problem, options, frozen)):
+        choice = _choose(problem, options, device)
+        found = choice, prepare(choice, problem, frozen)
+        if sizes:
+            sizes.lend(problem, *found)
+    for selections in list(_watchers.values()):
+        selections.append(Selection(problem, options, device, found[0]))
+    return found[1]
+
+
+def _choose(problem: Problem, options: Options, device: torch.device) -> Choice:
+    """No launch outlives its solver's failure, or the capture of a CUDA graph that put off its audition."""
     faults = card_records.faults(problem.device)
     choice = choose(problem, options, device)
-    # No launch may outlive its solver's failure, or the capture of a CUDA graph that put off its audition.
-    unheard = is_due(choice.solver, problem, timed=False)
-    if unheard or card_records.faults(problem.device) != faults:
+    if is_due(choice.solver, problem, timed=False) or card_records.faults(problem.device) != faults:
         forget_launches()
-    for selections in list(_watchers.values()):
-        selections.append(Selection(problem, options, device, choice))
-    solver, config = choice
-    return (frozen and solver.packing(problem, config)) or solver.prepare(problem, config)
+    return choice
 
 
 def forget_launches() -> None:
     global _epoch
     _prepare.cache_clear()
+    forget_sizes()
     _epoch = object()
 
 

@@ -168,6 +168,13 @@ class NativeSolver(Solver[Config]):
         """Whether it does this epilogue with no finishing pass, though that is more than its own share."""
         return False
 
+    def keeps_config(self, problem: Problem, config: Config) -> bool:
+        """Whether it plainly takes the problem with a config that it had for the same layer at a nearby size.
+
+        A yes makes that size cheap, so work it out from no estimates. The same axes are of size one in both.
+        """
+        return False
+
     @abc.abstractmethod
     def emit(self, program: Program, operands: Operands, problem: Problem, config: Config) -> None:
         """Append the steps that compute the result."""
@@ -183,4 +190,7 @@ class NativeSolver(Solver[Config]):
         return self.program(problem, config).workspace_bytes
 
     def prepare(self, problem: Problem, config: Config) -> Launch:
-        return self.program(problem, config).load(f"{self.name}.{problem.direction}")
+        return self.program(problem, config).load(self.label(problem))
+
+    def label(self, problem: Problem) -> str:
+        return f"{self.name}.{problem.direction}"

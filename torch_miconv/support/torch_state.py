@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -65,9 +65,15 @@ def lowering_for_compiler(tensor: torch.Tensor) -> bool:
     return compiling and isinstance(tensor, FunctionalTensor)
 
 
-def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A native test that others have the same types, devices, dtypes, dispatch keys, sizes and strides."""
-    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+def layout_check(tensors: Sequence[torch.Tensor], free: Iterable[int] = ()) -> Callable[..., bool]:
+    """A native test that others have the same types, devices, dtypes, dispatch keys, sizes and strides.
+
+    Those at the `free` places need only have the same rank.
+    """
+    sizes: list[Any] = [list(t.shape) for t in tensors]
+    strides: list[Any] = [list(t.stride()) for t in tensors]
+    for at in free:
+        sizes[at] = strides[at] = [None] * tensors[at].dim()
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 

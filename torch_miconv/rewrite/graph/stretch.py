@@ -52,7 +52,11 @@ class Stretch:
 
     def release(self) -> None:
         self._scratch.clear()
-        self._state: tuple[list[Hashable], dict[int, Tensor], LaunchGraph] = ([], {}, LaunchGraph())
+        self._state: tuple[list[Hashable], dict[int, Tensor], LaunchGraph] = (
+            [],
+            {},
+            LaunchGraph(resizes=True),
+        )
 
     def run(self, *given: Tensor) -> Sequence[Tensor]:
         (known, snapshots, graph), autocast = self._state, autocast_state()
@@ -63,7 +67,7 @@ class Stretch:
                 for index, stamp, old in itertools.zip_longest(self._weights, stamps, known)
                 if stamp
             }
-            self._state = (stamps, snapshots, graph := LaunchGraph(idle_scratch=self._scratch))
+            self._state = (stamps, snapshots, graph := LaunchGraph(idle_scratch=self._scratch, resizes=True))
         if snapshots:
             given = tuple(map(snapshots.get, range(len(given)), given))
         results, moved = graph(

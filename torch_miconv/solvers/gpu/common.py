@@ -151,6 +151,15 @@ class GpuSolver(NativeSolver[Config]):
     def limits(self, problem: Problem) -> str | None:
         return index_refusal(problem) or self.shape_refusal(problem)
 
+    def config_fits(self, problem: Problem, config: Config) -> bool:
+        """For `keeps_config`, in forward and backward-data, once 32-bit indices can take the problem."""
+        return False
+
+    def keeps_config(self, problem: Problem, config: Config) -> bool:
+        if problem.direction is Direction.BACKWARD_WEIGHTS or index_refusal(problem):
+            return False
+        return self.config_fits(problem if self.stores_whole(problem) else own_share(problem), config)
+
     @functools.lru_cache(16)  # noqa: B019 (solvers live as long as the process)
     def _estimates(self, problem: Problem) -> dict[Config, float]:
         return self.estimate(problem if self.stores_whole(problem) else own_share(problem))

@@ -171,6 +171,10 @@ class Thin(GpuSolver[ThinConfig]):
             None if self._estimates(problem) else "needs a smaller filter, for its tiles to fit shared memory"
         )
 
+    def config_fits(self, problem: Problem, config: ThinConfig) -> bool:
+        source = Operands(Program(), problem, whole=True).first
+        return _ThinPlan(problem, source, config).shared_bytes <= _MOST_SHARED_BYTES
+
     def stores_whole(self, problem: Problem) -> bool:
         return not common.has_sample_vectors(problem)
 

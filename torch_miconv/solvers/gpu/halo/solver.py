@@ -35,6 +35,9 @@ class Halo(GpuSolver[HaloConfig]):
             None if self._estimates(problem) else "needs a smaller filter, for its tiles to fit shared memory"
         )
 
+    def config_fits(self, problem: Problem, config: HaloConfig) -> bool:
+        return config in gather.configs(problem) and GatherPlan(problem, config).fits()
+
     def stores_whole(self, problem: Problem) -> bool:
         return not common.has_sample_vectors(problem)
 
