@@ -20,8 +20,9 @@ struct Tile {
   static constexpr int kM = kRows, kN = kColumns, kBlocks = kBlocksPerCore;
   static constexpr int kCopyBytes = kBytesPerCopy, kRun = kCopyBytes / sizeof(T);
 
-  // Waves of 64 lanes are fewer where a lane would have less than a patch.
-  static constexpr int kWaves = std::min(kWarpsM * kWarpsN, kM* kN / (kPatch * kWaveLanes));
+  // Waves of 64 lanes are fewer where a lane would have less than a patch, or a block over 256 threads.
+  static constexpr int kWaves =
+      std::min({kWarpsM * kWarpsN, kM * kN / (kPatch * kWaveLanes), 256 / kWaveLanes});
   static constexpr int kWavesN = std::min(kWarpsN, kWaves), kWavesM = kWaves / kWavesN;
   static constexpr int kWaveM = kM / kWavesM, kWaveN = kN / kWavesN, kThreads = kWaves * kWaveLanes;
   static constexpr int kSquaresM = kWaveM / kSide, kSquaresN = kWaveN / kSide;
