@@ -1,0 +1,68 @@
+"""igemm_mma's AMD half on an NVIDIA card: its waves of 64 lanes, its copies through registers and its
+fragments, against emulated_mfma.h. That shows its indexing, and nothing about AMD's compiler or hardware."""
+
+import dataclasses
+import functools
+import itertools
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from forcing import Trials, all_configs, make_problem
+from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues
+
+from torch_miconv.native import extension, toolchain
+from torch_miconv.problem import Direction
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.edge_shapes import EDGES
+from torch_miconv.solvers.gpu.igemm_mma import IgemmMma
+from torch_miconv.solvers.gpu.mma.gemm import variants
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.cuda.is_available() or torch.version.hip, reason="needs an NVIDIA GPU"),
+]
+
+HEADER = Path(__file__).with_name("emulated_mfma.h")
+
+
+@functools.cache
+def ported(unit, card):
+    """An AMD card's unit, for this card. The macro's value makes a change to the header rebuild it."""
+    own = unit.flags[len(toolchain.target_flags(unit.device)) :]
+    if "igemm_mma" not in unit.source:
+        return extension.Unit.of(unit.source, card, flags=own)
+    emulation = (f"-DMICONV_EMULATED_MFMA={zlib.crc32(HEADER.read_bytes())}", "-include", str(HEADER))
+    return extension.Unit.of(unit.source, card, flags=(*own, *emulation))._replace(
+        name=f"{unit.name}_emulated"
+    )
+
+
+class Emulated(IgemmMma):
+    def program(self, problem, config):
+        program, card = super().program(problem, config), Device.of(torch.device("cuda"))
+        program.steps = [(ported(unit, card), kernel, arguments) for unit, kernel, arguments in program.steps]
+        return program
+
+
+@pytest.mark.parametrize("direction", Direction, ids=str)
+@pytest.mark.parametrize("precision", ["bfloat16", "float32"])
+def test_every_variant_on_cuda(precision, direction):
+    solver, trials, seen = Emulated(), Trials(), set()
+    for geometry, layout in itertools.product(EDGES, (LAST, FIRST)):
+        problem = make_problem(direction, geometry, precision, gpu_named("gfx90a", 3), layout)
+        if solver.refusal(problem):
+            continue
+        configs = all_configs(solver, problem)
+        check_integers(trials, solver, problem, configs)
+        seen.update(config[:-1] for config in configs)
+        if direction is not Direction.BACKWARD_WEIGHTS:
+            forms = epilogues(problem.dtype)
+            fused = dataclasses.replace(problem, epilogue=forms[trials.count % len(forms)])
+            for config in all_configs(solver, fused)[trials.count % 3 :: 3]:
+                with trials(solver, fused, config):
+                    check_epilogue(solver, fused, config)
+    trials.verdict()
+    assert len(seen) == len(variants())
