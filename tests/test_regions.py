@@ -268,7 +268,7 @@ def test_dynamos_padding_and_idle_casts_are_taken_in(device):
     assert found == [["Pad", "Conv"], ["Upsample", "Conv"], ["Conv"]]
 
 
-@pytest.mark.parametrize(("widths", "pads"), [((2, 0, 0, 1), False), ((0, 2), True)])
+@pytest.mark.parametrize(("widths", "pads"), [((1, 0, 0, 1), False), ((0, 2), True)])
 def test_the_backend_takes_in_causal_padding(device, widths, pads):
     stock, capture = Foreign(lambda self, x, y, z: self.first(F.pad(x, widths))).to(device), Capture(True)
     x = randn((2, 4, 5, 6), device).requires_grad_()

@@ -19,7 +19,7 @@ from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
 from torch_miconv.chain.inputs import RESIDUALS, Wanted
-from torch_miconv.chain.op import Chain, Flow, Values
+from torch_miconv.chain.op import Chain, Flow
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
 from torch_miconv.chain.staging import (
@@ -72,11 +72,7 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
             x, chain = autocast(x), ((name, values | {"weight": autocast(values["weight"])}), *chain[1:])
         if not torch_state.needs_stock_operators() and _opens(chain):
             count, flow = fit(x, chain)
-            if (
-                not count
-                and (restated := OPS[name].restate(x, values, chain[1:]))
-                and _is_held(restated[1][0][1])
-            ):
+            if not count and (restated := OPS[name].restate(x, values, chain[1:])) and _is_held(*restated):
                 x, chain = restated
                 continue
         taken, chain = chain[: count or 1], chain[count or 1 :]
@@ -89,10 +85,10 @@ def decompose(x: Tensor, chain: Chain) -> list[Tensor]:
     return [x, *measured]
 
 
-def _is_held(values: Values) -> bool:
-    """Whether the operators take these margins: after an axis, at most one more zero than before it."""
-    margins, slack = values.get("margins", ()), values.get("padding") != "same"
-    return all(high <= low + slack for low, high in zip(margins[::2], margins[1::2], strict=True))
+def _is_held(x: Tensor, chain: Chain) -> bool:
+    """Whether the operators take the padding of a chain that has been restated."""
+    call = fit(x, chain[:1])[1].call if "margins" in chain[0][1] else None
+    return call is None or operators.takes_padding(call.geometry)
 
 
 def _opens(chain: Chain) -> bool:

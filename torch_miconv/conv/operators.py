@@ -235,6 +235,15 @@ def check_operands(call: Call, first: Tensor, second: Tensor) -> None:
         )
 
 
+def takes_padding(g: Geometry) -> bool:
+    """Whether a convolution's own arguments give it, or else it is causal: short only at the far end."""
+    axes = zip(g.pad_low, g.pad_high, g.filter, g.stride, g.dilation, strict=True)
+    return all(
+        (0 if low <= (taps - 1) * dilation else low) - max(stride, dilation) < high <= low + 1
+        for low, high, taps, stride, dilation in axes
+    )
+
+
 @functools.lru_cache(CACHED_CALLS)
 def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
     """Whether some call of a convolution, perhaps after causal padding, resolves to this one."""
@@ -244,9 +253,8 @@ def _is_consistent(call: Call, first: Sizes, second: Sizes) -> bool:
         return False
     if min(*g.stride, *g.dilation) < 1 or min(*g.input, *g.filter, *g.output, *g.pad_low) < 0:
         return False
-    ends = zip(g.pad_low, g.pad_high, g.stride, g.dilation, strict=True)
     return (
-        all(-max(stride, dilation) < high <= low + 1 for low, high, stride, dilation in ends)
+        takes_padding(g)
         and g.c % g.groups == g.k % g.groups == 0
         and call.shapes[:2] == (first, second)
         and max(*g.stride, *g.dilation, *g.pad_low, math.prod(call.shapes[2])) < 2**60
