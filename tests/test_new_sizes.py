@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import itertools
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from solver_checks import FIRST, LAST, check_integers, epilogues, solvers_on
 from torch import nn
 
 import torch_miconv as mc
+from torch_miconv.native import extension
 from torch_miconv.native.program import Program
 from torch_miconv.native.template import ProgramTemplate
 from torch_miconv.problem import Direction
@@ -25,6 +27,7 @@ from torch_miconv.rewrite.graph.stretch import Stretch
 from torch_miconv.selection import database, dispatch, nearby
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.options import Options
+from torch_miconv.selection.timing import random_inputs
 from torch_miconv.solvers.base import NativeSolver, NoConfig
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.support.accuracy import relative_error
@@ -60,10 +63,23 @@ def problems_of(layer, direction, device, layout, count, rng):
         )
 
 
-def plain(value):
-    if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, tuple | list) else value
+class Blueprint:
+    """In place of the binding's, for cards that are absent. Its programs are their steps."""
+
+    def __init__(self, steps, input_has_elements, blanks=()):
+        self.steps, self.blanks = steps, blanks
+
+    def program(self, values):
+        for step, name, index, value in self.blanks:
+            self.steps[step][2][name][index] = values[value]
+        return self
+
+    def __eq__(self, other):
+        mine, others = (
+            [(*step, {name: list(its) for name, its in arguments.items()}) for *step, arguments in each.steps]
+            for each in (self, other)
+        )
+        return mine == others
 
 
 def keepers(device):
@@ -81,18 +97,33 @@ def keepers(device):
 @pytest.mark.parametrize(
     ("card", "solvers"), [("sm_90", ("igemm_sm90", "halo", "thin")), ("sm_86", ("igemm_mma",))]
 )
-def test_a_template_gives_the_solvers_own_program_or_none(card, solvers):
+def test_a_template_gives_the_solvers_own_program_or_none(card, solvers, monkeypatch):
+    monkeypatch.setattr(extension, "binding", lambda: SimpleNamespace(Blueprint=Blueprint, Program=Blueprint))
+    monkeypatch.setattr(extension, "libraries", lambda units: [unit.name for unit in units])
     served = collections.Counter()
     for choice, first, others in keepers(gpu_named(card, 132)):
         (solver, config), template = choice, nearby.template_for(choice, first)
-        assert not template or template.description(nearby.sizes_of(first))
+        assert not template or template.values(nearby.sizes_of(first))
         for problem in others:
             assert not (solver.keeps_config(problem, config) and solver.refusal(problem))
-            if description := template and template.description(nearby.sizes_of(problem)):
+            if values := template and template.values(nearby.sizes_of(problem)):
                 assert solver.keeps_config(problem, config)
-                assert plain(description) == plain(solver.program(problem, config).description())
+                assert template.load(values, solver.label(problem)) == solver.prepare(problem, config)
                 served[solver.name] += 1
     assert all(served[name] >= 5 for name in solvers), served
+
+
+def test_launches_from_one_template_are_right_and_independent(device, monkeypatch):
+    monkeypatch.setattr(Naive, "keeps_config", lambda *given: True)
+    shapes = [conv(2, 3, 4, size, 3, padding=1) for size in ((5, 6), (9, 4), (3, 11))]
+    problems = [
+        make_problem(Direction.FORWARD, g, "float32", Device.of(torch.device(device)), LAST) for g in shapes
+    ]
+    template = nearby.template_for(Choice(Naive(), NoConfig()), problems[0])
+    launches = [template.load(template.values(nearby.sizes_of(each)), "naive") for each in problems]
+    for problem, launch in zip(problems, launches, strict=True):
+        inputs = random_inputs(problem, torch.device(device))
+        assert relative_error(launch(inputs)[0], F.conv2d(*inputs, padding=1)) < 1e-5
 
 
 def room(size):
@@ -105,8 +136,8 @@ def test_a_template_holds_only_along_the_path_that_it_saw():
     template = ProgramTemplate.of(
         lambda a, b: room(256 * (min(a, 10) + (7 - b // 2 if b % 2 else 0))), (3, 5)
     )
-    assert template.description((9, 3)).workspace_bytes == 256 * 15
-    assert template.description((11, 5)) is None and template.description((3, 4)) is None
+    assert template.load(template.values((9, 3)), "room").workspace_bytes == 256 * 15
+    assert template.values((11, 5)) is None and template.values((3, 4)) is None
 
 
 @pytest.mark.parametrize(

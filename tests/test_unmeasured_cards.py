@@ -257,6 +257,7 @@ def test_want_of_memory_is_no_failure(card, monkeypatch):
 def test_capture_puts_the_audition_off(card, monkeypatch):
     card.usual()
     card.stock_speed, x = 4, card.image()
+    dispatch.forget_launches()
     if x.is_cuda:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             y = card.model(x)
@@ -264,7 +265,6 @@ def test_capture_puts_the_audition_off(card, monkeypatch):
     else:
         with monkeypatch.context() as captured:
             captured.setattr(choose, "capturing", lambda device: True)
-            dispatch.forget_launches()
             y = card.model(x)
     assert not card.checked and not card.timed
     assert relative_error(card.model(x), y) < 2e-2

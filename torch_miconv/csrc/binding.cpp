@@ -91,6 +91,31 @@ class Program {
   std::vector<bool> input_has_elements_;
 };
 
+// Makes programs that differ in a few integers, without reading all their arguments from Python each time.
+class Blueprint {
+ public:
+  using Blank = std::tuple<size_t, std::string, size_t, size_t>;  // step, argument, index, and which value
+
+  Blueprint(std::vector<Program::Description> steps, std::vector<bool> input_has_elements,
+            const std::vector<Blank>& blanks)
+      : steps_(std::move(steps)), input_has_elements_(std::move(input_has_elements)) {
+    for (const auto& [step, name, index, value] : blanks)
+      blanks_.emplace_back(&std::get<Arguments::Values>(steps_.at(step)).at(name).at(index), value);
+  }
+  Blueprint(const Blueprint&) = delete;
+
+  // The GIL guards the steps.
+  Program program(const py::list& values) {
+    for (const auto& [integer, value] : blanks_) *integer = values[value].cast<int64_t>();
+    return Program(steps_, input_has_elements_);
+  }
+
+ private:
+  std::vector<Program::Description> steps_;
+  std::vector<bool> input_has_elements_;
+  std::vector<std::pair<int64_t*, size_t>> blanks_;
+};
+
 // Programs that run one after another, each with its buffers somewhere in a common list of tensors.
 class Sequence {
  public:
@@ -141,11 +166,15 @@ class Sequence {
 }  // namespace miconv
 
 PYBIND11_MODULE(miconv_binding, module) {
-  using miconv::Program, miconv::Sequence;
+  using miconv::Blueprint, miconv::Program, miconv::Sequence;
   module.def("alignments", &miconv::alignments);
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init<const std::vector<Program::Description>&, std::vector<bool>>())
       .def("run", &Program::run);
+  py::class_<Blueprint>(module, "Blueprint", py::module_local())
+      .def(py::init<std::vector<Program::Description>, std::vector<bool>,
+                    const std::vector<Blueprint::Blank>&>())
+      .def("program", &Blueprint::program);
   py::class_<Sequence>(module, "Sequence", py::module_local())
       .def(py::init<std::vector<bool>>())
       .def("append", &Sequence::append, py::keep_alive<1, 2>())

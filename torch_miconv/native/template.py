@@ -5,13 +5,17 @@ Wherever all comparisons come out the same, it would take the same path, so the 
 program. Code that wants more of such a number, as `range` or a set does, fails, and gets no template.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_miconv.native.program import Description, Program
+from torch_miconv.native import extension
+from torch_miconv.native.program import Description, NativeLaunch, Program
+from torch_miconv.problem.layout import Sizes
 
 _Operation = Callable[[Any, Any], Any]
+_Pick = Callable[[list[Any]], Sizes]
 _NEUTRAL = {operator.add: 0, operator.sub: 0, operator.mul: 1, operator.floordiv: 1}  # on the right
 
 
@@ -99,8 +103,11 @@ class _Size(_Number):
 
 class ProgramTemplate:
     def __init__(self, tape: _Tape, traced: Description) -> None:
-        self._build = _builder(traced, tape) or (lambda values: traced)
-        self._constants, self._operations = tape.values[len(tape.sizes) :], tape.operations
+        self._traced, self._operations = traced, tape.operations
+        self._inputs = [_layout(tape, *layout) for layout in traced.inputs]
+        self._outputs = [(*_layout(tape, sizes, strides), dtype) for sizes, strides, dtype in traced.outputs]
+        self._workspace = tape.place_of(traced.workspace_bytes)
+        self._rest = tape.values[len(tape.sizes) :]
 
     @staticmethod
     def of(describe: Callable[..., Program | None], sizes: Sequence[int]) -> "ProgramTemplate | None":
@@ -112,37 +119,46 @@ class ProgramTemplate:
         except (TypeError, AttributeError, KeyError):
             return None
 
-    def description(self, sizes: Sequence[int]) -> Description | None:
-        """None if these sizes take another path."""
-        values = [*sizes, *self._constants]
+    def values(self, sizes: Sequence[int]) -> list[Any] | None:
+        """Of all traced numbers. None if these sizes take another path."""
+        values = [*sizes, *self._rest]
         for operation, left, right, outcome in self._operations:
             if type(outcome) is int:
                 values[outcome] = operation(values[left], values[right])
             elif operation(values[left], values[right]) is not outcome:
                 return None
-        return self._build(values)
+        return values
+
+    def load(self, values: list[Any], label: str) -> NativeLaunch:
+        """As `Program.load`."""
+        blueprint, kernels = self._blueprint
+        inputs = [(sizes(values), strides(values)) for sizes, strides in self._inputs]
+        outputs = [(sizes(values), strides(values), dtype) for sizes, strides, dtype in self._outputs]
+        native = blueprint.program(values)
+        return NativeLaunch(f"miconv::{label}", kernels, native, outputs, values[self._workspace], inputs)
+
+    @functools.cached_property
+    def _blueprint(self) -> tuple[Any, tuple[str, ...]]:
+        units, steps, _, input_has_elements, *_ = self._traced
+        blanks, filled = list[tuple[int, str, int, int]](), []
+        for index, (path, (kernel, arguments)) in enumerate(
+            zip(extension.libraries(units), steps, strict=True)
+        ):
+            filled.append((path, kernel, known := {name: list(its) for name, its in arguments.items()}))
+            for name, integers in known.items():
+                for at, integer in enumerate(integers):
+                    if isinstance(integer, _Number):
+                        blanks.append((index, name, at, integer.place))
+                        integers[at] = 0
+        blueprint = extension.binding().Blueprint(filled, input_has_elements, blanks)
+        return blueprint, tuple(kernel for kernel, _ in steps)
 
 
-def _builder(traced: Any, tape: _Tape) -> Callable[[list[Any]], Any] | None:
-    """Makes a copy of nested data from the tape's values. None if it holds no traced number."""
-    if isinstance(traced, _Number):
-        return operator.itemgetter(traced.place)
-    if isinstance(traced, dict):
-        varying = [(name, build) for name in traced if (build := _builder(traced[name], tape))]
-        return (lambda values: traced | {name: build(values) for name, build in varying}) if varying else None
-    if not isinstance(traced, tuple | list):
-        return None
-    parts = [(at, build) for at, item in enumerate(traced) if (build := _builder(item, tape))]
-    if not parts:
-        return None
-    if len(traced) > 1 and all(isinstance(item, _Number | int) for item in traced):
-        return operator.itemgetter(*map(tape.place_of, traced))
-    kind = getattr(traced, "_make", type(traced))
+def _layout(tape: _Tape, sizes: Sizes, strides: Sizes) -> tuple[_Pick, _Pick]:
+    def pick(integers: Sizes) -> _Pick:
+        places = list(map(tape.place_of, integers))
+        if len(places) > 1:
+            return operator.itemgetter(*places)
+        return lambda values: tuple([values[place] for place in places])
 
-    def build_sequence(values: list[Any]) -> Any:
-        items = list(traced)
-        for at, build in parts:
-            items[at] = build(values)
-        return kind(items)
-
-    return build_sequence
+    return pick(sizes), pick(strides)

@@ -114,8 +114,8 @@ class KnownSizes:
         if isinstance(solver, NativeSolver):
             sizes, templates = sizes_of(problem), self._templates.setdefault(choice, [])
             for template in filter(None, templates):
-                if description := template.description(sizes):
-                    return choice, description.load(solver.label(problem))
+                if values := template.values(sizes):
+                    return choice, template.load(values, solver.label(problem))
             if solver.keeps_config(problem, config):
                 prepared = prepare(choice, problem, frozen)
                 if all(templates) and len(templates) < _MOST_TEMPLATES and not isinstance(prepared, Packing):
