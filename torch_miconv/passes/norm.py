@@ -151,9 +151,11 @@ def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted
 
     first = {**norm, "dy": dy, "x": x, "y": y, "mask": mask, "input": input, "t": t}
     first["dx"] = None if second_pass else dx
-    partials = program.walk(
-        program.norm_unit, "activation_gradient", first, 2 + 2 * rich if sums else 0, backwards=True
-    )
+    if epilogue.activation == "identity" and sums and not (any(evidence) or dx or t or rich):  # a bias alone
+        partials = program.walk(program.statistics_unit, "channel_sum", {"x": dy}, 1, backwards=True)
+    else:
+        fields = 2 + 2 * rich if sums else 0
+        partials = program.walk(program.norm_unit, "activation_gradient", first, fields, backwards=True)
     if sums:
         program.reduce("finish_sums", {**norm, **partials, **sums}, program.norm_unit if rich else None)
     if second_pass:

@@ -92,6 +92,8 @@ struct GpuAccess {
     if (f.mode == A::relu) return each<Apply>(Activate<A::relu, S>{}, a, b);
     if (f.mode == kThird) return each<Apply>(Activate<kThird, S>{f.alpha}, a, b, parameters...);
     if constexpr (kRoughMath) {
+      if (!sizeof...(parameters) && f.mode == A::leaky_relu)
+        return each<Apply>(Activate<A::leaky_relu, S>{f.alpha}, a, b, parameters...);
       constexpr A kFourth = sizeof...(parameters) ? A::snake : A::silu;
       if (f.mode == kFourth && (kFourth == A::silu || std::is_same_v<Apply, Value>))
         return each<Apply>(Activate<kFourth, S>{}, a, b, parameters...);

@@ -232,7 +232,7 @@ class GpuWalk {
     const Grid grid{dim3(unsigned(wide("samples") * tiling.tiles * tiling.chunks)), dim3(kWalkThreads)};
     return [=, bind = Pass::prepare(arguments), partials = arguments.view("partials")](const Call& call) {
       launch(call, channel_pass_kernel<Pass, Access>, grid,
-             PassJob<Pass, S>{bind(call), tiling, place_step, spot_step, partials.data<S>(call)});
+             PassJob<Pass, S>{Pass{bind(call)}, tiling, place_step, spot_step, partials.data<S>(call)});
     };
   }
 };

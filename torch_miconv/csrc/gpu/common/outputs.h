@@ -16,12 +16,14 @@ struct Outputs {
   bool has_aligned_pixels(int bytes) const {
     const auto aligned = [&](const Slice<T>& each) {
       const uintptr_t steps = (each.sample_stride | each.pixel_stride) * sizeof(T);
-      return !each.data ||
-             (each.channel_stride == 1 && (reinterpret_cast<uintptr_t>(each.data) | steps) % bytes == 0);
+      return !each.data || (each.channel_stride == 1 && each.pixel_stride < 1 << 30 &&
+                            (reinterpret_cast<uintptr_t>(each.data) | steps) % bytes == 0);
     };
     return aligned(tensors.sums) && aligned(tensors.result) && aligned(tensors.second_result) &&
            aligned(tensors.residual) && aligned(tensors.second_residual);
   }
+
+  MICONV_INLINE bool has_uniform_parameters() const { return !epilogue.alpha.data && !epilogue.beta.data; }
 
   MICONV_INLINE int first_stage() const {
     const int stage = epilogue.first_stage();
@@ -32,7 +34,7 @@ struct Outputs {
 
   // Applies the epilogue to fragment_for(false). Only a rich unit has a second residual or a second result.
   // That result is a further epilogue, of fragment_for(true), so that both share one copy of the code.
-  template <class FragmentFor>
+  template <Sharing sharing = Sharing::addition_and_store, class FragmentFor>
   MICONV_INLINE void apply(int stage, bool has_affine, FragmentFor fragment_for) const {
 #pragma unroll 1
     for (int second = 0; second <= (kRich && tensors.second_result.data); ++second) {
@@ -41,9 +43,9 @@ struct Outputs {
       if constexpr (kRich) {
         const RichRecipe<float> rich{plain, tensors.second_residual.data && !second, tensors.second_after,
                                      false, tensors.second_scale};
-        apply_epilogue<Sharing::addition_and_store>(rich, fragment_for(second > 0));
+        apply_epilogue<sharing>(rich, fragment_for(second > 0));
       } else {
-        apply_epilogue<Sharing::addition_and_store>(plain, fragment_for(false));
+        apply_epilogue<sharing>(plain, fragment_for(false));
       }
     }
   }

@@ -29,6 +29,14 @@ MICONV_INLINE void store_if(bool wanted, void* to, const V& value) {
         "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
         "l"(to), "r"(v.x), "r"(v.y));
     return;
+  } else if constexpr (sizeof(V) == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int(wanted)),
+                 "l"(to), "r"(bit_cast<uint32_t>(value)));
+    return;
+  } else if constexpr (sizeof(V) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int(wanted)),
+                 "l"(to), "h"(bit_cast<uint16_t>(value)));
+    return;
   }
 #endif
   if (wanted) *static_cast<V*>(to) = value;

@@ -28,19 +28,20 @@ struct ChannelRuns {
   }
 };
 
-// In shared memory, for two neighbouring channels.
-struct alignas(16) ChannelPair {
-  Affine<float> affine[2];
-  ActivationParameters<float> parameters[2];
+// In shared memory, for each set of kN columns in their order.
+template <int kN>
+struct alignas(16) ColumnTable {
+  Affine<float> affine[kN];
+  ActivationParameters<float> parameters[kN];
 
   // A channel past the last repeats that one.
-  static MICONV_INLINE void fill(ChannelPair* table, const Epilogue<float>& epilogue, int first, int count,
-                                 int channels, int threads) {
+  template <class T>
+  MICONV_INLINE void fill(const Outputs<T>& to, int first, int sets, int threads) {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < count; i += threads) {
-      const int channel = min(first + i, channels - 1);
-      table[i / 2].affine[i % 2] = epilogue.affine(channel);
-      table[i / 2].parameters[i % 2] = epilogue.parameters(channel);
+    for (int i = threadIdx.x; i < sets * kN; i += threads) {
+      const int channel = min(first + i / kN * kN + ChannelRuns<T, kN>::channel_of(i % kN), to.channels - 1);
+      this[i / kN].affine[i % kN] = to.epilogue.affine(channel);
+      this[i / kN].parameters[i % kN] = to.epilogue.parameters(channel);
     }
   }
 };
@@ -70,22 +71,27 @@ class PixelStore {
   MICONV_INLINE void prefetch(const Place& place) const {
     if (!in_runs_) return;
     const auto fetch = [&](const Slice<T>& tensor) {
-      if (!tensor.data) return;
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-#pragma unroll
-        for (int i = 0; i < kOwn; i += kRun)
-          if (exists(place, row, i))
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(start(tensor, place, row) + Runs::distance(i)));
+      if (tensor.data)
+        each_run([&](int row, int i) {
+          if (i % (2 * kRun) == 0)  // two runs of the four lanes make a line
+            asm volatile("{ .reg .pred p; setp.ge.s32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(
+                             run<true>(tensor, place, row, i)),
+                         "r"(left(place, i) > 0 ? place.pixels[row] : -1));
+        });
     };
     fetch(to_.tensors.residual), fetch(to_.tensors.second_residual);
   }
 
-  // `table` starts at the place's channel.
-  MICONV_INLINE void store(Sums& sums, const Place& place, const ChannelPair* table) {
-    to_.apply(first_stage_, has_affine_, [&](bool second_result) {
-      return Fragment{*this, sums, place, table + quad() * kRun / 2, second_result};
-    });
+  // Few warps are ever here, so each branch costs its full latency. The usual case has straight code.
+  MICONV_INLINE void store(Sums& sums, const Place& place, const ColumnTable<kN>& table) {
+    if (in_runs_) {
+      to_.template apply<Sharing::nothing>(first_stage_, has_affine_, [&](bool second) {
+        return Fragment<true>{*this, sums, place, table, second};
+      });
+    } else {
+      to_.apply(first_stage_, has_affine_,
+                [&](bool second) { return Fragment<false>{*this, sums, place, table, second}; });
+    }
   }
 
   // Of all that kWarps warps have stored since the last call. `shares` is shared memory for kN of each warp.
@@ -120,25 +126,34 @@ class PixelStore {
   static MICONV_INLINE int quad() { return threadIdx.x % 4; }
   static MICONV_INLINE int at(int row, int i) { return row / 2 * kN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2; }
 
-  MICONV_INLINE bool exists(const Place& place, int row, int i) const {
-    return place.pixels[row] >= 0 && int(Runs::distance(i)) < to_.channels - place.channel - quad() * kRun;
-  }
-  static MICONV_INLINE T* start(const Slice<T>& tensor, const Place& place, int row) {
-    return tensor.at({place.sample, place.channel + quad() * kRun, place.pixels[row]});
+  // How many channels there are from the lane's i-th on.
+  MICONV_INLINE int left(const Place& place, int i) const {
+    return to_.channels - place.channel - quad() * kRun - int(Runs::distance(i));
   }
 
+  template <bool kInRuns>
+  static MICONV_INLINE T* run(const Slice<T>& tensor, const Place& place, int row, int i) {
+    const int channel = place.channel + quad() * kRun;
+    if (!kInRuns) return tensor.at({place.sample, channel + Runs::distance(i), place.pixels[row]});
+    char* first = reinterpret_cast<char*>(tensor.data + place.sample * tensor.sample_stride + channel);
+    const uint32_t pitch_bytes = uint32_t(tensor.pixel_stride) * uint32_t(sizeof(T));
+    return reinterpret_cast<T*>(first + uint64_t(uint32_t(place.pixels[row])) * pitch_bytes) +
+           Runs::distance(i);
+  }
+
+  template <bool kInRuns>
   struct Fragment {
     PixelStore& owner;
     Sums& sums;
     const Place& place;
-    const ChannelPair* table;
+    const ColumnTable<kN>& table;
     bool second_result;
 
     template <class Visit>
     MICONV_INLINE void with_affine(Visit visit) {
 #pragma unroll
       for (int i = 0; i < kOwn; i += 2) {
-        const float4 lines = reinterpret_cast<const float4&>(table[Runs::distance(i) / 2].affine);
+        const float4 lines = reinterpret_cast<const float4&>(table.affine[4 * i + 2 * quad()]);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           visit(sums[at(row, i)], Affine<float>{lines.x, lines.y});
@@ -152,12 +167,12 @@ class PixelStore {
       const Slice<T>& tensor = second ? owner.to_.tensors.second_residual : owner.to_.tensors.residual;
       Words loaded[kRows][kOwn / kRun] = {};
       each_run([&](int row, int i) {
-        const T* from = start(tensor, place, row);
+        const T* from = run<kInRuns>(tensor, place, row, i);
         Words& words = loaded[row][i / kRun];
-        if (owner.in_runs_) {
-          if (owner.exists(place, row, i)) words = reinterpret_cast<const Words&>(from[Runs::distance(i)]);
-        } else if (owner.exists(place, row, i)) {
-          words = gather(from + Runs::distance(i) * tensor.channel_stride, tensor.channel_stride, left(i));
+        if constexpr (kInRuns) {  // a run that does not exist reads the tensor's first, which spares a branch
+          words = *reinterpret_cast<const Words*>(count(row, i) > 0 ? from : tensor.data);
+        } else {
+          words = gather(from, tensor.channel_stride, count(row, i));
         }
       });
       each_run([&](int row, int i) {
@@ -168,47 +183,41 @@ class PixelStore {
     }
 
     MICONV_INLINE void activate(bool = false) {
-      activate_all(owner.to_.tensors.activation(owner.to_.epilogue, second_result), sums,
-                   [&](unsigned index) {
-                     return table[Runs::distance(index % (kN / 2) / 4 * 2) / 2].parameters[index % 2];
-                   });
+      const Outputs<T>& to = owner.to_;
+      const ActivationParameters<float>* own = table.parameters + 2 * quad();
+      activate_all(
+          to.tensors.activation(to.epilogue, second_result), sums,
+          [&](unsigned index) { return own[index / 4 % (kN / 8) * 8 + index % 2]; },
+          to.has_uniform_parameters());
     }
 
     MICONV_INLINE void store(int stage) {
       const Slice<T>& tensor = owner.to_.tensors.output(second_result ? kSecondResult : stage);
       Words rounded[kRows][kOwn / kRun];
       each_run([&](int row, int i) {
+        Words& words = rounded[row][i / kRun];
 #pragma unroll
         for (int j = 0; j < kRun; j += kPerWord) {
           if constexpr (kPerWord == 2) {
-            rounded[row][i / kRun].at[j / 2] = pack_pair<T>(sums[at(row, i + j)], sums[at(row, i + j + 1)]);
+            words.at[j / 2] = pack_pair<T>(sums[at(row, i + j)], sums[at(row, i + j + 1)]);
           } else {
-            rounded[row][i / kRun].at[j] = bit_cast<uint32_t>(sums[at(row, i + j)]);
+            words.at[j] = bit_cast<uint32_t>(sums[at(row, i + j)]);
           }
         }
-      });
-      if (owner.in_runs_) {
-        each_run([&](int row, int i) {
-          store_if(owner.exists(place, row, i), start(tensor, place, row) + Runs::distance(i),
-                   rounded[row][i / kRun]);
-        });
-      } else {
-        each_run([&](int row, int i) {
-          T* to = start(tensor, place, row) + Runs::distance(i) * tensor.channel_stride;
-          const auto elements = bit_cast<Pack<T, kRun>>(rounded[row][i / kRun]);
-          const int count = place.pixels[row] < 0 ? 0 : left(i);
+        T* to = run<kInRuns>(tensor, place, row, i);
+        if constexpr (kInRuns) {
+          store_if(count(row, i) > 0, to, words);
+        } else {
+          const auto elements = bit_cast<Pack<T, kRun>>(words);
 #pragma unroll
           for (int j = 0; j < kRun; ++j, to += tensor.channel_stride)
-            if (j < count) *to = elements.at[j];
-        });
-      }
+            store_if(j < count(row, i), to, elements.at[j]);
+        }
+      });
       if (kMoments && stage == kResult && !second_result) owner.tally(place, rounded);
     }
 
-    // How many channels there are from a run's first on.
-    MICONV_INLINE int left(int i) const {
-      return owner.to_.channels - place.channel - quad() * kRun - int(Runs::distance(i));
-    }
+    MICONV_INLINE int count(int row, int i) const { return place.pixels[row] < 0 ? 0 : owner.left(place, i); }
   };
 
   template <class Visit>

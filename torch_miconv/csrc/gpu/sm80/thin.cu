@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, kN <= 32 && !kMoments ? 3 : 2)
   };
   const auto* offsets = reinterpret_cast<Pack<int, 2 * kPerWord>*>(shared + layout.offsets_at);
   const auto* weights = reinterpret_cast<uint2*>(shared + layout.weights_at);
-  auto* table = reinterpret_cast<ChannelPair*>(shared + layout.table_at);
+  auto* table = reinterpret_cast<ColumnTable<kN>*>(shared + layout.table_at);
   await_previous_kernel();
 
   int ahead = 0;
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, kN <= 32 && !kMoments ? 3 : 2)
   for (; ahead < kStages - 1; ++ahead) request(first_tile + ahead * workers, ahead);
   fill_tables<kN>(job, first_channel, reinterpret_cast<int*>(shared + layout.offsets_at),
                   reinterpret_cast<T*>(shared + layout.weights_at));
-  ChannelPair::fill(table, job.to.epilogue, first_channel, kN, job.to.channels, kThreads);
+  table->fill(job.to, first_channel, 1, kThreads);
   Store store(job.to, job.in_runs);
   const int own_bytes = (own_h * layout.step[1] * layout.row_pitch + own_w * layout.step[2]) * sizeof(T);
   const int eight_bytes = 8 * layout.step[2] * sizeof(T);
@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, kN <= 32 && !kMoments ? 3 : 2)
       const int w = tile.at[2] + own_w + 8 * row;
       place.pixels[row] = h < layout.result_size[1] && w < layout.result_size[2] ? first + w : -1;
     }
-    store.store(sums, place, table);
+    store.store(sums, place, *table);
     if constexpr (kMoments) {
       if (const int row = job.tally_rows.after(number); row >= 0)
         store.template store_moments<kWarps>(row, first_channel,

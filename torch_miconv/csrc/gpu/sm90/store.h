@@ -190,9 +190,12 @@ class TileStore {
     MICONV_INLINE void activate(bool = false) {
       if constexpr (!kFolded) {
         const uint32_t table = owner.affine_table() + kAffineBytes + owner.lane_ % 4 * 16;
-        activate_all(owner.to_.tensors.activation(owner.to_.epilogue, second_result), sums, [&](unsigned i) {
-          return shared_at<ActivationParameters<float>>(table + i / 4 % (Tile::kN / 8) * 64 + i % 2 * 8);
-        });
+        activate_all(
+            owner.to_.tensors.activation(owner.to_.epilogue, second_result), sums,
+            [&](unsigned i) {
+              return shared_at<ActivationParameters<float>>(table + i / 4 % (Tile::kN / 8) * 64 + i % 2 * 8);
+            },
+            !kRich || owner.to_.has_uniform_parameters());
       }
     }
 

@@ -145,6 +145,7 @@ class GatherPlan:
         ]
         ring_bytes, samples = self.stages * self.stage_bytes, common.tallied_samples(problem)
         table_at = ring_bytes + self.resident_bytes
+        steps, group = [len(window.phases) for window in self.windows], (1, 0) if across else (0, 8)
         program.step(
             unit,
             f"halo_{name}",
@@ -163,8 +164,14 @@ class GatherPlan:
             tile=self.tile,
             source_step=[window.step for window in self.windows],
             result_size=operands.result.sizes[2:],
-            result_step=[len(window.phases) for window in self.windows],
-            group=(1, 0) if across else (0, 8),
+            result_step=steps,
+            group=group,
+            rows=[
+                (corner[i] + half * group[i]) * steps[1 + i]
+                for corner in corners[:blocks]
+                for half in (0, 1)
+                for i in (0, 1)
+            ],
             blocks=[value for h, w in corners for value in (h, w, (h * pitch + w) * line)],
             line_bytes=line,
             group_bytes=(pitch if across else 8) * line,

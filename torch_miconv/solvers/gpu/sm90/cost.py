@@ -18,6 +18,7 @@ _NARROW_PRODUCTS = 1.2  # with 64 columns, shared memory is the limit
 _BANDED_PRODUCTS = 0.5
 _SECONDS_PER_LINE = 1.1e-9
 _SHORT_LINE_EXTRA = 1.0  # TMA is slow to fill a line up with zeros
+_RAGGED_GRADIENT = 1.3  # for the same reason
 _SECONDS_PER_TRANSPOSED_LINE = 1.85e-9
 _LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 
@@ -70,11 +71,15 @@ def _step_seconds(gemm: Gemm, tile_m: int, tile_n: int, taps: int, a_lines: int,
     else:
         products *= taps * ceil_div(2 * gemm.summed, gemm.line) / (2 * ceil_div(gemm.summed, gemm.line))
         transposed = a_lines * gemm.planar + b_lines * gemm.backward_data
-    short_lines = a_lines * (not weights and not gemm.planar and gemm.summed < gemm.line)
+    short_lines: float = a_lines * (not weights and not gemm.planar and gemm.summed < gemm.line)
+    if not weights and not gemm.planar and gemm.summed > gemm.line and gemm.summed % gemm.line:
+        short_lines += (a_lines + b_lines * (not gemm.backward_data)) / ceil_div(gemm.summed, gemm.line)
     loading = (a_lines + b_lines + short_lines * _SHORT_LINE_EXTRA) * _SECONDS_PER_LINE
     if gemm.result.dtype == torch.float32:
         loading += transposed * _SECONDS_PER_TRANSPOSED_LINE
-    return overlapped(products * _SECONDS_PER_PRODUCT, loading, _LEAST_STEP_SECONDS[weights])
+    seconds = overlapped(products * _SECONDS_PER_PRODUCT, loading, _LEAST_STEP_SECONDS[weights])
+    ragged = weights and not gemm.planar and (gemm.group_c % gemm.line or gemm.group_k % gemm.line)
+    return seconds * (_RAGGED_GRADIENT if ragged else 1)
 
 
 def _split_counts(left: int, cores: int, steps: float) -> set[int]:
@@ -86,10 +91,12 @@ def _split_counts(left: int, cores: int, steps: float) -> set[int]:
 
 
 @functools.lru_cache(1)  # pointwise and igemm_sm90 often lower a problem to the same GEMM
-def estimates(gemm: Gemm, cores: int, statistics: bool, residual: bool) -> dict[GemmConfig, float]:
+def estimates(
+    gemm: Gemm, cores: int, statistics: bool, residuals: int, results: int
+) -> dict[GemmConfig, float]:
     """The seconds of each valid config."""
     least_memory, memory_down, memory_across = _memory_seconds(gemm)
-    least_memory += residual * _pass_seconds(gemm.result)
+    least_memory += (residuals + results - 1) * _pass_seconds(gemm.result)
     joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
     found = {}
     for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/sm90/igemm_sm90.def"):
@@ -105,8 +112,10 @@ def estimates(gemm: Gemm, cores: int, statistics: bool, residual: bool) -> dict[
         store = tile_m * tile_n * _SECONDS_PER_STORED_SUM * (_STORING_IN_TURN if teams == 2 else 1)
         if gemm.storing(taps) is Storing.COLUMN_ELEMENTS:
             store *= _STORING_BY_ELEMENTS
-        if residual:  # a warp has room for two patches of it, and waits for each further two
-            store += (ceil_div(tile_m * tile_n * teams, 256 * gemm.line) - 1) * _RESIDUAL_WAIT_SECONDS / teams
+        store *= results
+        if residuals:  # a warp has room for two patches of them, and waits for each further two
+            waits = residuals * ceil_div(tile_m * tile_n * teams, 256 * gemm.line) - 1
+            store += waits * _RESIDUAL_WAIT_SECONDS / teams
 
         multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, b_lines)
         waves, left = divmod(tiles, cores)

@@ -71,7 +71,7 @@ def _lies_by_pixels(view: View) -> bool:
 
 def _as_rows(view: View, by_pixels: bool) -> View:
     """With the pitch of the GEMM's rows as its pixels' stride. Unless they are pixels, rows are offsets."""
-    pitch = tensor_map.even_pitch(view, 0) or 0 if by_pixels else 1
+    pitch = tensor_map.even_pitch(view, 0) or view.sizes[1] if by_pixels else 1
     return view._replace(strides=(0, 1 if by_pixels else view.strides[1], pitch, pitch, pitch))
 
 

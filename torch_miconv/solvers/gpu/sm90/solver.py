@@ -83,7 +83,8 @@ class HopperSolver(GpuSolver[GemmConfig]):
             gemm = self.lower(program, operands, problem)
         preparing = common.repacking_seconds(program)
         epilogue = problem.epilogue
-        found = cost.estimates(gemm, problem.device.cores, epilogue.statistics, epilogue.add is not None)
+        tensors = bool(epilogue.add) + bool(epilogue.second_add), 1 + bool(epilogue.second_activation)
+        found = cost.estimates(gemm, problem.device.cores, epilogue.statistics, *tensors)
         return {config: seconds + preparing for config, seconds in found.items()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:

@@ -22,6 +22,7 @@ struct HaloLayout {
   int tile[2], source_step[3], result_size[3], result_step[3];
   int group[2];                // from 8 rows to the next, in height and width
   int blocks[2 * kGroups][3];  // each one's height and width in the tile, and its offset in a stage
+  int rows[4][2];              // from a lane's first row to each, in the result's pixels
   int line_bytes, group_bytes;
   int weights_at, table_at,
       shares_at;  // in shared memory. Unless they are resident, weights_at is in a stage.
@@ -132,27 +133,29 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
   using Store = PixelStore<T, kN, kBlocks, kMoments>;
   const HaloLayout& layout = job.layout;
   StageRing ring{job.ring};
-  ChannelPair* table = &shared_at<ChannelPair>(shared_base() + layout.table_at);
-  ChannelPair::fill(table, job.to.epilogue, 0, (job.to.channels + kN - 1) / kN * kN, job.to.channels,
-                    kUserThreads);
+  ColumnTable<kN>* tables = &shared_at<ColumnTable<kN>>(shared_base() + layout.table_at);
+  tables->fill(job.to, 0, (job.to.channels + kN - 1) / kN, kUserThreads);
   sync_users();
   if (layout.takes_turns && group >= 2) signal_threads(1 + (group ^ 2), 256);
   if (layout.resident_bytes) ring.spare().wait(0);
 
   Store store(job.to, job.in_runs);
+  // A lane's first row, in the result's pixels from the tile's corner.
+  const int eighth = threadIdx.x / 32 % 4 * 2;
+  const int* own_block = layout.blocks[group * kBlocks];
+  int own_h = (own_block[0] + eighth * layout.group[0]) * layout.result_step[1];
+  int own_w = (own_block[1] + eighth * layout.group[1] + threadIdx.x % 32 / 4) * layout.result_step[2];
+  keep_in_register(own_h), keep_in_register(own_w);
   const auto place_of = [&](const HaloItem& item, int d, const ScriptStep& step) {
     typename Store::Place place{item.n, step.column};
     d = d * layout.result_step[0] + step.phase[0];
+    const int top = item.h * layout.result_step[1] + step.phase[1] + own_h;
+    const int left = item.w * layout.result_step[2] + step.phase[2] + own_w;
+    const int height = d < layout.result_size[0] ? layout.result_size[1] : 0, width = layout.result_size[2];
 #pragma unroll
     for (int row = 0; row < Store::kRows; ++row) {
-      const int *block = layout.blocks[group * kBlocks + row / 2],
-                eighth = threadIdx.x / 32 % 4 * 2 + row % 2;
-      const int h = (item.h + block[0] + eighth * layout.group[0]) * layout.result_step[1] + step.phase[1];
-      const int w =
-          (item.w + block[1] + eighth * layout.group[1] + threadIdx.x % 32 / 4) * layout.result_step[2] +
-          step.phase[2];
-      const bool inside = d < layout.result_size[0] && h < layout.result_size[1] && w < layout.result_size[2];
-      place.pixels[row] = inside ? (d * layout.result_size[1] + h) * layout.result_size[2] + w : -1;
+      const int h = top + layout.rows[row][0], w = left + layout.rows[row][1];
+      place.pixels[row] = h < height && w < width ? (d * height + h) * width + w : -1;
     }
     return place;
   };
@@ -181,7 +184,7 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
         for (int m = 0; m < kBlocks; ++m)
 #pragma unroll
           for (int i = 0; i < kN / 2; ++i) done[m * kN / 2 + i] = sums[m][i];
-        if (stores) store.store(done, place_of(item, d, step), table + step.column / 2);
+        if (stores) store.store(done, place_of(item, d, step), tables[unsigned(step.column) / kN]);
         shift_sums<kN / 2>(sums);
       }
     if constexpr (kMoments) {
@@ -204,7 +207,7 @@ inline HaloLayout halo_layout(const Arguments& arguments) {
   read_divisors(arguments, "counts", layout.counts);
   MICONV_READ(items), MICONV_READ(run), MICONV_READ(depth), MICONV_READ(tile), MICONV_READ(source_step);
   MICONV_READ(result_size), MICONV_READ(result_step), MICONV_READ(group), MICONV_READ(blocks),
-      MICONV_READ(line_bytes);
+      MICONV_READ(rows), MICONV_READ(line_bytes);
   MICONV_READ(group_bytes), MICONV_READ(weights_at), MICONV_READ(table_at), MICONV_READ(shares_at);
   MICONV_READ(resident_bytes), MICONV_READ(takes_turns);
   return layout;
