@@ -264,7 +264,7 @@ def epilogue_check(problem):
 
     def check(solver, config):
         outputs = run(solver, problem, config, (*inputs, *case.inputs), case.scalars)
-        whole = solver.name == "igemm_triton" or solver.stores_whole(problem)
+        whole = solver.name in ("igemm_triton", "torch") or solver.stores_whole(problem)
         case.check(outputs, by_pass and not whole, bound)
 
     return check
