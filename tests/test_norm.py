@@ -174,6 +174,17 @@ def laid_out(values, dtype, layout):
     return guarded(values.shape, strides, dtype, values.device)[0].copy_(values)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("mode", ["silu", "gelu", "gelu_tanh", "snake"])
+def test_each_16_bit_value_through_an_activation(device, mode, dtype):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device).view(dtype)
+    x = torch.where(x.abs() < (500 if mode == "snake" else 60000), x, 0).view(1, 8, -1)
+    launch = forward_launch(Frame.of(x, False), Epilogue(activation=mode), None, False)
+    expected = FORMULAS[mode](x.double(), 0.75, 1.5, None)
+    error = (launch((x,), Scalars(alpha=0.75, beta=1.5))[0] - expected).abs()
+    assert (error - expected.abs() * torch.finfo(dtype).eps / 2).max() <= 1e-4
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("walk", WALKS)
 def test_rich_epilogue_forward(device, walk, dtype):

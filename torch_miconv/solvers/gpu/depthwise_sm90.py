@@ -165,6 +165,9 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
             return "needs aligned, channels-last images"
         return None if self._estimates(problem) else "needs too much workspace for so wide an image"
 
+    def stores_whole(self, problem: Problem) -> bool:
+        return not problem.epilogue.needs_finish(problem.geometry.n)
+
     def estimate(self, problem: Problem) -> dict[StripConfig, float]:
         # A residual is read as it is needed, with no load ahead.
         memory = common.memory_seconds(problem, _TMA_BYTES_PER_SECOND) * (3 if problem.epilogue.add else 1)
@@ -183,7 +186,11 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
             own["partials"] = common.partial_sums(program, plan.shares, operands.result)
         else:
             own = {"weights": operands.w, "backward_data": backward_data}
-            own["moments"] = operands.moments(plan.shares) if problem.epilogue.statistics else None
+            if common.tallied_samples(problem) > 1:
+                own["image_bands"] = bands = ceil_div(plan.height - 1, plan.band) + 1
+                own["moments"] = operands.moments(g.n * bands * plan.strips * config.slots)
+            elif problem.epilogue.statistics:
+                own["moments"] = operands.moments(plan.shares)
         program.step(
             common.kernel_unit(_SOURCE, problem),
             f"strips_{side}_{stride}_{config.columns}",

@@ -53,15 +53,15 @@ def configs(problem: Problem) -> Iterator[HaloConfig]:
         lines = [line for line in ring.LINES if line < 2 * summed_bytes or line == SLICE_BYTES][
             -2 - (n > 64) :
         ]
-        for across, line, turns in itertools.product(layouts, lines, (0, 1)):
-            yield HaloConfig(n, blocks, planes, across, line, 0, turns)
+        for across, line in itertools.product(layouts, lines):
+            yield HaloConfig(n, blocks, planes, across, line)
 
 
 class GatherPlan:
     def __init__(self, problem: Problem, config: HaloConfig) -> None:
         g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
         self.problem, self.config, self.windows = problem, config, windows_of(problem.direction, g)
-        n, blocks, planes, across, line, *_ = config
+        n, blocks, planes, across, line, _ = config
         self.column_tiles, self.product_bytes = ceil_div(result[1], n), n * planes * SLICE_BYTES
         self.tile = (8 * GROUPS * blocks // across, 8 * across) if across else (1, 64 * GROUPS * blocks)
         sides = (side + w.reach // w.step for side, w in zip(self.tile, self.windows[1:], strict=True))
@@ -99,7 +99,7 @@ class GatherPlan:
         return self.stages >= 2
 
     def seconds(self) -> float:
-        problem, script, (n, blocks, planes, _, line, _, turns) = self.problem, self.script, self.config
+        problem, script, (n, blocks, planes, _, line, _) = self.problem, self.script, self.config
         epilogue, made = problem.epilogue, problem.shapes[2][1]
         products = (
             script.products * GROUPS * blocks * ring.product_cycles(n * planes) + script.loads * _STEP_CYCLES
@@ -109,7 +109,7 @@ class GatherPlan:
         in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
         values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS)
         storing = script.stores * (_STORE_CYCLES + values * _CYCLES_PER_VALUE)
-        tile = common.overlapped(products + storing * (0.3 if turns else 0.4), loading, storing)
+        tile = common.overlapped(products + storing * 0.3, loading, storing)
         tile *= 1 + 0.3 / self.stages**2
         busy = (
             ceil_div(self.items, problem.device.cores)
@@ -121,7 +121,7 @@ class GatherPlan:
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
     def emit(self, program: Program, operands: Operands, source: View) -> None:
-        problem, script, (n, blocks, planes, across, line, _, turns) = self.problem, self.script, self.config
+        problem, script, (n, blocks, planes, across, line, _) = self.problem, self.script, self.config
         unit, name = (
             ring.halo_unit(problem.device, problem.dtype, False, self.tallies),
             f"{n}_{blocks}_{planes}",
@@ -179,7 +179,6 @@ class GatherPlan:
             table_at=table_at,
             shares_at=table_at + self.table_bytes,
             resident_bytes=self.resident_bytes,
-            takes_turns=turns,
             thread_blocks=thread_blocks,
             shared_bytes=table_at + self.own_bytes + ring.BARRIER_BYTES,
         )

@@ -28,7 +28,6 @@ class HaloConfig(NamedTuple):
     across: int  # blocks side by side in a tile; 0 where they are strips of one row
     line: int  # the bytes of a pixel that a stage holds; of x in backward-weights
     y_line: int = 0  # backward-weights only
-    turns: int = 0  # 1: two warpgroups multiply while the other two store
 
 
 def product_cycles(columns: int) -> float:

@@ -110,7 +110,7 @@ class GradientPlan:
     def __init__(self, problem: Problem, config: HaloConfig) -> None:
         g, itemsize = problem.geometry.in_3d(), problem.dtype.itemsize
         self.problem, self.config, self.g, self.stages = problem, config, g, 0
-        n, blocks, _, across, line, y_line, _ = config
+        n, blocks, _, across, line, y_line = config
         axes = tuple(zip(g.filter, g.stride, g.dilation, g.pad_low, strict=True))
         one_row = not across and g.taps == g.filter[2]
         self.patterns = patterns = _patterns(axes, one_row, 128 // line, 2 * n // y_line)
@@ -141,7 +141,7 @@ class GradientPlan:
         return self.stages >= 2 and self.partial_bytes <= common.PARTIAL_SUMS_BYTES
 
     def seconds(self) -> float:
-        problem, (n, _, _, _, line, y_line, _) = self.problem, self.config
+        problem, (n, _, _, _, line, y_line) = self.problem, self.config
         products = self.runs * self.patches * ring.product_cycles(n) + _TILE_CYCLES
         products += (problem.dtype.itemsize == 4) * self.stage_bytes / _SPLITTING_BYTES_PER_CYCLE
         loading = self.x.lines * ring.CYCLES_PER_LINE[line] + self.y.lines * ring.CYCLES_PER_LINE[y_line]
@@ -152,7 +152,7 @@ class GradientPlan:
         return common.LAUNCH_SECONDS + joining + common.overlapped(busy, common.memory_seconds(problem))
 
     def emit(self, program: Program, x: View, y: View, result: View) -> None:
-        problem, g, (n, _, _, across, line, y_line, _) = self.problem, self.g, self.config
+        problem, g, (n, _, _, across, line, y_line) = self.problem, self.g, self.config
         listed: list[int] = []
         for origin, patches in self.patterns.each:
             listed += (*origin, len(patches))

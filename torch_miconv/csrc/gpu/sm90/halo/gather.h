@@ -26,7 +26,7 @@ struct HaloLayout {
   int line_bytes, group_bytes;
   int weights_at, table_at,
       shares_at;  // in shared memory. Unless they are resident, weights_at is in a stage.
-  int resident_bytes, takes_turns;
+  int resident_bytes;
 };
 
 struct HaloJob {
@@ -113,11 +113,11 @@ MICONV_INLINE void multiply_step(const HaloJob& job, const ScriptStep& step, uin
                                  advanced(a[m], offset + 2 * slice), b);
       wgmma_commit();
     } while (++tap < end);
-    if (layout.takes_turns) signal_threads(1 + (group ^ 2), 256);
+    signal_threads(1 + (group ^ 2), 256);
     wgmma_wait<0>();
   };
   // Two warpgroups at a time multiply, so that the other two store meanwhile.
-  if (layout.takes_turns) sync_threads(1 + group, 256);
+  sync_threads(1 + group, 256);
   if (step.slices == 1) {
     taps(std::integral_constant<int, 1>());
   } else if (step.slices == 2) {
@@ -136,7 +136,7 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
   ColumnTable<kN>* tables = &shared_at<ColumnTable<kN>>(shared_base() + layout.table_at);
   tables->fill(job.to, 0, (job.to.channels + kN - 1) / kN, kUserThreads);
   sync_users();
-  if (layout.takes_turns && group >= 2) signal_threads(1 + (group ^ 2), 256);
+  if (group >= 2) signal_threads(1 + (group ^ 2), 256);
   if (layout.resident_bytes) ring.spare().wait(0);
 
   Store store(job.to, job.in_runs);
@@ -209,7 +209,7 @@ inline HaloLayout halo_layout(const Arguments& arguments) {
   MICONV_READ(result_size), MICONV_READ(result_step), MICONV_READ(group), MICONV_READ(blocks),
       MICONV_READ(rows), MICONV_READ(line_bytes);
   MICONV_READ(group_bytes), MICONV_READ(weights_at), MICONV_READ(table_at), MICONV_READ(shares_at);
-  MICONV_READ(resident_bytes), MICONV_READ(takes_turns);
+  MICONV_READ(resident_bytes);
   return layout;
 }
 

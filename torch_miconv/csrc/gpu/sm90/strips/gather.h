@@ -16,6 +16,7 @@ struct StripGatherJob {
   int64_t weight_stride[3];  // of the channel, the row and the column
   T* result;                 // dense and channels-last
   float* moments;
+  int image_bands;  // the most that meet one image, if each has moments of its own; otherwise 0
   Epilogue<float> epilogue;
 };
 
@@ -75,6 +76,23 @@ class RowStore {
 
   MICONV_INLINE Moments<float> moments(int c) const {
     return Moments<float>::around(columns_ ? pivot_[c] : 0, float(rows_) * columns_, sum_[c], squares_[c]);
+  }
+
+  // An image has a row of moments for each band, strip and slot. Its last band empties those that are spare.
+  MICONV_INLINE void store_image_moments(const StripThread<Shape>& thread, int n, int first_band, bool last) {
+    const StripLayout& layout = job_.layout;
+    const int strip = thread.share - thread.band * layout.strips.value, own = thread.band - first_band;
+    const bool exists = threadIdx.x < layout.lanes.value * layout.slots && thread.channel() < layout.channels;
+#pragma unroll 1
+    for (int band = own; band < (last ? job_.image_bands : own + 1); ++band, rows_ = 0) {
+      const int row =
+          ((n * job_.image_bands + band) * layout.strips.value + strip) * layout.slots + thread.slot;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        if (exists) moments(c).store(job_.moments, row, layout.channels, thread.channel() + c);
+        pivot_[c] = sum_[c] = squares_[c] = 0;
+      }
+    }
   }
 
  private:
@@ -201,9 +219,13 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
         if (age == kOpen - 1) store.store(offset, sums[age]), offset += row_stride;
       }
     }
+    if (kMoments && job.image_bands)
+      store.store_image_moments(thread, n, n * layout.height.value / layout.band,
+                                p + count == layout.height.value);
   });
 
   if constexpr (kMoments) {
+    if (job.image_bands) return;
     auto* shares = reinterpret_cast<Moments<float>*>(RowRing::table());
     ring.sync_users();
 #pragma unroll
@@ -230,7 +252,8 @@ Step prepare(const Arguments& arguments) {
   const int64_t* stride = weights.stride;
   const int way = arguments.integer("backward_data") ? -1 : 1;
   const int64_t first_tap = way < 0 ? (Shape::kSide - 1) * (stride[3] + stride[4]) : 0;
-  const StripGatherJob prepared{{}, layout, nullptr, {stride[0], way * stride[3], way * stride[4]}};
+  StripGatherJob prepared{{}, layout, nullptr, {stride[0], way * stride[3], way * stride[4]}};
+  prepared.image_bands = int(arguments.integer_or_zero("image_bands"));
   const auto kernel = moments ? strip_gather<Shape, true> : strip_gather<Shape, false>;
   const SharedMemoryPermit permit;
   return [=](const Call& call) {

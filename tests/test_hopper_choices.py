@@ -1,0 +1,61 @@
+"""What the estimates choose on Hopper, and what those programs do in one store. It needs no GPU."""
+
+import dataclasses
+
+import pytest
+import torch
+from forcing import strides_of
+
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.edge_shapes import conv, depthwise
+from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.selection.candidates import cheapest
+from torch_miconv.selection.options import Options
+
+CARD = gpu_named("sm_90", 132)
+LAYERS = {
+    "halo": conv(3, 24, 24, (96, 80, 72), 3, padding=1),
+    "thin": conv(24, 3, 24, (384, 512), 3, stride=2, padding=1),
+    "igemm_sm90": conv(33, 256, 256, (32, 32), 3, padding=1),
+    "long_stride": conv(22, 192, 384, (14 * 768,), 28, stride=14, padding=7),
+    "depthwise_sm90": depthwise(48, 120, (60, 60), 3, padding=1),
+}
+
+
+def steps_of(geometry, epilogue, direction=Direction.FORWARD):
+    problem = dataclasses.replace(
+        Problem.dense(direction, geometry, torch.bfloat16, CARD, True), epilogue=epilogue
+    )
+    solver, config = cheapest(problem, Options())
+    return solver.name, {kernel: arguments for _, kernel, arguments in solver.program(problem, config).steps}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_each_kind_of_layer_finds_its_solver(name):
+    assert steps_of(LAYERS[name], Epilogue())[0] == name
+
+
+@pytest.mark.parametrize("direction", Direction, ids=str)
+def test_a_narrow_layer_takes_haloed_tiles_in_each_direction(direction):
+    assert steps_of(LAYERS["halo"], Epilogue(), direction)[0] == "halo"
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_moments_of_each_sample_come_from_the_store(name):
+    _, steps = steps_of(LAYERS[name], Epilogue(statistics=True, per_sample=("statistics",)))
+    assert "finish" not in steps
+    assert any(arguments.get("moments") for arguments in steps.values())
+
+
+@pytest.mark.parametrize("name", ["halo", "thin", "igemm_sm90"])
+def test_slices_and_second_tensors_need_no_further_pass(name):
+    wider = strides_of(LAYERS[name].y_shape, "last:channels")
+    epilogue = Epilogue(
+        add="before",
+        second_add="after",
+        second_activation="silu",
+        destination_strides=wider,
+        residual_strides=wider,
+    )
+    assert "finish" not in steps_of(LAYERS[name], epilogue)[1]
