@@ -290,12 +290,14 @@ FUNCTIONS = {
     "residual": (True, lambda a, b, c, x: b(F.silu(a(x) + x))),
     "upsampled": (True, lambda a, b, c, x: a(F.interpolate(b(x).relu(), scale_factor=2))),
     "uneven padding": (False, lambda a, b, c, x: b(F.pad(a(x).relu(), (0, 1, 0, 1)))),
-    "reflected": (False, lambda a, b, c, x: b(F.pad(a(x).relu(), (1, 1, 1, 1), "reflect"))),
-    "joined": (False, lambda a, b, c, x: c(torch.cat([y := a(x).relu(), a(y).relu()], 1))),
-    "halves": (False, lambda a, b, c, x: c(torch.cat([*(y := a(x)).chunk(2, 1)[::-1], a(y)], 1))),
+    "reflected": (True, lambda a, b, c, x: b(F.pad(a(x).relu(), (1, 1, 1, 1), "reflect"))),
+    "joined": (True, lambda a, b, c, x: c(torch.cat([y := a(x).relu(), a(y).relu()], 1))),
+    "halves": (True, lambda a, b, c, x: c(torch.cat([*(y := a(x)).chunk(2, 1)[::-1], a(y)], 1))),
+    "pooled": (True, lambda a, b, c, x: c(torch.cat([y := a(x).relu(), F.max_pool2d(y, 5, 1, 2)], 1))),
+    "shrunk": (True, lambda a, b, c, x: a(F.max_pool2d(a(x).relu(), 3, 2, 1))),
     "cropped": (False, lambda a, b, c, x: b(a(x).relu()[..., :20])),
     "fixed size": (False, lambda a, b, c, x: a(F.interpolate(b(x).relu(), size=(16, 16)))),
-    "gated": (False, lambda a, b, c, x: b((y := a(x).relu()) * y.mean((2, 3), keepdim=True).sigmoid())),
+    "gated": (True, lambda a, b, c, x: b((y := a(x).relu()) * y.mean((2, 3), keepdim=True).sigmoid())),
     "normed": (False, lambda a, b, c, x: b(F.silu(F.group_norm(a(x), 2)))),
 }
 
@@ -354,9 +356,10 @@ class Pyramid(nn.Module):
 
 
 @torch.no_grad()
-def test_parts_that_cease_to_agree_are_not_joined(place):
+def test_parts_that_cease_to_agree_are_not_joined(place, recordings):
     stock, ours = fused(Pyramid(), place)
     for length in (8, 12, 16, 20):
         assert_agrees(ours(x := torch.randn(1, 8, length).to(**place)), stock(x))
+    assert len(recordings) == 2
     with pytest.raises(RuntimeError, match="must match"):
         ours(torch.randn(1, 8, 17).to(**place))

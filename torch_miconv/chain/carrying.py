@@ -24,7 +24,7 @@ def carried(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs:
     moved = mark_of(x) if isinstance(function, str) else is_moved(x)  # the methods are casts
     if torch.compiler.is_compiling() or not is_recording():
         return mark(call(function, x, *args, **kwargs), moved)
-    return mark(run_foreign(lambda x: [call(function, x, *args, **kwargs)], (x,))[0], moved)
+    return mark(run_foreign(lambda x: [call(function, x, *args, **kwargs)], (x,), any_size=True)[0], moved)
 
 
 def cloned(x: Any) -> Any:
@@ -66,7 +66,8 @@ def sliced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: 
     """The same for views, of which a launch graph can be told."""
     result = call(function, x, *args, **kwargs)
     for each in () if torch.compiler.is_compiling() else result if isinstance(result, tuple) else (result,):
-        mark(viewed(x, each), mark_of(x))
+        splits_channels = function is not operator.getitem and each.shape[1:2] != x.shape[1:2]
+        mark(viewed(x, each, any_size=splits_channels), mark_of(x))
     return result
 
 
@@ -75,7 +76,7 @@ def contiguous(x: Any) -> Any:
     if mark_of(x) is True:
         return x
     moves = is_moved(x) or (runs_eagerly(x, x) and is_channels_last(x))
-    return mark(viewed(x, x.view_as(x))) if moves else x.contiguous()
+    return mark(viewed(x, x.view_as(x), any_size=True)) if moves else x.contiguous()
 
 
 def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -55,7 +55,7 @@ def replayable_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]
             filled[at][1][name] = tensor
         return [each for each in run_formulas(x, tuple(filled)) if each is not None]
 
-    y, *statistics = run_foreign(function, tensors)
+    y, *statistics = run_foreign(function, tensors, any_size=True)
     return y, statistics[0] if statistics else None
 
 

@@ -38,7 +38,7 @@ def span_of(buffer: Tensor | None, span: Span, shape: Sizes, like: Tensor) -> Te
     buffer = empty(like, _widened(shape, total)) if buffer is None else buffer
     if (buffer.shape, buffer.dtype, buffer.device) != (_widened(shape, total), like.dtype, like.device):
         return None
-    return viewed(buffer, buffer[:, start : start + width])
+    return viewed(buffer, buffer[:, start : start + width], any_size=True)
 
 
 def buffer_of(part: Any, span: Span) -> Tensor | None:
@@ -96,7 +96,7 @@ def _filled(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
     sizes = [part.shape[dim] for part in parts]
     for place, part in zip(result.split(sizes, dim), parts, strict=True):
         if (place.data_ptr(), place.stride()) != (part.data_ptr(), part.stride()):
-            copy_into(viewed(result, place), part)
+            copy_into(viewed(result, place, any_size=dim == 1), part)
     if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
         result = _record((result, sizes, dim), *(map(entering, parts) if _moves(parts) else parts))
     return mark_joined(result, parts)

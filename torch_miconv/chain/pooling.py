@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch_miconv.conv.autograd import readable
 from torch_miconv.conv.checks import runs_eagerly
 from torch_miconv.native.launch_graph import run
+from torch_miconv.native.program import NativeLaunch, Origin
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.copying import laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last
@@ -22,7 +23,7 @@ from torch_miconv.passes.pooling import (
     describe,
     forward_launch,
 )
-from torch_miconv.problem.layout import dense_strides
+from torch_miconv.problem.layout import Sizes, dense_strides
 
 
 def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -39,10 +40,20 @@ def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def pool_into(pooling: Pooling, x: Tensor, destination: Tensor | None) -> Tensor:
     """Outside autograd. The result is the destination, if the kernels can write that."""
     x = x if (pitch := _pitch(x)) else laid_out(x, True)
-    if destination is None or not _pitch(destination):
-        return run(forward_launch(pooling, False, pitch), (x,))[0]
-    run(forward_launch(pooling, False, pitch, _pitch(destination)), (x, destination))
-    return destination
+    pitches = pitch, 0 if destination is None else _pitch(destination)
+    inputs = (x, destination) if destination is not None and pitches[1] else (x,)
+    settings = pooling.window, pooling.stride, pooling.padding, 1, pooling.ceil_mode
+    made = run(
+        forward_launch(pooling, False, *pitches),
+        inputs,
+        origin=lambda: Origin(_resized, (settings, pitches), True),
+    )
+    return made[0] if made else inputs[-1]
+
+
+def _resized(inputs: tuple[Tensor, ...], settings: Any, pitches: Sizes) -> NativeLaunch | None:
+    pooling = describe(Frame.of(inputs[0], True), *settings)
+    return forward_launch(pooling, False, *pitches) if pooling and min(pooling.pooled_shape[2:]) > 1 else None
 
 
 def _pitch(x: Tensor) -> int:

@@ -10,6 +10,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -132,15 +133,31 @@ def _viewing(inputs: object, *fields: Any) -> Viewing:
 
 def allocated(like: Tensor, sizes: Sizes, channels_last: bool) -> Tensor:
     """An uninitialised tensor, for launches to write into."""
-    arguments = tuple(sizes), channels_last
-    return run(_room((like,), *arguments), (like,), origin=lambda: Origin(_room, arguments))[0]
+
+    def origin() -> Origin | None:
+        if like.dim() != len(sizes) or not like.numel():
+            return None
+        return Origin(
+            _scaled_room, (sizes[:2], list(map(Fraction, sizes[2:], like.shape[2:])), channels_last)
+        )
+
+    return run(_room(like.dtype, sizes, channels_last), (like,), origin=origin)[0]
 
 
-def _room(inputs: Sequence[Tensor], sizes: Sizes, channels_last: bool) -> NativeLaunch:
+def _room(dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> NativeLaunch:
     room = program.Program()
-    room.input(inputs[0].dtype, (0,))
-    room.output(inputs[0].dtype, sizes, dense_strides(sizes, channels_last))
+    room.input(dtype, (0,))
+    room.output(dtype, sizes, dense_strides(sizes, channels_last))
     return room.load("allocate")
+
+
+def _scaled_room(
+    inputs: Sequence[Tensor], first: Sizes, scales: list[Fraction], channels_last: bool
+) -> NativeLaunch | None:
+    """A guess, which the launches that write there put to the test."""
+    image = [size * scale for size, scale in zip(inputs[0].shape[2:], scales, strict=True)]
+    whole = all(size.denominator == 1 for size in image)
+    return _room(inputs[0].dtype, (*first, *map(int, image)), channels_last) if whole else None
 
 
 def is_recording() -> bool:

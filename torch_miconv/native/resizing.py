@@ -6,6 +6,7 @@ At a third size, each launch is then made from its inputs, and takes them only i
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ Rule = Callable[[list[Layout]], Any]  # from the layouts of a launch's inputs
 
 # A run that fails part of the way has wasted its launches, so only a few may, and then one in so many.
 _FREE_FAILURES, _CALLS_PER_FAILURE = 4, 16
+
+# Larger tensors are left to Python, which knows the limits of the kernels that count in 32 bits.
+_MOST_ELEMENTS = 2**27
 
 
 class Made(NamedTuple):
@@ -140,6 +144,8 @@ class Resizer:
         """`given` are those of the new recording."""
         if old[2:] != new[2:] or len(old.launches) != len(new.launches):
             raise _UnrelatedError
+        if any(math.prod(sizes) > _MOST_ELEMENTS // 2 for each in new.launches for sizes, _ in each.layouts):
+            raise _UnrelatedError
         self._outlines = {at: _outline(each) for at, each in enumerate(new.given) if each != old.given[at]}
         if any(its[-1] is None or its != _outline(old.given[at]) for at, its in self._outlines.items()):
             raise _UnrelatedError
@@ -157,6 +163,7 @@ class Resizer:
     def fits(self, given: Sequence[Tensor]) -> bool:
         return (
             self._alike(*given)
+            and all(given[at].numel() <= _MOST_ELEMENTS for at in self._outlines)
             and all(
                 _outline((given[at].shape, given[at].stride())) == its for at, its in self._outlines.items()
             )
@@ -177,6 +184,8 @@ class Resizer:
             if (launch := find(inputs, layouts_of(inputs))) is None:
                 return None
             if len(outputs := launch(inputs, recorded.scalars)) != len(recorded.outputs):
+                return None
+            if outputs and outputs[0].numel() > _MOST_ELEMENTS:
                 return None
             tensors.update(zip(recorded.outputs, outputs, strict=True))
             launches.append(Recorded(launch, *recorded[1:]))

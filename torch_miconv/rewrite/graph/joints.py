@@ -144,7 +144,8 @@ class Joining:
 
     def _slice(self, index: int, first: int, count: int) -> Tensor:
         (buffer, starts), dim = self._rooms[index], self._joints.buffers[index][0]
-        return viewed(buffer, buffer.narrow(dim, starts[first], starts[first + count] - starts[first]))
+        piece = buffer.narrow(dim, starts[first], starts[first + count] - starts[first])
+        return viewed(buffer, piece, any_size=dim == 1)
 
     def _place(self, index: int, at: int, shape: Sizes, like: Tensor) -> Tensor | None:
         if index not in self._rooms:
