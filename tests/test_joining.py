@@ -110,6 +110,17 @@ def test_training_joins_without_copies(device):
     assert not profiled(y.sum().backward)[1] & {"add", "add_"}
 
 
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("norm", ["norm", "batch_norm"])
+def test_a_skip_connections_gradient_joins_a_norms(device, norm, channels_last):
+    stock = Model(lambda self, h, x: self.a(F.silu(getattr(self, norm)(h))) + h).to(device)
+    model, x = mc.fuse(copy.deepcopy(stock)), randn((2, 8, 6, 6), device, channels_last=channels_last)
+    for _ in range(2):
+        for ours, expected in zip(step(model, x), step(in_float64(stock), in_float64(x)), strict=True):
+            assert_close(ours, expected, 1e-5)
+    assert not profiled(model(x).sum().backward)[1] & {"add", "add_"}
+
+
 def test_a_dense_block_keeps_one_buffer(device):
     block, inputs = build("dense", 2, device)
     mc.fuse(block)(*inputs)

@@ -9,7 +9,7 @@ from blocks import build
 from chains import profiled, randn
 from graphs import Capture
 from networks import operators
-from reference import assert_close, reference
+from reference import BOUNDS, DTYPES, assert_close, reference
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
@@ -85,7 +85,35 @@ def test_a_group_norm_is_one_pass_after_its_moments(device):
 
 
 def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
-    assert launches("excite", device)[0] == {"conv": 4, "mean": 1, "norm.inference": 1}
+    layers = {"conv": 4} if device == "cpu" else {"conv": 2, "gate": 1}
+    assert launches("excite", device)[0] == {**layers, "mean": 1, "norm.inference": 1}
+
+
+class Excited(nn.Module):
+    def __init__(self, channels, hidden, bias):
+        super().__init__()
+        self.stem = nn.Conv2d(4, channels, 1)
+        squeeze, expand = nn.Conv2d(channels, hidden, 1, bias=bias), nn.Conv2d(hidden, channels, 1, bias=bias)
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), squeeze, nn.LeakyReLU(0.3), expand, nn.Hardsigmoid()
+        )
+
+    def forward(self, x):
+        return self.gate(x := self.stem(x)) * x
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(3, 1, True), (40, 10, False), (1100, 70, True), (130, 200, True)], ids=str
+)
+@torch.no_grad()
+def test_a_gate_of_each_size(device, sizes, dtype):
+    stock, x = Excited(*sizes).to(device, dtype), randn((3, 4, 2, 2), device, dtype)
+    stock.gate[3].weight.mul_(8)  # so that the gate matters
+    model = mc.fuse(copy.deepcopy(stock))
+    for _ in range(2):
+        assert_close(model(x), reference(stock, x), 2 * BOUNDS[dtype])
+    assert ("gate" in profiled(lambda: model(x))[0]) == (x.is_cuda and dtype is not torch.float64)
 
 
 @pytest.mark.parametrize(("name", "convolutions", "copies"), [("dense", 10, 1), ("partial", 4, 0)])
@@ -201,6 +229,22 @@ def test_backward_reads_only_what_stocks_does(device, body):
     )
     for gradient, expected in zip(ours, theirs, strict=True):
         assert_close(gradient, expected, 1e-5)
+
+
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.group_norm(x, 2)], ids=["instance", "group"])
+def test_a_norms_input_may_be_overwritten_where_stock_reads_a_copy(device, norm):
+    stock = Foreign(lambda self, x, y, z: x.add_(self.first(norm(x)))).to(device)
+    x = randn((2, 4, 5, 6), device, channels_last=True).requires_grad_()
+
+    def gradient(model):
+        return torch.autograd.grad(model(x.clone(), x, x).square().sum(), x)[0]
+
+    if norm is F.instance_norm or x.is_cuda:
+        assert_close(gradient(mc.fuse(copy.deepcopy(stock))), gradient(stock), 1e-5)
+        return
+    for model in (mc.fuse(copy.deepcopy(stock)), stock):
+        with pytest.raises(RuntimeError, match="inplace"):
+            gradient(model)
 
 
 def _edits_a_viewed_weight(self, x, y, z):

@@ -55,6 +55,7 @@ class _Note(NamedTuple):
     pick_wanted: Pick
     pick_kept: Pick
     shelters: bool
+    joins: bool
     casts_weight: bool
     moved: Mark
     unmoved: tuple[str, ...]  # the wanted gradients that must not be moved with the result
@@ -92,8 +93,8 @@ def run_stage(
     """The result, a training norm's statistics or the moments that the chain asks for, and x.
 
     With `fork`, that x is for its later readers, which must not write to it. Their gradient then joins the
-    stage's own in the convolution's epilogue, which spares autograd an addition. `wishes` are for a call that
-    a launch graph records, with gradients off.
+    stage's own in the convolution's epilogue or a norm's last pass, which spares autograd an addition.
+    `wishes` are for a call that a launch graph records, with gradients off.
     """
     if not runs_eagerly(x, x):
         return *_run_indirectly(x, chain), x
@@ -123,7 +124,7 @@ def run_stage(
             copy_or = compute.shelter(dict(zip(note.kept, saved, strict=True))).get
             saved, inputs = list(map(copy_or, note.kept, saved)), list(map(copy_or, note.wanted, inputs))
         done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
-        if fork and has_conv and x is branch and note.wanted[0] == "x":
+        if fork and note.joins and x is branch:
             y, branch = _record_forked(done, *inputs)
             mark(branch, mark_of(x))
         else:
@@ -207,7 +208,10 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
         name for name in ("x", *RESIDUALS) if moved and name in wanted and not is_moved(tensors[name])
     )
     moved = flow.use != Use.SEEN and moved
-    note = _Note(stage, wanted, kept, *picks, shelters, "weight" in casts, moved, unmoved, LaunchGraph())
+    joins = "x" in wanted and compute.joins(stage, tensors)
+    note = _Note(
+        stage, wanted, kept, *picks, shelters, joins, "weight" in casts, moved, unmoved, LaunchGraph()
+    )
     return list(made.values()), note
 
 
@@ -261,7 +265,8 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         dy = incoming[0]
         if stage.channels_last and is_channels_last(dy) and compute.computed(stage, wanted):
             dy = laid_out(dy, True)  # a slice, which the passes would gather for themselves alone
-        given = (stage, checked(), dy, wanted)
+        further = {} if joining is None or stage.call else {"joining": incoming[1]}
+        given = (stage, checked() | further, dy, wanted)
         convolve = functools.partial(compute.launch_convolution, None if joining is None else incoming[1])
         found = compute.backward(*given, compute.tail_backward(*given), convolve)
         found |= {name: laid_out(found[name], False) for name in unmoved}

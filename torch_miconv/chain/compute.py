@@ -89,7 +89,8 @@ def layouts(stage: Stage, x: Tensor, wanted: Wanted) -> dict[str, tuple[Sizes, S
     if stage.settings.get("second"):
         made["second"] = made["y"]
     tables = {
-        "table": sample_norm.TABLE_ROWS * stage.keeps_samples_apart,
+        "table": sample_norm.TABLE_ROWS
+        * ("GroupNorm" in stage.ops or (stage.keeps_samples_apart and bool(wanted))),
         "measured": 2 * bool(stage.settings.get("measures")),
     }
     for name in filter(tables.get, tables):
@@ -102,7 +103,9 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     """Run a stage whose result is not empty. Only running statistics are changed, and only on success."""
     layout = layouts(stage, tensors["x"], wanted)
     names, shape = [name for name in layout if name != "measured"], layout["y"][0]
-    if family := _family(stage):
+    if stage.keeps_samples_apart and "table" not in layout:
+        outputs = sample_stage.scale(stage, tensors)
+    elif family := _family(stage):
         outputs = family.forward(stage, tensors)
     elif stage.call and not stage.training:
         outputs = _convolve(stage, stage.call, tensors, shape, "sums" in layout)
@@ -191,8 +194,17 @@ def computed(stage: Stage, wanted: Wanted) -> list[str]:
     return ["x"] * x + vectors + ["residual"] * residual + ["second_residual"] * second
 
 
+def joins(stage: Stage, names: Collection[str]) -> bool:
+    """Whether its kernels can add another gradient to that of x, given the names of its tensors."""
+    by_norm = stage.training or "GroupNorm" in stage.ops
+    return bool(stage.call) or (by_norm and "alpha" not in names and "beta" not in names)
+
+
 def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted) -> Tensors:
-    """The gradients of all but the convolution. That of its output stands for x's."""
+    """The gradients of all but the convolution. That of its output stands for x's.
+
+    With no convolution, a stage that `joins` may find the other gradient among the saved, as "joining".
+    """
     names = computed(stage, wanted)
     by_kernel = "residual" in names and stage.add == "before" and stage.activation != "identity"
     asked = (*(name for name in names if name not in RESIDUALS), *["t"] * by_kernel)
@@ -225,7 +237,8 @@ def _normalize_backward(
     inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
     evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
     asked = Gradients(**dict.fromkeys(map(kernel_name, names), True))
-    launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked)
+    launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked, "joining" in saved)
+    given += [full_size("gradient", saved["joining"], shape, dy, last)] if "joining" in saved else []
     found = asked.named(run(launch, (dy, *inputs, *given), stage.scalars))
     return [found[kernel_name(name)] for name in names]
 

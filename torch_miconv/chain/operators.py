@@ -192,7 +192,16 @@ def _real_backward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
     needed = {z if name == "x" else name for name in compute.kept(stage, ["x", "residual", *made], wanted)}
     given = {name: (t.shape, t.dtype, t.device) for name, t in tensors.items()}
     alike = all(given[name] == (*made[name][::2], gradient.device) for name in made if name in given)
-    if not alike or needed != given.keys() & {"x", "residual", "sums", "y", "mask", "statistics", "table"}:
+    if not alike or needed != given.keys() & {
+        "x",
+        "residual",
+        "sums",
+        "y",
+        "mask",
+        "statistics",
+        "table",
+        "joining",
+    }:
         raise RuntimeError("miconv::stage_backward was not given what stage_forward keeps for this stage")
     return compute.tail_backward(stage, tensors, gradient, wanted)
 

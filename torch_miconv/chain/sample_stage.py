@@ -16,7 +16,7 @@ Described = tuple[Frame, int, tuple[Vector, ...], Epilogue]
 
 
 def _described(stage: Stage, tensors: Tensors, x: Tensor, forward: bool) -> tuple[Described, list[Tensor]]:
-    if "Conv" in stage.ops or "Bias" in stage.ops or "ChannelNorm" in stage.ops or stage.training:
+    if {"Conv", "Bias", "ChannelNorm", "BatchNormInference"}.intersection(stage.ops) or stage.training:
         raise RuntimeError(f"no fused kernel takes {', '.join(stage.ops)}")
     groups = groups_of(stage.settings, x.shape) if "GroupNorm" in stage.ops else 0
     given = {
@@ -46,9 +46,19 @@ def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
     )
 
 
+def scale(stage: Stage, tensors: Tensors) -> list[Tensor]:
+    """As `forward`, with no norm and no table."""
+    x = laid_out(tensors["x"], stage.channels_last)
+    (frame, _, vectors, epilogue), inputs = _described(stage, tensors, x, True)
+    launch = sample_norm.scale_launch(frame, vectors, epilogue)
+    return run(launch, (x, *inputs), stage.scalars, overwritten(x, epilogue))
+
+
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:
     dy = laid_out(gradient, stage.channels_last)
     x = full_size("input", saved["x"], dy.shape, dy, stage.channels_last)
     described, inputs = _described(stage, saved, x, False)
+    if "joining" in saved:
+        inputs.append(full_size("gradient", saved["joining"], dy.shape, dy, stage.channels_last))
     given = (dy, x, _table("table", saved["table"], TABLE_ROWS, x), *inputs)
-    return run(sample_norm.backward_launch(*described, names), given, stage.scalars)
+    return run(sample_norm.backward_launch(*described, names, "joining" in saved), given, stage.scalars)

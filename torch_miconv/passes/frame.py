@@ -41,7 +41,9 @@ def pass_units(device: Device) -> list[Unit]:
     """Every library that the passes may load on this device."""
     norms = (enriched(unit("norm", device, dtype), rich) for dtype in FLOAT_DTYPES for rich in (False, True))
     pixel_norms = (unit("pixel_norm", device, dtype) for dtype in FLOAT_DTYPES)
-    copies = [unit(stem, device) for stem in ("cast", "copy", "repack", "tap_sums") if device.type == "cuda"]
+    copies = [
+        unit(stem, device) for stem in ("cast", "copy", "gate", "repack", "tap_sums") if device.type == "cuda"
+    ]
     return [unit("statistics", device), unit("pool", device), *norms, *pixel_norms, *copies]
 
 

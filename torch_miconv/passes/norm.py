@@ -119,8 +119,10 @@ class Gradients(NamedTuple):
 
 
 @cached_pass
-def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted: Gradients) -> NativeLaunch:
-    """From (dy, *evidence, *epilogue inputs) to the wanted gradients."""
+def backward_launch(
+    frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted: Gradients, joins: bool = False
+) -> NativeLaunch:
+    """From (dy, *evidence, *epilogue inputs, [a gradient that `joins` x's]) to the wanted gradients."""
     if epilogue.needs_finish(frame.shape[0]):
         raise ValueError("the backward pass takes one dense residual at most, and vectors per channel")
     has_input = (evidence.x or evidence.input) and not (evidence.y or evidence.mask)
@@ -161,5 +163,5 @@ def backward_launch(frame: Frame, epilogue: Epilogue, evidence: Evidence, wanted
     if second_pass:
         source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
         second = {**norm, **source, "x": x, "dx": dx, "corrections": sums["corrections"]}
-        program.walk(program.norm_unit, "input_gradient", second)
+        program.input_gradient(second, joins)
     return program.load("norm.backward")

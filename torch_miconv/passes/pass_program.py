@@ -89,6 +89,11 @@ class PassProgram(Program):
             return None
         return even_step((shape[0], *shape[2:]), (strides[0], *strides[2:]))
 
+    def input_gradient(self, arguments: Arguments, joins: bool) -> None:
+        """Append a norm's last pass backward. If it `joins` another gradient, that is the next input."""
+        joining = self.input(*self.full) if joins else None
+        self.walk(self.norm_unit, "joined_" * joins + "input_gradient", arguments | {"joining": joining})
+
     def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:
         sizes = {"channels": self.channels, "count": self.count, "samples": self.samples}
         self.step(

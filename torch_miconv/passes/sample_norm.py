@@ -99,10 +99,26 @@ def forward_launch(
 
 
 @cached_pass
+def scale_launch(frame: Frame, vectors: tuple[Vector, ...], epilogue: Epilogue) -> NativeLaunch:
+    """As `forward_launch` with no groups, where no backward will need the table."""
+    program = _SampleProgram(frame, epilogue.has_parameters)
+    x = program.input(*program.full)
+    given = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
+    arguments = program.epilogue(epilogue, *program.full)
+    program.normalize(x, arguments | {"scale": given.get("factor"), "shift": given.get("term")}, epilogue)
+    return program.load("scale")
+
+
+@cached_pass
 def backward_launch(
-    frame: Frame, groups: int, vectors: tuple[Vector, ...], epilogue: Epilogue, wanted: tuple[str, ...]
+    frame: Frame,
+    groups: int,
+    vectors: tuple[Vector, ...],
+    epilogue: Epilogue,
+    wanted: tuple[str, ...],
+    joins: bool = False,
 ) -> NativeLaunch:
-    """From (dy, x, table, *vectors, *epilogue inputs) to the wanted gradients.
+    """From (dy, x, table, *vectors, *epilogue inputs, [a gradient that `joins` x's]) to those wanted.
 
     Those are of "x", of the vectors, of "alpha" and "beta", and "t", which is at the activation's input.
     """
@@ -139,5 +155,5 @@ def backward_launch(
     if second_pass:
         source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
         second = {**norm, **source, "x": x, "dx": made["x"], "corrections": corrections}
-        program.walk(program.norm_unit, "input_gradient", second)
+        program.input_gradient(second, joins)
     return program.load("norm.group.backward" if groups else "scale.backward")

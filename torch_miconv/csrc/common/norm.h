@@ -198,23 +198,23 @@ struct ActivationGradientPass {
 };
 
 // The gradient of x through a norm by its own statistics. Where t was stored, it comes as dy with no
-// activation.
-template <class Access>
-struct InputGradientPass {
+// activation. With kJoins it adds the gradient that x has from its other readers.
+template <class Access, bool kJoins>
+struct InputGradient {
   using T = typename Access::Element;
   using S = typename Access::S;
   using Vector = typename Access::Vector;
   using Spot = typename Access::Spot;
   using Tally = NoTally;
-  static constexpr int kConstants = kNormConstants + 2, kStreams = 2 + 2 * kRich;
+  static constexpr int kConstants = kNormConstants + 2, kStreams = 2 + 2 * kRich + kJoins;
   struct Loaded {
-    typename Access::Raw dy, x;
+    typename Access::Raw dy, x, joining;
   };
 
   Norm<S> norm;
   const S* corrections;  // [samples, 2, channels], from a finisher
   int64_t channels;
-  const T *dy, *x;
+  const T *dy, *x, *joining;
   T* dx;
 
   MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
@@ -225,7 +225,10 @@ struct InputGradientPass {
     return found;
   }
 
-  MICONV_INLINE Loaded load(Spot spot) const { return {Access::fetch(dy, spot), Access::fetch(x, spot)}; }
+  MICONV_INLINE Loaded load(Spot spot) const {
+    return {Access::fetch(dy, spot), Access::fetch(x, spot),
+            kJoins ? Access::fetch(joining, spot) : typename Access::Raw{}};
+  }
 
   MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, kConstants>& constants,
                            Tally&) const {
@@ -234,23 +237,32 @@ struct InputGradientPass {
     const Vector given = Access::widen(in.x);
     const Vector t = map_activation<Access>(norm.activation, Gradient<false>{}, affine(given),
                                             Access::widen(in.dy), constants);
-    Access::put(dx, spot, (t * affine.gain - level - slope * affine.centered(given)) * affine.conv_scale);
+    const Vector own = (t * affine.gain - level - slope * affine.centered(given)) * affine.conv_scale;
+    Access::put(dx, spot, kJoins ? own + Access::widen(in.joining) : own);
   }
 
   static auto prepare(const Arguments& arguments) {
     return [norm = NormArguments(arguments), corrections = arguments.view("corrections"),
-            dy = arguments.view("dy"), x = arguments.view("x"), dx = arguments.view("dx")](const Call& call) {
-      return InputGradientPass{norm.bind<S>(call), corrections.data<S>(call), corrections.size[4],
-                               dy.data<T>(call),   x.data<T>(call),           dx.data<T>(call)};
+            dy = arguments.view("dy"), x = arguments.view("x"), joining = arguments.view("joining"),
+            dx = arguments.view("dx")](const Call& call) {
+      return InputGradient{norm.bind<S>(call), corrections.data<S>(call), corrections.size[4],
+                           dy.data<T>(call),   x.data<T>(call),           joining.data<T>(call),
+                           dx.data<T>(call)};
     };
   }
 };
+
+template <class Access>
+using InputGradientPass = InputGradient<Access, false>;
+template <class Access>
+using JoinedInputGradientPass = InputGradient<Access, true>;
 
 template <class Walk, class T>
 void add_norm_kernels(Kernels& kernels) {
   kernels["normalize"] = Walk::template pass<NormalizePass, T>;
   kernels["activation_gradient"] = Walk::template pass<ActivationGradientPass, T>;
   kernels["input_gradient"] = Walk::template pass<InputGradientPass, T>;
+  if constexpr (!kRich) kernels["joined_input_gradient"] = Walk::template pass<JoinedInputGradientPass, T>;
 }
 
 }  // namespace miconv

@@ -8,14 +8,17 @@ from typing import Any
 from torch import fx
 
 from torch_miconv.chain.joining import concatenated, concatenated_in
+from torch_miconv.chain.staging import TRAINING
 from torch_miconv.rewrite.graph.effects import inputs_of, may_mutate
 from torch_miconv.rewrite.graph.lowering import further_result, links_of
+
+_JOINING = {"Conv", "GroupNorm", TRAINING}  # the ops whose kernels can
 
 
 def add_forks(graph: fx.Graph) -> None:
     """For a lowered graph."""
     for node in list(graph.nodes):
-        if "Conv" in links_of(node) and (readers := _later_readers(node)):
+        if not _JOINING.isdisjoint(links_of(node)) and (readers := _later_readers(node)):
             x: Any = node.args[0]
             branch = further_result(node, 2)
             node.args = (*node.args, True)

@@ -9,11 +9,12 @@ from torch import Tensor, fx
 
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.op import Chain, Link
+from torch_miconv.chain.ops.group_norm import widens
 from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.chain.staging import RESULT, with_moments
 from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.checks import runs_eagerly
-from torch_miconv.passes.frame import is_channels_last
+from torch_miconv.passes.frame import is_channels_last, is_readable
 from torch_miconv.rewrite.graph.matcher import Match, privacy_of
 
 
@@ -33,7 +34,7 @@ def lower(graph: fx.Graph, matches: list[Match], carries: bool, learns: bool = F
         privacy.wrap()
     for match in matches if learns else ():
         if match.input not in privacy.hidden:
-            _shelter_input(match.nodes[-1], match.chain[0][0])
+            _shelter_input(match.nodes[-1], match.chain[0])
     for match in matches:
         if match.measurer:
             node = match.nodes[-1]
@@ -70,14 +71,20 @@ def poolings(graph: fx.Graph) -> Iterator[fx.Node]:
 
 
 def _sheltered(x: Any, op: str) -> Any:
-    if not torch.is_grad_enabled() or not runs_eagerly(x, x) or (op == "Linear" and is_channels_last(x)):
+    if not torch.is_grad_enabled() or not runs_eagerly(x, x):
         return x
-    return x.clone()
+    is_kept = {
+        "Linear": is_channels_last(x),
+        "instance": x.is_contiguous(),
+        "group": not widens(x) and (x.is_contiguous() or (x.is_cpu and is_readable(x, True) and x.dim() > 3)),
+    }
+    return x if is_kept.get(op) else x.clone()
 
 
-def _shelter_input(node: fx.Node, op: str) -> None:
-    """Stock's backward reads a padded, upsampled or permuted copy, so a program may overwrite the input."""
-    if op in ("Pad", "Upsample", "Linear"):
+def _shelter_input(node: fx.Node, link: Link) -> None:
+    """Stock's backward reads a padded, upsampled or gathered copy, so a program may overwrite the input."""
+    op = link[1].get("written") or link[0]
+    if op in ("Pad", "Upsample", "Linear", "instance", "group"):
         with node.graph.inserting_before(node):
             (copy := node.graph.call_function(_sheltered, (node.args[0], op))).meta["pure"] = True
         node.update_arg(0, copy)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
 from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.gating import run_gate
 from torch_miconv.chain.joining import concatenated
 from torch_miconv.chain.moved import mark, marks
 from torch_miconv.chain.op import Link
@@ -23,6 +24,7 @@ from torch_miconv.native.launch_graph import LaunchGraph, Outcome, is_recording
 from torch_miconv.rewrite.graph.derived import Derived, add_derived, weights_of
 from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
+from torch_miconv.rewrite.graph.gates import add_gates
 from torch_miconv.rewrite.graph.joints import RESAMPLERS, Joining, Joints
 from torch_miconv.rewrite.graph.lowering import links_of, run_fused
 from torch_miconv.selection import dispatch
@@ -124,6 +126,8 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
         for op, values in links.items():
             fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], settings.append)
         return TRAINING not in links and not settings and "folded" in links.get("Upsample", {"folded"})
+    if node.target is run_gate:
+        return True
     if node.target is concatenated:
         return node.args[1] in (0, 1, 2)
     followers = (operator.getitem, carrying.sliced, carrying.contiguous, carrying.cloned, *RESAMPLERS)
@@ -157,6 +161,7 @@ def _runs(graph: fx.Graph) -> list[list[fx.Node]]:
 def add_stretches(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Stretch | Derived]:
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
     made, scratch = list[Stretch | Derived](add_derived(graph, is_frozen)), list[Tensor]()
+    add_gates(graph, lambda node: _is_member(node, {}))
     for nodes in _runs(graph):
         made.append(stretch := Stretch(nodes, is_frozen, scratch))
         with graph.inserting_before(nodes[-1].next):
