@@ -36,9 +36,10 @@ def measure(section: str, run: Run, file: Path) -> None:
     script, *arguments = run.command.split()
     if script != "cpu_scaling.py":
         arguments += ["--device", "cuda" if section.startswith("gpu") else "cpu"]
-    command = [sys.executable, FOLDER / script, *arguments, *(["--json", file] if run.targets else [])]
+    command = [sys.executable, FOLDER / script, *arguments, *(["--json", file.resolve()] if run.targets else [])]
     print(f"{section}: {run.command}", flush=True)
-    done = subprocess.run(command, env={**os.environ, **run.environment}, stdout=subprocess.PIPE, text=True)
+    environment = {**os.environ, **run.environment}
+    done = subprocess.run(command, cwd=FOLDER, env=environment, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     if done.returncode:
         file.unlink(missing_ok=True)

@@ -27,13 +27,14 @@ def _against_eager(title: str, arguments: str) -> list[Run]:
 
 
 _GPU_CLASSES = {
-    "pointwise": 1,
+    "pointwise": 1.05,
     "dense": 1.1,
     "grouped": 1.7,
-    "depthwise": 2,
+    "depthwise": 2.6,
     "stem": 3,
     "large_depthwise": 15,
 }
+_AWKWARD = {"narrow": 2, "few_channels": 2.5, "sequence": 2.2, "long_stride": 1, "odd": 1.4, "small": 1.2}
 _CPU_CLASSES = {"pointwise": 1.1, "dense": 1.4, "grouped": 2, "depthwise": 2.5, "stem": 1.4}
 _CPU_LAYERS = [
     Run("{}", "layers.py --tuned", _CPU_CLASSES),
@@ -87,6 +88,7 @@ SECTIONS = {
         _resnet_layers("float32, igemm_tiled", "--dtype float32 --solvers igemm_tiled", 0.9),
         _resnet_layers("igemm_triton", "--solvers igemm_triton", 0.6),
     ],
+    "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model --tuned", _AWKWARD)],
     "gpu-norm": [Run("Batch norm", "norm.py")],
     "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
     "cpu-models": _CPU_MODELS,
