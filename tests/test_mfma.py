@@ -57,7 +57,7 @@ def test_every_variant_on_cuda(precision, direction):
             continue
         configs = all_configs(solver, problem)
         check_integers(trials, solver, problem, configs)
-        seen.update(config[:-1] for config in configs)
+        seen.update(config[:4] for config in configs)
         if direction is not Direction.BACKWARD_WEIGHTS:
             forms = epilogues(problem.dtype)
             fused = dataclasses.replace(problem, epilogue=forms[trials.count % len(forms)])

@@ -47,7 +47,7 @@ TABLES = {
     "gpu/portable/igemm_tiled.def": ("igemm_tiled", HOPPER, lambda p, c: (c.tile_m, c.tile_n)),
     "gpu/sm90/halo.def": ("halo", HOPPER, halo_row),
     "gpu/sm80/thin.def": ("thin", HOPPER, lambda p, c: (c.columns,)),
-    "gpu/mma/igemm_mma.def": ("igemm_mma", HOPPER, lambda p, c: c[:-1]),
+    "gpu/mma/igemm_mma.def": ("igemm_mma", HOPPER, lambda p, c: c[:4]),
     "gpu/sm90/igemm_sm90.def": (
         "igemm_sm90",
         HOPPER,

@@ -21,7 +21,7 @@ from torch_miconv.solvers.gpu.mma.lowering import MOST_COPIES, groups_to_merge, 
 
 _CDNA = ("gfx90a", "gfx942")
 _COPY_BYTES = (16, 8, 4)
-_MOST_TAP_BITS = 12  # see csrc/gpu/mma/window.h
+_MOST_TAP_BITS, _MOST_PHASES = 12, 16  # see csrc/gpu/mma/window.h
 
 
 def has_kernels(device: Device) -> bool:
@@ -63,6 +63,8 @@ class IgemmMma(GpuSolver[MmaConfig]):
             return "needs at least 2 input channels to a group"
         if sum((taps - 1).bit_length() for taps in g.filter) > _MOST_TAP_BITS:
             return f"needs at most {2**_MOST_TAP_BITS} taps, with each axis rounded up to a power of two"
+        if problem.direction is Direction.BACKWARD_DATA and max(g.stride) > _MOST_PHASES:
+            return f"needs a stride of at most {_MOST_PHASES}, got {max(g.stride)}"
         if not _runs(problem):
             return "needs groups that come in, or merge into, multiples of 4 bytes, and 2^32 copies at most"
         return None

@@ -12,9 +12,10 @@ struct Gather {
   using Tile = TileShape;
   using T = typename Tile::T;
   // Backward-data sums over the weights' outer axis.
-  static constexpr bool kBackward = Tile::PanelB::kTransposed, kJoinsByTiles = true;
+  static constexpr bool kBackward = Tile::PanelB::kTransposed, kPersistent = true;
   static constexpr int kRun = Tile::kRun, kCopyBytes = Tile::kCopyBytes;
-  static constexpr int kSharedBytes = Patches<Tile>::kBytes + sizeof(StoreTables<Tile>);
+  static constexpr int kSharedBytes =
+      Patches<Tile>::kEnd + sizeof(StoreTables<Tile>) + kBackward * Tile::kM * sizeof(int);
 
   int summed, made;  // channels of a group in the source and in the result
   WindowWalk<kBackward> walk;
@@ -29,9 +30,12 @@ struct Gather {
     const int summed = int((kBackward ? g.k : g.c) / g.groups),
               made = int((kBackward ? g.c : g.k) / g.groups);
     const int64_t phases = kBackward ? g.stride[0] * g.stride[1] * g.stride[2] : 1;
-    Gather prepared{
-        summed,         made, {g, first, kRun, summed}, Divisor(ceil_div(made, Tile::kN)), Divisor(g.groups),
-        Divisor(phases)};
+    Gather prepared{summed,
+                    made,
+                    {g, first, kRun, summed, arguments.integer_or_zero("plain_pitch")},
+                    Divisor(ceil_div(made, Tile::kN)),
+                    Divisor(g.groups),
+                    Divisor(phases)};
     for (int axis = 0; axis < 5; ++axis) prepared.weight_strides[axis] = stride_in_copies(second, axis, kRun);
     return [=, destination = Destination<T>::prepare(arguments, kRun, made, phases == 1)](const Call& call) {
       Gather gemm = prepared;
@@ -42,7 +46,8 @@ struct Gather {
   }
 
   struct Place {
-    int column, group, phase, row, moments_row;
+    int column, group, row, moments_row;
+    Phases phases;
   };
 
   MICONV_INLINE Place place(int tile) const {
@@ -50,21 +55,48 @@ struct Gather {
     at.column = n_tiles.peel(tile) * Tile::kN;
     at.group = groups.peel(tile);
     at.moments_row = tile;
-    at.phase = kBackward ? phases.peel(tile) : 0;
+    at.phases = walk.phases(kBackward ? phases.peel(tile) : 0);
     at.row = tile * Tile::kM;
     return at;
   }
 
-  static MICONV_INLINE StoreTables<Tile>& tables(char* shared) {
-    return *reinterpret_cast<StoreTables<Tile>*>(shared + Patches<Tile>::kBytes);
+  // A phase that meets no tap has one step of zeros.
+  MICONV_INLINE int steps(const Place& at) const {
+    constexpr int kAcross = Tile::ShareA::kAcross;
+    return max(uint32_t(walk.taps(at.phases) * walk.copies_per_tap.value + kAcross - 1) / kAcross, 1u);
   }
 
   MICONV_INLINE TileStore<Tile> tile_store(const Place& at, char* shared) const {
-    return {to, tables(shared), at.group * made + at.column, made - at.column};
+    return {to, *reinterpret_cast<StoreTables<Tile>*>(shared + Patches<Tile>::kEnd),
+            at.group * made + at.column, made - at.column};
   }
-  MICONV_INLINE void prepare_store(const Place& at, char* shared) const { tile_store(at, shared).prepare(); }
-  MICONV_INLINE void store(const Place& at, const typename Tile::Sums& sums, char* shared) const {
-    tile_store(at, shared).store(sums, shared, at.moments_row);
+
+  // Before a tile's products. `tabled` is the first channel that the tables are for.
+  MICONV_INLINE void prepare_store(const Place& at, char* shared, int& tabled) const {
+    const TileStore<Tile> tile = tile_store(at, shared);
+    if (!kBackward || phases.value == 1) tile.prefetch_residual(at.row, walk.positions);
+    if (tile.channel == tabled || !(kRich || to.recipe.has_affine)) return;
+    __syncthreads();
+    tile.fill_tables();
+    tabled = tile.channel;
+  }
+
+  MICONV_INLINE void store(const Place& at, const typename Tile::Sums& sums,
+                           const Patches<Tile>& patches) const {
+    const bool phased = kBackward && phases.value > 1;
+    int* pixels = reinterpret_cast<int*>(patches.shared + Patches<Tile>::kEnd + sizeof(StoreTables<Tile>));
+    if (phased)
+      Tile::template share_out<Tile::kM>(
+          [&](int row) MICONV_LAMBDA { pixels[row] = walk.pixel(at.phases, at.row + row); });
+    __syncthreads();
+    tile_store(at, patches.shared).store(sums, patches, at.moments_row, [&](int row) MICONV_LAMBDA {
+      Pack<int, kPatchRows> found;
+#pragma unroll
+      for (int i = 0; i < kPatchRows; ++i)
+        found.at[i] = at.row + row + i < walk.positions ? at.row + row + i : -1;
+      if (phased) found = Pack<int, kPatchRows>::of(pixels + row);
+      return found;
+    });
   }
 
   class Loader {
@@ -76,48 +108,48 @@ struct Gather {
    public:
     static constexpr bool kSharesTable = false;
 
-    // Each window is worked out once, and handed round through the stage that is filled last.
-    MICONV_INLINE Loader(const Gather& gemm, const Place& at, char* shared)
-        : g_(gemm), phases_(gemm.walk.phases(at.phase)) {
-      Window* table = reinterpret_cast<Window*>(shared + Tile::kRingBytes - Tile::kStageBytes);
-#pragma unroll 1
-      for (int row = threadIdx.x; row < Tile::kM; row += Tile::kThreads)
-        table[row] = g_.walk.window(phases_, at.row + row, tables(shared).pixels[row]);
-      __syncthreads();
-#pragma unroll
-      for (int i = 0; i < A::kCount; ++i) windows_[i] = table[A::row() + i * A::kRowStep];
+    MICONV_INLINE Loader(const Gather& gemm, char*) : g_(gemm) {}
 
+    MICONV_INLINE void start_before(const Place& at, int step) {
+      phases_ = at.phases;
+      copy_ = (step - 1) * A::kAcross;
+      find_windows(at.row);
       group_offset_ = at.group * g_.walk.copies_per_tap.value;
       if constexpr (kBackward) {
-        weight_offset_ = at.group * g_.summed * g_.weight_strides[0] + at.column / kRun + B::column();
-        extent_ = at.column + B::column() * kRun < g_.made ? g_.summed : 0;
+        const int within = B::row() % kRun;
+        weight_offset_ =
+            (at.group * g_.summed + within) * g_.weight_strides[0] + at.column / kRun + B::column();
+        extent_ =
+            at.column + B::column() * kRun < g_.made && g_.walk.taps(phases_) > 0 ? g_.summed - within : 0;
 #pragma unroll
-        for (int i = 0; i < 3; ++i) weight_offset_ += phases_.along[i].first_tap * g_.weight_strides[2 + i];
+        for (int i = 0; i < 3; ++i)
+          weight_offset_ += g_.walk.along(phases_, i).first * g_.weight_strides[2 + i];
       } else {
         weight_offset_ = (at.group * g_.made + at.column + B::row()) * g_.weight_strides[0];
         extent_ = g_.made - at.column - B::row();
       }
     }
 
-    MICONV_INLINE int steps() const {
-      return uint32_t(phases_.taps() * g_.walk.copies_per_tap.value + A::kAcross - 1) / A::kAcross;
-    }
-    MICONV_INLINE void start_at(int step) { first_copy_ = step * A::kAcross; }
+    MICONV_INLINE void advance() { copy_ += A::kAcross; }
 
-    MICONV_INLINE void enter(int step) {
-      const int copy = first_copy_ + step * A::kAcross;
-      const Tap tap = g_.walk.tap(phases_, copy + A::column());
+    MICONV_INLINE void enter() {
+      const Tap tap = g_.walk.tap(phases_, copy_ + A::column());
       reader_ = g_.walk.template reader<kCopyBytes>(g_.source, group_offset_, tap);
-      if constexpr (kBackward) {
+      uint32_t offset = kBackward ? tap.copy * kRun * g_.weight_strides[0] : tap.copy;
+#pragma unroll
+      for (int i = 0; i < 3; ++i)
+        offset += tap.index[i] * ((kBackward ? g_.walk.axes[i].tap_step : 1) * g_.weight_strides[2 + i]);
+      if constexpr (kBackward) {  // a row's tap is known to the lane that copies the same depth of the pixels
+        const int before = tap.exists ? tap.copy * kRun : g_.summed;
 #pragma unroll
         for (int part = 0; part < B::kCount / kAlike; ++part) {
           const uint32_t depth = B::row() + part * kAlike;
-          const Tap own = g_.walk.tap(phases_, copy + depth / kRun);
-          const int k = own.copy * kRun + depth % kRun;
-          enter_weights(part, own, k * g_.weight_strides[0], extent_ - k);
+          weights_[part] = weight_offset_ + shuffle_from(offset, depth / kRun);
+          rows_left_[part] = extent_ - shuffle_from(before, depth / kRun);
         }
       } else {
-        enter_weights(0, tap, tap.copy, extent_);
+        weights_[0] = weight_offset_ + offset;
+        rows_left_[0] = tap.exists ? extent_ : 0;
       }
     }
 
@@ -129,20 +161,28 @@ struct Gather {
     }
 
    private:
-    MICONV_INLINE void enter_weights(int part, const Tap& tap, uint32_t offset, int rows) {
+    // Each 32 threads work out the windows that they need, one to a thread, and hand them round.
+    MICONV_INLINE void find_windows(int first_row) {
+      constexpr int kSideBySide = 32 / A::kAcross, kPerRound = 32 / kSideBySide;
+      const int own = threadIdx.x % 32;
+      first_row += threadIdx.x / 32 * kSideBySide + own % kSideBySide + own / kSideBySide * A::kRowStep;
 #pragma unroll
-      for (int i = 0; i < 3; ++i)
-        offset += tap.index[i] * ((kBackward ? g_.walk.axes[i].tap_step : 1) * g_.weight_strides[2 + i]);
-      weights_[part] = weight_offset_ + offset;
-      rows_left_[part] = tap.exists ? rows : 0;
+      for (int first = 0; first < A::kCount; first += kPerRound) {
+        const Window window = g_.walk.window(phases_, first_row + first * A::kRowStep);
+#pragma unroll
+        for (int i = 0; i < kPerRound && first + i < A::kCount; ++i) {
+          const int from = i * kSideBySide + own / A::kAcross;
+          windows_[first + i] = {shuffle_from(window.offset, from), shuffle_from(window.bounds, from)};
+        }
+      }
     }
 
     const Gather& g_;
-    const typename WindowWalk<kBackward>::Phases phases_;
+    Phases phases_ = {};
     Window windows_[A::kCount];
     TapReader<kCopyBytes> reader_;
     uint32_t group_offset_, weight_offset_, weights_[B::kCount / kAlike];
-    int first_copy_, extent_, rows_left_[B::kCount / kAlike];  // of the weights' outer axis
+    int copy_ = 0, extent_, rows_left_[B::kCount / kAlike];  // of the weights' outer axis
   };
 };
 

@@ -1,8 +1,10 @@
 // An implicit GEMM on the matrix units of NVIDIA's cards from sm_80 on, and of AMD's CDNA 2 and 3.
 //
-// A thread block takes one tile. The last tiles may each be split along the sum. Their parts go to the
+// The last tiles may each be split along the sum. Their parts go to the
 // workspace as they lie in the registers, and a second launch adds them, always in the same order.
 #include "gpu/mma/gather.h"
+#include "gpu/mma/pipeline.h"
+#include "gpu/mma/schedule.h"
 #include "gpu/mma/weight_gradient.h"
 
 #if defined(__HIP__) && !defined(__grid_constant__)
@@ -15,42 +17,56 @@ namespace {
 using Quad = Pack<float, 4>;
 constexpr int kJoinThreads = 256;
 
-struct Task {
-  int tile, split;
-  bool is_part;
-};
-
 template <class Gemm>
 struct Job {
   Gemm gemm;
-  int whole_tiles;
-  Divisor split_tiles, splits;
+  Schedule<Gemm> schedule;
   Quad* partials;
-  bool joins;  // whether this is the second launch
 
   static constexpr int kQuads = Gemm::Tile::kM * Gemm::Tile::kN / 4;
   MICONV_INLINE Quad* part(int split, int tile) const {
-    return partials + int64_t(split * split_tiles.value + tile - whole_tiles) * kQuads;
-  }
-
-  MICONV_INLINE Task task(int block) const {
-    if (joins || block < whole_tiles) return {joins ? whole_tiles + block : block, 0, false};
-    int split = block - whole_tiles;
-    const int tile = whole_tiles + split_tiles.peel(split);
-    return {tile, split, true};
+    return partials + int64_t(split * schedule.split_tiles.value + tile - schedule.whole_tiles) * kQuads;
   }
 };
 
-// Calls visit(four sums, their index in a part) for all of this thread's.
-template <class Tile, class Visit>
-MICONV_INLINE void for_each_quad(typename Tile::Sums& sums, Visit visit) {
-  constexpr int kPerSquare = Square::kCount / 4;
-#pragma unroll
-  for (int i = 0; i < Tile::kSquaresM * Tile::kSquaresN * kPerSquare; ++i) {
-    Square& square = sums[i / kPerSquare / Tile::kSquaresN][i / kPerSquare % Tile::kSquaresN];
-    visit(square.values + i % kPerSquare * 4, i * Tile::kThreads + threadIdx.x);
+// A part holds each thread's first four sums, then each thread's next four, and so on.
+template <class Tile>
+struct Quads {
+  static constexpr int kPerSquare = Square::kCount / 4,
+                       kCount = Tile::kSquaresM * Tile::kSquaresN * kPerSquare;
+
+  static MICONV_INLINE float* of(typename Tile::Sums& sums, int i) {
+    return sums[i / kPerSquare / Tile::kSquaresN][i / kPerSquare % Tile::kSquaresN].values +
+           i % kPerSquare * 4;
   }
-}
+
+  static MICONV_INLINE void store(typename Tile::Sums& sums, Quad* part) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float* four = of(sums, i);
+      store_if(true, part + threadIdx.x + i * Tile::kThreads, Quad{four[0], four[1], four[2], four[3]});
+    }
+  }
+
+  // Only so many loads are on their way at once as there are registers for.
+  static MICONV_INLINE void add(typename Tile::Sums& sums, const Quad* first_part, int64_t spacing,
+                                int parts) {
+    constexpr int kAtOnce = 8;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      const Quad* own = first_part + threadIdx.x;
+#pragma unroll 1
+      for (int part = 0; part < parts; ++part, own += spacing) {
+#pragma unroll
+        for (int i = first; i < first + kAtOnce; ++i) {
+          const Quad quad = own[i * Tile::kThreads];
+#pragma unroll
+          for (int j = 0; j < 4; ++j) of(sums, i)[j] += quad.at[j];
+        }
+      }
+    }
+  }
+};
 
 template <class Gemm>
 __global__ void __launch_bounds__(Gemm::Tile::kThreads, Gemm::Tile::kBlocks)
@@ -58,39 +74,31 @@ __global__ void __launch_bounds__(Gemm::Tile::kThreads, Gemm::Tile::kBlocks)
   using Tile = typename Gemm::Tile;
   extern __shared__ Quad dynamic_shared[];
   char* shared = reinterpret_cast<char*>(dynamic_shared);
-  typename Tile::Sums sums = {};
-  {
-    const Task task = job.task(blockIdx.x);
-    const auto place = job.gemm.place(task.tile);
-    typename Gemm::Loader loader(job.gemm, place, shared);
-    const int steps = job.joins ? 0 : loader.steps();
-    const int share = task.is_part ? job.splits.quotient(steps + job.splits.value - 1) : steps;
-    loader.start_at(task.split * share);
-    await_previous_kernel();
-    Pipeline<Tile, typename Gemm::Loader> pipeline(loader, shared, min(share, steps - task.split * share));
-    if (!task.is_part) job.gemm.prepare_store(place, shared);
-    pipeline.multiply(sums);
-  }
-
-  // blockIdx.y is 0. It makes the compiler work the task out again, and not hold it in registers till here.
-  const Task task = job.task(blockIdx.x + blockIdx.y);
-  if (task.is_part) {
-    Quad* part = job.part(task.split, task.tile);
-    return for_each_quad<Tile>(sums, [&](const float* four, int index) MICONV_LAMBDA {
-      store_if(true, part + index, Quad{four[0], four[1], four[2], four[3]});
-    });
-  }
+  const Schedule<Gemm>& schedule = job.schedule;
+  Feed<Gemm> feed(job.gemm, schedule, shared);
+  await_previous_kernel();
+  Pipeline<Tile, Feed<Gemm>> pipeline(feed, shared);
+  int number = blockIdx.x, tabled = -1;
 #pragma unroll 1
-  for (int split = 0; Gemm::kJoinsByTiles && job.joins && split < job.splits.value; ++split) {
-    const Quad* part = job.part(split, task.tile);
-    for_each_quad<Tile>(sums, [&](float* four, int index) MICONV_LAMBDA {
-      const Quad quad = part[index];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) four[i] += quad.at[i];
-    });
-  }
-  __syncthreads();
-  job.gemm.store(job.gemm.place(task.tile), sums, shared);
+  do {
+    const Task<Gemm> ahead = schedule.task(job.gemm, number);
+    if (!ahead.is_part) job.gemm.prepare_store(ahead.place, shared, tabled);
+    typename Tile::Sums sums = {};
+    if (Gemm::kPersistent && schedule.joins) {
+      Quads<Tile>::add(sums, job.part(0, ahead.tile), job.kQuads * schedule.split_tiles.value,
+                       schedule.splits.value);
+    } else {
+      pipeline.multiply(sums, ahead.steps);
+    }
+
+    // blockIdx.y is 0. It makes the compiler work the task out again, and not hold it in registers till here.
+    const Task<Gemm> task = schedule.task(job.gemm, number + blockIdx.y);
+    if (task.is_part) {
+      Quads<Tile>::store(sums, job.part(task.split, task.tile));
+    } else {
+      job.gemm.store(task.place, sums, {shared, pipeline.vacant_stage()});
+    }
+  } while (Gemm::kPersistent && (number += gridDim.x) < schedule.tasks);
 }
 
 // A weight gradient has few tiles in many parts, so its second launch is finer: the threads that differ only
@@ -100,7 +108,7 @@ __global__ void __launch_bounds__(kJoinThreads) igemm_mma_join(const Job<Gemm> j
   using Tile = typename Gemm::Tile;
   __shared__ Quad shares[kJoinThreads];
   const uint32_t number = blockIdx.x * blockDim.x + threadIdx.x;
-  const uint32_t tile = job.whole_tiles + number / job.kQuads, index = number % job.kQuads;
+  const uint32_t tile = job.schedule.whole_tiles + number / job.kQuads, index = number % job.kQuads;
   Quad total = {};
   const auto add = [&](Quad quad) MICONV_LAMBDA {
 #pragma unroll
@@ -108,7 +116,7 @@ __global__ void __launch_bounds__(kJoinThreads) igemm_mma_join(const Job<Gemm> j
   };
   await_previous_kernel();
 #pragma unroll 8
-  for (int split = threadIdx.y; split < job.splits.value; split += blockDim.y)
+  for (int split = threadIdx.y; split < job.schedule.splits.value; split += blockDim.y)
     add(job.part(split, tile)[index]);
   shares[threadIdx.y * blockDim.x + threadIdx.x] = total;
   __syncthreads();
@@ -131,22 +139,23 @@ __global__ void __launch_bounds__(kJoinThreads) igemm_mma_join(const Job<Gemm> j
 template <class Gemm>
 Step prepare(const Arguments& arguments) {
   static_assert(Gemm::kSharedBytes <= (kAsynchronousCopies ? 99 : 64) * 1024);
-  const int whole_tiles = int(arguments.integer("whole_tiles")),
-            split_tiles = int(arguments.integer("split_tiles"));
-  const int splits = int(arguments.integer("splits"));
+  const auto number = [&](const char* name) { return int(arguments.integer(name)); };
+  const int whole_tiles = number("whole_tiles"), split_tiles = number("split_tiles"),
+            splits = number("splits");
+  const Schedule<Gemm> schedule{whole_tiles + split_tiles * splits, whole_tiles,
+                                Divisor(std::max(split_tiles, 1)), Divisor(splits), false};
   return [=, bind = Gemm::prepare(arguments), partials = arguments.view("partials"),
-          digit = Divisor(std::max(split_tiles, 1)), parts = Divisor(splits),
-          permit = SharedMemoryPermit()](const Call& call) {
-    Job<Gemm> job{bind(call), whole_tiles, digit, parts, partials.data<Quad>(call), false};
-    const auto launch_tiles = [&](int blocks) {
-      launch(call, igemm_mma<Gemm>, {dim3(blocks), dim3(Gemm::Tile::kThreads), Gemm::kSharedBytes}, job);
+          blocks = number("blocks"), permit = SharedMemoryPermit()](const Call& call) {
+    Job<Gemm> job{bind(call), schedule, partials.data<Quad>(call)};
+    const auto launch_tasks = [&](int count) {
+      launch(call, igemm_mma<Gemm>, {dim3(count), dim3(Gemm::Tile::kThreads), Gemm::kSharedBytes}, job);
     };
     if (Gemm::kSharedBytes > 48 * 1024) permit.obtain(call, igemm_mma<Gemm>, Gemm::kSharedBytes);
-    launch_tiles(whole_tiles + split_tiles * splits);
+    launch_tasks(blocks);
     if (!split_tiles) return;
-    job.joins = true;
-    if constexpr (Gemm::kJoinsByTiles) {
-      launch_tiles(split_tiles);
+    job.schedule.joins = true, job.schedule.tasks = split_tiles;
+    if constexpr (Gemm::kPersistent) {
+      launch_tasks(split_tiles);
     } else {
       int sharers = 1;
       while (sharers < 16 && sharers * 8 < splits) sharers *= 2;

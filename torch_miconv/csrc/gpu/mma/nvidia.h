@@ -1,6 +1,7 @@
 // Fragments and copies on NVIDIA's cards. amd.h has the same names.
 #pragma once
 
+#include "gpu/common/pack.h"
 #include "gpu/mma/panel.h"
 #include "gpu/mma/ptx.h"
 
@@ -58,7 +59,7 @@ struct Fragment {
   // Once, before its products. They would cut off a float's low bits, which biases the sums.
   MICONV_INLINE void round() {
 #pragma unroll
-    for (int i = 0; i < 4 && P::kSize == 4; ++i) words[i] = ptx::round_to_tf32(words[i]);
+    for (int i = 0; i < 4 && P::kSize == 4; ++i) words[i] = rounded_to_tf32(bit_cast<float>(words[i]));
   }
 
  private:

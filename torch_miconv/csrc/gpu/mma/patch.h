@@ -13,12 +13,13 @@ struct Patches {
   static constexpr int kDown = kWaveLanes / kAcross, kRows = kDown * kPatchRows;  // of a wave, at a time
   static constexpr int kCount = Tile::kWaveM / kRows;
   static constexpr int kPitch = kPatch + 4;  // the padding spreads the lanes over the banks
-  static constexpr int kSetBytes = Tile::kThreads * kPitch * sizeof(float);
-  static constexpr int kFitting = Tile::kRingBytes / kSetBytes;
-  static constexpr int kAtOnce = std::min(kCount, kFitting >= 2 ? 2 : 1);
-  static constexpr int kBytes =
-      std::max(Tile::kRingBytes, kAtOnce* kSetBytes);  // with the ring, which they reuse
+  static constexpr int kWaveBytes = kWaveLanes * kPitch * sizeof(float);
+  // Some waves have room in a vacant stage, and the others after the ring.
+  static constexpr int kInStage = std::min(Tile::kStageBytes / kWaveBytes, Tile::kWaves);
+  static constexpr int kEnd = Tile::kRingBytes + (Tile::kWaves - kInStage) * kWaveBytes;
   static_assert(kRows % kSide == 0 && kCount > 0);
+
+  char *shared, *vacant_stage;
 
   // In the tile: a lane's first column, and how far its j-th lies from that.
   static MICONV_INLINE int first_column() {
@@ -26,8 +27,10 @@ struct Patches {
   }
   static MICONV_INLINE int column(uint32_t j) { return j / kRun * (kAcross * kRun) + j % kRun; }
 
-  static MICONV_INLINE float* of_wave(char* shared, int wave) {
-    return reinterpret_cast<float*>(shared) + wave * (kAtOnce * kWaveLanes * kPitch);
+  MICONV_INLINE float* of_wave(int wave) const {
+    const bool in_stage = kInStage == Tile::kWaves || wave < kInStage;
+    char* first = in_stage ? vacant_stage : shared + (Tile::kRingBytes - kInStage * kWaveBytes);
+    return reinterpret_cast<float*>(first + wave * kWaveBytes);
   }
 
   // A wave's row and column, as an index into its patches. The indices of separate bits add.
@@ -39,15 +42,15 @@ struct Patches {
   // Calls visit(its first row in the tile, its values, the place that they have left) for each patch of this
   // lane, in a rolled loop.
   template <class Visit>
-  static MICONV_INLINE void for_each(const typename Tile::Sums& sums, char* shared, Visit visit) {
-    float* own = of_wave(shared, Tile::wave());
+  MICONV_INLINE void for_each(const typename Tile::Sums& sums, Visit visit) const {
+    float* own = of_wave(Tile::wave());
     put(sums, 0, own);
 #pragma unroll 1
     for (int patch = 0; patch < kCount; ++patch) {
 #pragma unroll
-      for (int later = kAtOnce; later < kCount; later += kAtOnce)
+      for (int later = 1; later < kCount; ++later)
         if (patch == later) sync_wave(), put(sums, later, own);
-      float values[kPatch], *place = own + (patch % kAtOnce * kWaveLanes + lane()) * kPitch;
+      float values[kPatch], *place = own + lane() * kPitch;
 #pragma unroll
       for (int i = 0; i < kPatch; i += 4) {
         const auto four = Pack<float, 4>::of(place + i);
@@ -59,19 +62,18 @@ struct Patches {
   }
 
  private:
-  static MICONV_INLINE void put(const typename Tile::Sums& sums, int first_patch, float* own) {
+  static MICONV_INLINE void put(const typename Tile::Sums& sums, int patch, float* own) {
     constexpr int kAdjacent = Square::kAdjacent < kRun ? Square::kAdjacent : kRun;
     own += index(Square::lane_row(lane()), Square::lane_column(lane()));
 #pragma unroll
-    for (int m = 0; m < kAtOnce * kRows / kSide; ++m) {
+    for (int m = 0; m < kRows / kSide; ++m) {
 #pragma unroll
       for (int n = 0; n < Tile::kSquaresN; ++n) {
 #pragma unroll
         for (int i = 0; i < Square::kCount; i += kAdjacent) {
           Pack<float, kAdjacent> some;
 #pragma unroll
-          for (int j = 0; j < kAdjacent; ++j)
-            some.at[j] = sums[first_patch * kRows / kSide + m][n].values[i + j];
+          for (int j = 0; j < kAdjacent; ++j) some.at[j] = sums[patch * kRows / kSide + m][n].values[i + j];
           Pack<float, kAdjacent>::of(own + index(m * kSide + Square::row(i), n * kSide + Square::column(i))) =
               some;
         }

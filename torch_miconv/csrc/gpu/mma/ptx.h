@@ -46,11 +46,6 @@ MICONV_INLINE void ldmatrix(uint32_t (&words)[4], const void* row) {
 #undef MICONV_LOAD
 }
 
-MICONV_INLINE uint32_t round_to_tf32(uint32_t word) {
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<float>(word)));
-  return word;
-}
-
 // Adds a product of 16 x 8 to four sums in each lane.
 template <class T>
 MICONV_INLINE void mma(float* sums, const uint32_t* a, const uint32_t* b) {

@@ -1,11 +1,10 @@
 // The epilogue of forward and backward-data, patch by patch. Each tensor has strides of its own.
 #pragma once
 
-#include "common/moments.h"
 #include "common/rich_epilogue.h"
 #include "gpu/common/activate.h"
 #include "gpu/common/divisor.h"
-#include "gpu/mma/patch.h"
+#include "gpu/mma/tally.h"
 
 namespace miconv::mma {
 
@@ -87,28 +86,17 @@ struct Destination {
   }
 };
 
-// What a thread block works out before its products, and keeps in shared memory.
 template <class Tile>
 struct alignas(16) StoreTables {
-  int pixels[Tile::kM];  // numbered through the batch; -1 for a row that has none
   Affine<float> affines[Tile::kN];
-  ActivationParameters<float> parameters[kRich ? Tile::kN : 1];
-};
+  ActivationParameters<float> parameters[kRich ? Tile::kN : 2];
 
-// One lane's moments of its eight columns, as sums around the first value that it met.
-struct PatchTally {
-  float count = 0, pivots[kPatchColumns] = {}, sums[kPatchColumns] = {}, squares[kPatchColumns] = {};
-
-  template <class T>
-  MICONV_INLINE void add_row(const float* values) {
-#pragma unroll
-    for (int j = 0; j < kPatchColumns; ++j) {
-      const float stored = widen(narrow<T>(values[j]));
-      if (count == 0) pivots[j] = stored;
-      sums[j] += stored - pivots[j];
-      squares[j] += (stored - pivots[j]) * (stored - pivots[j]);
-    }
-    count += 1;
+  // Where a column's affine map is. Neighbouring lanes read neighbouring pairs.
+  static MICONV_INLINE uint32_t slot(uint32_t column) {
+    using P = Patches<Tile>;
+    const uint32_t own = column % Tile::kWaveN, lane = own / P::kRun % P::kAcross;
+    const uint32_t j = own / (P::kRun * P::kAcross) * P::kRun + own % P::kRun;
+    return column - own + (j / 2 * P::kAcross + lane) * 2 + j % 2;
   }
 };
 
@@ -120,9 +108,9 @@ struct PatchFragment {
   static constexpr int kRun = Tile::kRun;
 
   const Destination<T>& to;
-  const Affine<float> (&affines)[kPatchColumns];
+  const Affine<float>* affines;
   const ActivationParameters<float>* parameters;
-  PatchTally& tally;
+  Tally<Tile>& tally;
   float (&values)[kPatch];
   float* spare;          // room for a patch in shared memory
   int channel, columns;  // the lane's first channel, and how many there are from that on
@@ -136,7 +124,12 @@ struct PatchFragment {
   template <class Visit>
   MICONV_INLINE void with_affine(Visit visit) {
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) visit(values[i], affines[i % kPatchColumns]);
+    for (int j = 0; j < kPatchColumns; j += 2) {
+      const auto pair = Pack<Affine<float>, 2>::of(affines + j * P::kAcross);
+#pragma unroll
+      for (int i = 0; i < 2 * kPatchRows; ++i)
+        visit(values[i / 2 * kPatchColumns + j + i % 2], pair.at[i % 2]);
+    }
   }
 
   template <class Visit>
@@ -187,11 +180,7 @@ struct PatchFragment {
       for (int v = 0; v < kPatch; ++v) spare[v] = values[v];
       by_elements(image, [](T* address, float value) MICONV_LAMBDA { *address = narrow<T>(value); });
     }
-    if (stage == kResult && to.moments) {
-#pragma unroll
-      for (int i = 0; i < kPatchRows; ++i)
-        if (pixels[i] >= 0) tally.add_row<T>(values + i * kPatchColumns);
-    }
+    if (stage == kResult && to.moments) tally.add(values, pixels, spare);
   }
 
  private:
@@ -199,10 +188,10 @@ struct PatchFragment {
   template <class Visit>
   MICONV_INLINE void by_elements(const Image<T>& image, Visit visit) {
 #pragma unroll 1
-    for (int j = 0; j < kPatchColumns && P::column(j) < columns; ++j) {
+    for (int j = 0; j < kPatchColumns; ++j) {
 #pragma unroll
       for (int i = 0; i < kPatchRows; ++i)
-        if (pixels[i] >= 0) visit(at(image, i, j), spare[i * kPatchColumns + j]);
+        if (has(i, j)) visit(at(image, i, j), spare[i * kPatchColumns + j]);
     }
   }
 };
@@ -216,66 +205,45 @@ struct TileStore {
   StoreTables<Tile>& tables;
   int channel, columns;
 
-  // Runs while the first copies are on their way. The tables' pixels are there already.
-  MICONV_INLINE void prepare() const {
+  // Of the pixels from `first` on that are short of `end`.
+  MICONV_INLINE void prefetch_residual(int first, int end) const {
     const Image<T>& residual = to.residuals[0];
-    if (to.recipe.adds && residual.adjacency == Adjacency::channels) {
-#pragma unroll 1
-      for (int row = threadIdx.x; row < Tile::kM; row += Tile::kThreads) {
-        const int pixel = tables.pixels[row];
-        const T* first = residual.at(to.plane.quotient(pixel), pixel, channel);
+    if (!to.recipe.adds || residual.adjacency != Adjacency::channels) return;
+    Tile::template share_out<Tile::kM>([&](int row) MICONV_LAMBDA {
+      const int pixel = first + row;
+      const T* start = residual.at(to.plane.quotient(pixel), pixel, channel);
 #pragma unroll
-        for (int column = 0; column < Tile::kN; column += 128 / sizeof(T))
-          if (pixel >= 0 && column < columns) prefetch(first + column);
-      }
-    }
-#pragma unroll 1
-    for (int column = threadIdx.x; column < Tile::kN; column += Tile::kThreads) {
-      const int own = channel + min(column, columns - 1);
-      tables.affines[column] = to.recipe.has_affine ? to.epilogue.affine(own) : Affine<float>{1, 0};
-      if constexpr (kRich) tables.parameters[column] = to.epilogue.parameters(own);
-    }
+      for (int column = 0; column < Tile::kN; column += 128 / sizeof(T))
+        if (pixel < end && column < columns) prefetch(start + column);
+    });
   }
 
-  MICONV_INLINE void store(const typename Tile::Sums& sums, char* shared, int moments_row) const {
+  MICONV_INLINE void fill_tables() const {
+    Tile::template share_out<Tile::kN>([&](int column) MICONV_LAMBDA {
+      const int own = channel + min(column, columns - 1);
+      if (to.recipe.has_affine) tables.affines[tables.slot(column)] = to.epilogue.affine(own);
+      if constexpr (kRich) tables.parameters[column] = to.epilogue.parameters(own);
+    });
+  }
+
+  // pixels_of(row) is a Pack with the pixels of a patch's rows, numbered through the batch; -1 stands for
+  // none.
+  template <class PixelsOf>
+  MICONV_INLINE void store(const typename Tile::Sums& sums, const P& patches, int moments_row,
+                           PixelsOf pixels_of) const {
     const int first = P::first_column();
-    Affine<float> affines[kPatchColumns];
-#pragma unroll
-    for (int j = 0; j < kPatchColumns; ++j) affines[j] = tables.affines[first + P::column(j)];
-    PatchTally tally;
-    P::for_each(sums, shared, [&](int row, float (&values)[kPatch], float* spare) MICONV_LAMBDA {
-      const auto pixels = Pack<int, kPatchRows>::of(tables.pixels + row);
+    const Affine<float>* affines = tables.affines + tables.slot(first);
+    Tally<Tile> tally;
+    patches.for_each(sums, [&](int row, float (&values)[kPatch], float* spare) MICONV_LAMBDA {
+      const auto pixels = pixels_of(row);
       apply_epilogue(static_cast<const StoreRecipe&>(to.recipe),
                      PatchFragment<Tile>{to, affines, tables.parameters + (kRich ? first : 0), tally, values,
                                          spare, channel + first, columns - first, pixels.at});
     });
-    if (to.moments) store_moments(tally, shared, moments_row);
-  }
-
- private:
-  // Each lane leaves its own in place of its first patch, a row for each field.
-  MICONV_INLINE void store_moments(const PatchTally& tally, char* shared, int moments_row) const {
-    float* own = P::of_wave(shared, Tile::wave()) + lane() * P::kPitch;
-#pragma unroll
-    for (int j = 0; j < kPatchColumns; ++j) {
-      const auto moments =
-          Moments<float>::around(tally.pivots[j], tally.count, tally.sums[j], tally.squares[j]);
-#pragma unroll
-      for (int field = 0; field < moments.kFields; ++field)
-        own[field * kPatchColumns + j] = moments.values[field];
-    }
-    __syncthreads();
-#pragma unroll 1
-    for (int column = threadIdx.x; column < min(Tile::kN, columns); column += Tile::kThreads) {
-      Moments<float> total = {};
-#pragma unroll 4
-      for (int part = 0; part < Tile::kWavesM * P::kDown; ++part) {
-        const float* fields = P::of_wave(shared, part / P::kDown * Tile::kWavesN + column / Tile::kWaveN) +
-                              P::index(part % P::kDown * kPatchRows, column % Tile::kWaveN);
-        total = total + Moments<float>{{fields[0], fields[kPatchColumns], fields[2 * kPatchColumns]}};
-      }
-      total.store(to.moments, moments_row, to.channels, channel + column);
-    }
+    if (!to.moments) return;
+    tally.total(patches, [&](int column, const Moments<float>& moments) MICONV_LAMBDA {
+      if (column < columns) moments.store(to.moments, moments_row, to.channels, channel + column);
+    });
   }
 };
 

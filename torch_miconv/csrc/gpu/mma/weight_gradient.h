@@ -11,12 +11,12 @@ template <class TileShape>
 struct WeightGradient {
   using Tile = TileShape;
   using T = typename Tile::T;
-  static constexpr bool kJoinsByTiles = false;
+  static constexpr bool kPersistent = false;
   static constexpr int kRun = Tile::kRun, kCopyBytes = Tile::kCopyBytes;
   static constexpr int kWindows = std::min(Tile::kThreads, 128);  // that are worked out at a time
-  static constexpr int kSharedBytes = Patches<Tile>::kBytes + 2 * kWindows * sizeof(Window);
+  static constexpr int kSharedBytes = Patches<Tile>::kEnd + 2 * kWindows * sizeof(Window);
 
-  int k, c, taps, pixels;  // channels are per group
+  int k, c, taps;  // channels are per group
   WindowWalk<false> walk;
   Divisor n_tiles, m_tiles;  // the digits of a tile's number; its group comes last
   uint32_t y_pitch;
@@ -33,8 +33,7 @@ struct WeightGradient {
     const WeightGradient prepared{k,
                                   c,
                                   taps,
-                                  int(g.n * g.output[0] * g.output[1] * g.output[2]),
-                                  {g, first, kRun, c},
+                                  {g, first, kRun, c, arguments.integer_or_zero("plain_pitch")},
                                   Divisor(ceil_div(taps * ceil_div(c, kRun) * kRun, Tile::kN)),
                                   Divisor(ceil_div(k, Tile::kM)),
                                   uint32_t(arguments.integer("y_pitch") / kRun),
@@ -71,11 +70,17 @@ struct WeightGradient {
             k - at.row - row, tap < taps ? c - channel : 0};
   }
 
-  MICONV_INLINE void prepare_store(const Place&, char*) const {}
+  MICONV_INLINE int steps(const Place&) const {
+    return uint32_t(walk.positions + Tile::kDepth - 1) / Tile::kDepth;
+  }
 
-  MICONV_INLINE void store(const Place& at, const typename Tile::Sums& sums, char* shared) const {
+  MICONV_INLINE void prepare_store(const Place&, char*, int&) const {}
+
+  MICONV_INLINE void store(const Place& at, const typename Tile::Sums& sums,
+                           const Patches<Tile>& patches) const {
     using P = Patches<Tile>;
-    P::for_each(sums, shared, [&](int row, const float (&values)[kPatch], float*) MICONV_LAMBDA {
+    __syncthreads();
+    patches.for_each(sums, [&](int row, const float (&values)[kPatch], float*) MICONV_LAMBDA {
 #pragma unroll
       for (int j = 0; j < kPatchColumns; j += kRun) {
         const Spot first = spot(at, row, P::first_column() + P::column(j));
@@ -110,43 +115,48 @@ struct WeightGradient {
    public:
     static constexpr bool kSharesTable = true;
 
-    MICONV_INLINE Loader(const WeightGradient& gemm, const Place& at, char* shared)
-        : g_(gemm), table_(reinterpret_cast<Window*>(shared + Patches<Tile>::kBytes)) {
-      const Tap tap = g_.walk.tap(g_.walk.phases(0), at.column / kRun + B::column());
+    MICONV_INLINE Loader(const WeightGradient& gemm, char* shared)
+        : g_(gemm), table_(reinterpret_cast<Window*>(shared + Patches<Tile>::kEnd)) {}
+
+    MICONV_INLINE void start_before(const Place& at, int step) {
+      const Tap tap = g_.walk.tap({}, at.column / kRun + B::column());
       reader_ = g_.walk.template reader<kCopyBytes>(g_.x, at.group * g_.walk.copies_per_tap.value, tap);
       const int row = at.row + A::column() * kRun;
-      y_offset_ = (at.group * g_.k + row) / kRun;
-      pixels_ = row < g_.k ? g_.pixels : 0;
+      first_pixel_ = step * Tile::kDepth;
+      y_ = (first_pixel_ + A::row()) * g_.y_pitch + (at.group * g_.k + row) / kRun;
+      pixels_ = row < g_.k ? g_.walk.positions - first_pixel_ - A::row() : 0;
     }
 
-    MICONV_INLINE int steps() const { return uint32_t(g_.pixels + Tile::kDepth - 1) / Tile::kDepth; }
-    MICONV_INLINE void start_at(int step) { first_pixel_ = step * Tile::kDepth; }
+    MICONV_INLINE void advance() {
+      done_ += Tile::kDepth;
+      if (done_ % kWindows == 0 && (kWindows == Tile::kThreads || threadIdx.x < kWindows))
+        windows()[threadIdx.x] = g_.walk.window({}, first_pixel_ + done_ + threadIdx.x);
+    }
 
-    MICONV_INLINE void enter(int step) {
-      const uint32_t done = step * Tile::kDepth;
-      const int pixel = first_pixel_ + done;
-      Window* windows = table_ + done % (2 * kWindows);
-      if (done % kWindows == 0 && threadIdx.x < kWindows) {
-        int unused;
-        windows[threadIdx.x] = g_.walk.window(g_.walk.phases(0), pixel + threadIdx.x, unused);
+    // All at once, because a read of shared memory holds up the next copy into it.
+    MICONV_INLINE void enter() {
+#pragma unroll
+      for (int i = 0; i < B::kCount; i += 2) {
+        const auto words = Pack<uint32_t, 4>::of(&windows()[B::row() + i].offset);
+        windows_[i] = {words.at[0], words.at[1]}, windows_[i + 1] = {words.at[2], words.at[3]};
       }
-      windows_ = windows + B::row();
-      y_ = (pixel + A::row()) * g_.y_pitch + y_offset_;
-      pixels_left_ = pixels_ - pixel - A::row();
     }
 
     MICONV_INLINE Source a(int i) const {
-      return {g_.y + uint64_t(y_ + i * g_.y_pitch) * kCopyBytes, i < pixels_left_};
+      return {g_.y + uint64_t(y_ + (done_ + i) * g_.y_pitch) * kCopyBytes, i < pixels_ - int(done_)};
     }
     MICONV_INLINE Source b(int i) const { return reader_(windows_[i]); }
 
    private:
+    static_assert(B::kCount % 2 == 0);
+    MICONV_INLINE Window* windows() const { return table_ + done_ % (2 * kWindows); }
+
     const WeightGradient& g_;
     Window* const table_;
-    const Window* windows_;
+    Window windows_[B::kCount];
     TapReader<kCopyBytes> reader_;
-    uint32_t y_offset_, y_;
-    int first_pixel_, pixels_, pixels_left_;
+    uint32_t y_, done_ = uint32_t(-Tile::kDepth);  // the pixels before this step, in this part of the sum
+    int first_pixel_, pixels_;
   };
 };
 

@@ -19,6 +19,7 @@ from torch_miconv.solvers.base import Operands
 _SOURCE, TABLE = "gpu/mma/igemm_mma.cu", "gpu/mma/igemm_mma.def"
 # The approximate exponential and division err far less than a TF32 or 16-bit product.
 _NVCC_FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=0")
+MOST_TERMS = 2**16  # longer sums lose too much in float32
 
 
 class MmaConfig(NamedTuple):
@@ -27,6 +28,7 @@ class MmaConfig(NamedTuple):
     line: int  # the bytes of depth in a step
     copy: int  # the bytes that move at a time
     splits: int  # of each tile that is left over after the last full wave
+    blocks: int
 
 
 class MmaVariant(NamedTuple):
@@ -87,12 +89,18 @@ class MmaGemm(NamedTuple):
         pixels, window = g.n * math.prod(g.output), g.taps * ceil_div(c, self.run) * self.run
         return (pixels, k, window) if self.direction is Direction.FORWARD else (window, k, pixels)
 
+    def plain_pitch(self) -> int | None:
+        """Of the gathered tensor, if each position reads just the next of its pixels."""
+        g = self.g
+        plain = g.taps == 1 and g.input == g.output and max(g.stride) == 1 and not any(g.pad_low)
+        return pixel_pitch(self.first) if plain else None
+
     def emit(self, program: Program, operands: Operands, problem: Problem, config: MmaConfig) -> None:
-        tile_m, tile_n, line, copy, splits = config
+        tile_m, tile_n, line, copy, splits, blocks = config
         rows, columns, _ = self.sizes()
         row_tiles = ceil_div(rows, tile_m) * self.phases
         tiles = row_tiles * ceil_div(columns, tile_n) * self.g.groups
-        split_tiles = left_over(tiles, problem.device, self.direction) if splits > 1 else 0
+        split_tiles = self.left_over(tiles, problem.device.cores) if splits > 1 else 0
         epilogue = problem.epilogue
         own: dict[str, Argument]
         if self.direction is Direction.BACKWARD_WEIGHTS:
@@ -113,13 +121,14 @@ class MmaGemm(NamedTuple):
             whole_tiles=tiles - split_tiles,
             split_tiles=split_tiles,
             splits=splits,
+            blocks=blocks,
+            plain_pitch=self.plain_pitch(),
             partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
             if split_tiles
             else None,
             **own,
         )
 
-
-def left_over(tiles: int, device: Device, direction: Direction) -> int:
-    """The tiles that a config may split. All of a weight gradient's are, as its sums are long."""
-    return tiles if direction is Direction.BACKWARD_WEIGHTS else tiles % device.cores
+    def left_over(self, tiles: int, cores: int) -> int:
+        """The tiles that a config may split: those of the last wave, or all if their sums are too long."""
+        return tiles if self.sizes()[2] > MOST_TERMS else tiles % cores
