@@ -36,7 +36,12 @@ def measure(section: str, run: Run, file: Path) -> None:
     script, *arguments = run.command.split()
     if script != "cpu_scaling.py":
         arguments += ["--device", "cuda" if section.startswith("gpu") else "cpu"]
-    command = [sys.executable, FOLDER / script, *arguments, *(["--json", file.resolve()] if run.targets else [])]
+    command = [
+        sys.executable,
+        FOLDER / script,
+        *arguments,
+        *(["--json", file.resolve()] if run.targets else []),
+    ]
     print(f"{section}: {run.command}", flush=True)
     environment = {**os.environ, **run.environment}
     done = subprocess.run(command, cwd=FOLDER, env=environment, stdout=subprocess.PIPE, text=True)

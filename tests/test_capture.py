@@ -193,6 +193,21 @@ def test_new_sizes_need_one_more_capture(pair, attempts):
 
 
 @torch.no_grad()
+def test_a_forward_with_many_paths_is_captured_for_all_sizes_at_the_third(monkeypatch):
+    from torch_miconv.rewrite.capture import dynamo
+
+    for_all, capture = [], dynamo.capture
+    monkeypatch.setattr(dynamo, "capture", lambda *given: for_all.append(given[1]) or capture(*given))
+    model, stock, _ = both(
+        with_forward(lambda self, x, path: self.conv(x) * len(path) if x.dim() == 4 else x)
+    )
+    for side in (5, 6, 7, 8):
+        for path in ("a", "bb", "ccc"):
+            x = torch.randn(2, 4, side, side).double()
+            assert_close(model(x, path), stock(x, path), 1e-10)
+    assert for_all == [False] * 6 + [True] * 3 and gc.isenabled()
+
+
 def test_the_size_at_which_stock_changes_its_kernel_needs_no_capture(device, attempts):
     model, stock, _ = (each.float() for each in both(Checked().eval(), device))
     for size in (4, 8, 80):

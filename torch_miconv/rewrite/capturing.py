@@ -1,5 +1,6 @@
 """A module's captures: when to make one, and which one serves a call."""
 
+import collections
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable
@@ -23,6 +24,8 @@ from torch_miconv.support.torch_modules import GLOBAL_HOOKS
 # A capture takes seconds. After this many for one kind of call, something changes too often.
 CAPTURES_PER_KIND = 8
 MISSES_PER_CAPTURE = 10_000
+# A capture for all sizes takes up to four times as long. After this many at one size, it waits for a third.
+MANY_PATHS = 3
 # Each value of a float argument needs a capture of its own.
 FLOATS_PER_KIND = 2
 
@@ -37,7 +40,8 @@ class Kind:
 
     carries: bool  # whether one of those is a tensor with metadata
     captures: list[tuple[Any, Findings]] = dataclasses.field(default_factory=list)
-    sizes: set[Hashable] = dataclasses.field(default_factory=set)  # of the calls that were captured
+    # Of the calls that were captured.
+    sizes: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
     floats: set[Hashable] = dataclasses.field(default_factory=set)
     attempts: int = 0
     misses: int = 0
@@ -138,13 +142,16 @@ class Captures:
         with lock:  # another thread may have been here first
             entry = next((each for each in kind.captures if each[0].holds(scope)), None)
             if entry is None and not kind.refusal:
+                others = kind.sizes.keys() - {sizes}
+                waits = len(others) == 1 and self._paths(sizes) < self._paths(*others) >= MANY_PATHS
                 kind.attempts += 1
                 try:
-                    entry = capture(scope, bool(kind.sizes - {sizes}), build, (args, kwargs)), made[0]
+                    entry = capture(scope, bool(others) and not waits, build, (args, kwargs)), made[0]
                 except Uncapturable as error:
                     failure = error.with_traceback(None)
                 else:
-                    kind.sizes.add(sizes)
+                    kind.sizes[sizes] += 1
+                    kind.attempts -= waits
                     # The oldest comes first, so that a checkpoint's recomputation meets the same one.
                     kind.captures = [*kind.captures[1 - CAPTURES_PER_KIND :], entry]
         if entry is None:
@@ -163,6 +170,9 @@ class Captures:
                 kind.refusal = "changes its own settings from call to call"
                 _rule_out(_holders(module, _changed(state)), kind.refusal)
         return (result,)
+
+    def _paths(self, sizes: Hashable) -> int:
+        return sum(kind.sizes[sizes] for kind in list(self.kinds.values()))
 
     def _fail(
         self, kind: Kind, module: nn.Module, failure: Uncapturable, run: Callable[[], Outcome]

@@ -6,6 +6,7 @@ failure has no side effects, and Dynamo's caches, with their limits for each cod
 
 import builtins
 import contextlib
+import gc
 import logging
 import random
 import textwrap
@@ -105,6 +106,9 @@ def record(
         contextlib.ExitStack() as undo,
     ):
         undo.callback(random.setstate, random.getstate())
+        if gc.isenabled():  # it would take a tenth of the time, and find next to nothing
+            gc.disable()
+            undo.callback(gc.enable)
         for logger in _LOGGERS:
             logger.addFilter(_is_asked_for)
             undo.callback(logger.removeFilter, _is_asked_for)
