@@ -69,9 +69,6 @@ class IgemmMma(GpuSolver[MmaConfig]):
             return "needs groups that come in, or merge into, multiples of 4 bytes, and 2^32 copies at most"
         return None
 
-    def config_fits(self, problem: Problem, config: MmaConfig) -> bool:
-        return config.copy // problem.dtype.itemsize in _runs(problem)
-
     def tier(self, problem: Problem) -> int:
         return problem.device.architecture == "sm_90"
 
