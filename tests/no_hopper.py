@@ -1,5 +1,6 @@
 """Makes an H100 stand in for the cards that get only the portable kernels: `pytest -k cuda --no-hopper`."""
 
+from torch_miconv.solvers.gpu.depthwise_mma import DepthwiseMma
 from torch_miconv.solvers.gpu.depthwise_sm90 import DepthwiseSm90
 from torch_miconv.solvers.gpu.halo.solver import Halo
 from torch_miconv.solvers.gpu.igemm_mma import IgemmMma
@@ -9,7 +10,7 @@ from torch_miconv.solvers.gpu.sm90.solver import HopperSolver
 
 
 def switch_hopper_off(monkeypatch):
-    for kind in (HopperSolver, Halo, DepthwiseSm90):
+    for kind in (HopperSolver, Halo, DepthwiseSm90, DepthwiseMma):
         monkeypatch.setattr(kind, "refusal", lambda solver, problem: "is switched off")
     monkeypatch.setattr(IgemmMma, "tier", lambda solver, problem: 0)
     monkeypatch.setattr(HopperPointwise, "serves", lambda solver, device: False)

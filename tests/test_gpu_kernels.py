@@ -30,6 +30,7 @@ MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
         ),
         *itertools.product(("pointwise", "igemm_sm90"), ["tf32"]),
         *itertools.product(("halo", "thin", "long_stride"), ["bfloat16", "tf32"]),
+        ("depthwise_mma", "bfloat16"),
         *itertools.product(["igemm_mma"], ("bfloat16", "tf32")),
         ("igemm_tiled", "float32"),
     ],
@@ -61,10 +62,11 @@ def test_each_kernel_once_on_cuda(name, precision):
 
 @pytest.mark.parametrize("direction", Direction, ids=str)
 @pytest.mark.parametrize(("side", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
-def test_no_stage_is_refilled_under_its_readers_on_cuda(direction, side, stride):
+@pytest.mark.parametrize("name", ["depthwise_sm90", "depthwise_mma"])
+def test_no_stage_is_refilled_under_its_readers_on_cuda(name, direction, side, stride):
     """That takes a busy GPU and small thread blocks, and even then spoils few values."""
     device, trials = Device.of(torch.device("cuda")), Trials()
-    solver = solvers_for(device)["depthwise_sm90"]
+    solver = solvers_for(device)[name]
     for channels, size in ((240, 28), (672, 14)):
         geometry = depthwise(128, channels, (size, size), side, stride=stride, padding=side // 2)
         problem = make_problem(direction, geometry, "float16", device, LAST)

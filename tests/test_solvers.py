@@ -234,7 +234,8 @@ def test_rich_epilogue_parameters_in_each_kernel(trials, target):
             if hasattr(target.solver, "program"):
                 steps = target.solver.program(problems[0], config).steps
                 kernels = [(unit.name, name, bool(given.get("partials"))) for unit, name, given in steps]
-                assert "finish" not in [name for _, name, _ in steps]
+                crops = (target.solver.name, target.direction) == ("long_stride", Direction.BACKWARD_DATA)
+                assert ("finish" in [name for _, name, _ in steps]) == crops
             if (kind := (*kernels, plain.channels_last)) not in seen:
                 seen.add(kind)
                 for problem in (*problems[:3], problems[3 + len(seen) % 4]):

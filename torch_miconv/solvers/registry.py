@@ -13,6 +13,7 @@ from torch_miconv.solvers.cpu.planar import Planar
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.winograd import Winograd
 from torch_miconv.solvers.gpu.depthwise import Depthwise
+from torch_miconv.solvers.gpu.depthwise_mma import DepthwiseMma
 from torch_miconv.solvers.gpu.depthwise_sm90 import DepthwiseSm90
 from torch_miconv.solvers.gpu.grouped import Grouped
 from torch_miconv.solvers.gpu.halo.solver import Halo
@@ -46,6 +47,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     Grouped(),
     Depthwise(),
     DepthwiseSm90(),
+    DepthwiseMma(),
     IgemmMma(),
     IgemmTiled(),
     PortablePointwise(),

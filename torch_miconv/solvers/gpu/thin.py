@@ -31,7 +31,7 @@ _MOST_SHARED_BYTES = 98 << 10
 # it loads, for each slice of the sum (alone, and with each column), and for each column that it stores.
 _CYCLES_PER_SECOND = 1.75e9
 _TILE_CYCLES, _PIECE_CYCLES, _SLICE_CYCLES, _PRODUCT_CYCLES, _COLUMN_CYCLES = 350, 0.45, 150, 3.0, 14
-_BY_ELEMENTS = 3
+_BY_ELEMENTS = 6
 
 
 class ThinConfig(NamedTuple):

@@ -21,8 +21,8 @@ _TABLE_BYTES, _MOMENTS_BYTES = 16, 12  # for each channel
 _MOST_COLUMN_TILES = 5
 
 # Cycles of a multiprocessor. A store has a fixed part, and one for each of the tile's values.
-_STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 100, 500, 0.05
-_BY_ELEMENTS = 4
+_STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 150, 500, 0.05
+_BY_ELEMENTS = 5
 _WEIGHT_BYTES_PER_CYCLE = 50
 
 
@@ -107,17 +107,22 @@ class GatherPlan:
         loading = script.loads * self.box.lines * ring.CYCLES_PER_LINE[line]
         loading += (not self.resident_bytes) * script.products * self.product_bytes / _WEIGHT_BYTES_PER_CYCLE
         in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
-        values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS)
+        gaps = 1 if problem.channels_last else len(self.windows[2].phases)  # between the pixels of a sector
+        values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS * gaps)
         storing = script.stores * (_STORE_CYCLES + values * _CYCLES_PER_VALUE)
-        tile = common.overlapped(products + storing * 0.3, loading, storing)
-        tile *= 1 + 0.3 / self.stages**2
+        tile = common.overlapped(products + storing * (0.3 if n < 64 else 0.6), loading, storing)
+        tile *= 1 + ring.FEW_STAGES / self.stages**2
         busy = (
             ceil_div(self.items, problem.device.cores)
             * (self.run + planes - 1)
             * tile
             / ring.CYCLES_PER_SECOND
         )
-        seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, common.traffic_seconds(problem))
+        whole_lines = line >= min(problem.shapes[0][1] * problem.dtype.itemsize, ring.LINES[-1])
+        memory = common.traffic_seconds(problem) * (
+            ring.STREAMING if whole_lines and self.column_tiles == 1 else 1
+        )
+        seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, memory)
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
     def emit(self, program: Program, operands: Operands, source: View) -> None:

@@ -18,6 +18,8 @@ SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 8
 
 # Of an H100 SXM under load. Shared memory hands the matrix units 128 bytes a cycle.
 CYCLES_PER_SECOND = 1.65e9
+FEW_STAGES = 0.15  # over their number squared, the time that is lost to waiting
+STREAMING = 0.9  # the share of the usual time that traffic takes when TMA reads whole lines
 CYCLES_PER_LINE = {32: 1.5, 64: 1.6, 128: 2.2}  # that TMA takes to bring one from L2
 
 

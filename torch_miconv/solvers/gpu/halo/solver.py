@@ -12,7 +12,7 @@ from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.halo import gather, weight_gradient
 from torch_miconv.solvers.gpu.halo.gather import GatherPlan
-from torch_miconv.solvers.gpu.halo.ring import HaloConfig, halo_unit
+from torch_miconv.solvers.gpu.halo.ring import STREAMING, HaloConfig, halo_unit
 from torch_miconv.solvers.gpu.halo.weight_gradient import GradientPlan
 from torch_miconv.solvers.gpu.sm90.solver import hopper_refusal, readable
 
@@ -42,7 +42,7 @@ class Halo(GpuSolver[HaloConfig]):
         return not common.has_sample_vectors(problem)
 
     def least_cost(self, problem: Problem) -> float:
-        return 1.5 * common.LAUNCH_SECONDS + common.memory_seconds(problem)
+        return 1.5 * common.LAUNCH_SECONDS + common.memory_seconds(problem) * STREAMING
 
     def estimate(self, problem: Problem) -> dict[HaloConfig, float]:
         program = Program()

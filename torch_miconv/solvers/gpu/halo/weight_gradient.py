@@ -147,9 +147,10 @@ class GradientPlan:
         loading = self.x.lines * ring.CYCLES_PER_LINE[line] + self.y.lines * ring.CYCLES_PER_LINE[y_line]
         waves = ceil_div(math.prod(self.parts) * self.shares, problem.device.cores)
         cycles = waves * ceil_div(self.tiles, self.shares) * common.overlapped(products, loading)
-        busy = cycles * (1 + 0.3 / self.stages**2) / ring.CYCLES_PER_SECOND
-        joining = 1.5 * common.LAUNCH_SECONDS + 2 * self.partial_bytes / common.MEMORY_BYTES_PER_SECOND
-        return common.LAUNCH_SECONDS + joining + common.overlapped(busy, common.memory_seconds(problem))
+        busy = cycles * (1 + ring.FEW_STAGES / self.stages**2) / ring.CYCLES_PER_SECOND
+        joining = common.LAUNCH_SECONDS / 2 + 2 * self.partial_bytes / common.MEMORY_BYTES_PER_SECOND
+        memory = common.memory_seconds(problem) * (ring.STREAMING if self.parts[1:] == (1, 1) else 1)
+        return common.LAUNCH_SECONDS + joining + common.overlapped(busy, memory)
 
     def emit(self, program: Program, x: View, y: View, result: View) -> None:
         problem, g, (n, _, _, across, line, y_line) = self.problem, self.g, self.config

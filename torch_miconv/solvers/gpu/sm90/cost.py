@@ -7,6 +7,7 @@ import torch
 
 from torch_miconv.native import extension
 from torch_miconv.native.program import View
+from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND, overlapped
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm, GemmConfig, Storing
@@ -25,7 +26,18 @@ _LEAST_STEP_SECONDS = (0.13e-6, 0.24e-6)  # the second is for backward-weights
 _SECONDS_PER_STORED_SUM = 1.05e-6 / (128 * 128)
 _STORING_BY_ELEMENTS = 1.5
 _STORING_IN_TURN = 0.9  # the share that the other team's products do not hide
+_TURNS = 1.07  # teams that hand over leave the matrix units idle for a moment
 _RESIDUAL_WAIT_SECONDS = 1.5e-6
+# Fitted on an H200, for 128 × 128 sums: an activation, their moments, and a product at the power limit.
+_ACTIVATION_SECONDS = {
+    "identity": 0,
+    "relu": 0,
+    "clipped_relu": 0,
+    "leaky_relu": 0.7e-6,
+    "silu": 1.4e-6,
+    "snake": 1.2e-6,
+}
+_OTHER_ACTIVATION_SECONDS, _MOMENTS_SECONDS, _SUSTAINED_PRODUCT_SECONDS = 2e-6, 0.6e-6, 0.33e-6
 _JOIN_SECONDS = 2.5e-6
 _PARTIAL_BYTES_PER_SECOND = 2.9e12
 
@@ -61,15 +73,38 @@ def _memory_seconds(gemm: Gemm) -> tuple[float, float, float]:
     return first + second + result, down, across
 
 
-def _step_seconds(gemm: Gemm, tile_m: int, tile_n: int, taps: int, a_lines: int, b_lines: int) -> float:
-    weights = gemm.backward_weights
+def _arithmetic_seconds(epilogue: Epilogue) -> float:
+    """For one sum, of what an epilogue does beyond an affine map, residuals and a ReLU."""
+    modes = filter(None, (epilogue.activation, epilogue.second_activation))
+    activating = sum(_ACTIVATION_SECONDS.get(mode, _OTHER_ACTIVATION_SECONDS) for mode in modes)
+    return (activating + epilogue.statistics * _MOMENTS_SECONDS) / (128 * 128)
+
+
+def _tile_seconds(teams: int, arithmetic: float, products: float, store: float, multiply: float) -> float:
+    """With one team, the matrix units wait for an epilogue's arithmetic. With two, long sums hide it."""
+    if not arithmetic:
+        return multiply + store
+    sustained = products * _SUSTAINED_PRODUCT_SECONDS / (128 * 128)
+    if teams == 1:
+        return max(multiply, sustained) + store + arithmetic
+    return max(multiply + store + arithmetic - min(multiply / 3, arithmetic + store / 2), sustained * _TURNS)
+
+
+def _products(gemm: Gemm, tile_m: int, tile_n: int, taps: int) -> float:
+    """Of one step, each of which sums over a line."""
     products = (
         tile_m * tile_n * (_BANDED_PRODUCTS if gemm.banded else _NARROW_PRODUCTS if tile_n == 64 else 1)
     )
+    if gemm.backward_weights:
+        return products
+    return products * taps * ceil_div(2 * gemm.summed, gemm.line) / (2 * ceil_div(gemm.summed, gemm.line))
+
+
+def _step_seconds(gemm: Gemm, tile_m: int, tile_n: int, taps: int, a_lines: int, b_lines: int) -> float:
+    weights, products = gemm.backward_weights, _products(gemm, tile_m, tile_n, taps)
     if weights:
         transposed = (a_lines + b_lines) * (not gemm.planar)
     else:
-        products *= taps * ceil_div(2 * gemm.summed, gemm.line) / (2 * ceil_div(gemm.summed, gemm.line))
         transposed = a_lines * gemm.planar + b_lines * gemm.backward_data
     short_lines: float = a_lines * (not weights and not gemm.planar and gemm.summed < gemm.line)
     if not weights and not gemm.planar and gemm.summed > gemm.line and gemm.summed % gemm.line:
@@ -91,13 +126,15 @@ def _split_counts(left: int, cores: int, steps: float) -> set[int]:
 
 
 @functools.lru_cache(1)  # pointwise and igemm_sm90 often lower a problem to the same GEMM
-def estimates(
-    gemm: Gemm, cores: int, statistics: bool, residuals: int, results: int
-) -> dict[GemmConfig, float]:
+def estimates(gemm: Gemm, cores: int, epilogue: Epilogue) -> dict[GemmConfig, float]:
     """The seconds of each valid config."""
+    statistics, residuals = epilogue.statistics, bool(epilogue.add) + bool(epilogue.second_add)
+    results, arithmetic = 1 + bool(epilogue.second_activation), _arithmetic_seconds(epilogue)
     least_memory, memory_down, memory_across = _memory_seconds(gemm)
     least_memory += (residuals + results - 1) * _pass_seconds(gemm.result)
-    joining = _JOIN_SECONDS + statistics * (LAUNCH_SECONDS + _pass_seconds(gemm.result))
+    joining = _JOIN_SECONDS * (2 if arithmetic else 1) + statistics * (
+        LAUNCH_SECONDS + _pass_seconds(gemm.result)
+    )
     found = {}
     for weights, tile_m, tile_n, teams, taps, banded in extension.variants("gpu/sm90/igemm_sm90.def"):
         if weights != gemm.backward_weights or banded != gemm.banded or (taps > 1 and not gemm.halo):
@@ -118,9 +155,17 @@ def estimates(
             store += waits * _RESIDUAL_WAIT_SECONDS / teams
 
         multiply = steps * _step_seconds(gemm, tile_m, tile_n, taps, a_lines, b_lines)
+        tile = functools.partial(
+            _tile_seconds,
+            teams,
+            tile_m * tile_n * arithmetic,
+            steps * _products(gemm, tile_m, tile_n, taps),
+            store,
+        )
         waves, left = divmod(tiles, cores)
         for splits in _split_counts(left, cores, steps):
-            busy = waves * (multiply + store) + ceil_div(left * splits, cores) * (multiply / splits + store)
+            part = (tile(multiply) - store) / splits + store
+            busy = waves * tile(multiply) + ceil_div(left * splits, cores) * part
             partials = left * splits * tile_m * tile_n * 4 / _PARTIAL_BYTES_PER_SECOND
             seconds = LAUNCH_SECONDS + overlapped(busy, memory) + (splits > 1) * (joining + partials)
             found[GemmConfig(tile_m, tile_n, teams, taps, splits, 0)] = seconds
@@ -131,7 +176,7 @@ def estimates(
             stages = (_RING_LINES - steps * b_lines) // a_lines
             busy = (
                 ceil_div(tiles, cores - cores % columns)
-                * (multiply + store)
+                * tile(multiply)
                 * (1 + _FEW_STAGES * (stages < 2 * steps))
             )
             found[GemmConfig(tile_m, tile_n, teams, taps, 1, 1)] = LAUNCH_SECONDS + overlapped(busy, memory)

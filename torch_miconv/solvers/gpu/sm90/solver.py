@@ -82,9 +82,7 @@ class HopperSolver(GpuSolver[GemmConfig]):
         with repack.phases_in_channels_last(program, operands, problem):
             gemm = self.lower(program, operands, problem)
         preparing = common.repacking_seconds(program)
-        epilogue = problem.epilogue
-        tensors = bool(epilogue.add) + bool(epilogue.second_add), 1 + bool(epilogue.second_activation)
-        found = cost.estimates(gemm, problem.device.cores, epilogue.statistics, *tensors)
+        found = cost.estimates(gemm, problem.device.cores, problem.epilogue)
         return {config: seconds + preparing for config, seconds in found.items()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: GemmConfig) -> None:
