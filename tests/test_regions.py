@@ -85,8 +85,9 @@ def test_a_group_norm_is_one_pass_after_its_moments(device):
 
 
 def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
-    layers = {"conv": 4} if device == "cpu" else {"conv": 2, "gate": 1}
-    assert launches("excite", device)[0] == {**layers, "mean": 1, "norm.inference": 1}
+    """On a GPU the mean comes from the moments that the convolution has taken."""
+    layers = {"conv": 4, "mean": 1} if device == "cpu" else {"conv": 2, "norm.moments": 1, "gate": 1}
+    assert launches("excite", device)[0] == {**layers, "norm.inference": 1}
 
 
 class Excited(nn.Module):

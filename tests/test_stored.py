@@ -15,6 +15,7 @@ from stored_networks import Network
 import torch_miconv as mc
 from torch_miconv import cli
 from torch_miconv.chain.moved import Use
+from torch_miconv.chain.ops import OPS
 from torch_miconv.rewrite.graph.privacy import Privacy
 from torch_miconv.selection import database, dispatch
 
@@ -55,7 +56,8 @@ def test_a_pickled_plan(device, name):
 
 def assert_program(module, name, device="cpu", whole=True):
     """A decomposed chain is prepared only for the gradients that its export saw."""
-    x, expected, gradient = (load("results.pt", device) | load("chain_results.pt", device))[name]
+    files = ("results.pt", "chain_results.pt", "block_results.pt")
+    x, expected, gradient = next(each[name] for file in files if name in (each := load(file, device)))
     y = module(x.requires_grad_(whole))
     assert_close(y, expected)
     if whole:
@@ -64,7 +66,7 @@ def assert_program(module, name, device="cpu", whole=True):
 
 
 @pytest.mark.parametrize("form", ["", "_decomposed"])
-@pytest.mark.parametrize("name", ["converted", "fused", "training", "chain", "stages"])
+@pytest.mark.parametrize("name", ["converted", "fused", "training", "chain", "stages", "blocks"])
 def test_an_exported_program(name, form):
     program = torch.export.load(STORED / f"{name}{form}.pt2")
     assert_program(program.module(), name, whole=not form)
@@ -105,6 +107,17 @@ def test_tuning_results_answer_the_same_calls(empty_database, route, monkeypatch
     records = json.loads((STORED / "tuning.json").read_bytes())
     assert len(records) == 15
     assert not [each for each in records if (each["key"], each["solver"], each["config"]) not in chosen]
+
+
+def test_the_stored_programs_hold_every_op():
+    texts = [
+        node.args[0]
+        for path in STORED.glob("*.pt2")
+        if path.stem.startswith(("chain", "stages", "blocks"))
+        for node in torch.export.load(path).graph.nodes
+        if str(node.target).startswith(("miconv.chain", "miconv.stage"))
+    ]
+    assert {name for name in OPS if f'"{name}"' not in " ".join(texts)} == {"Bias"}  # a FusionPlan's alone
 
 
 def test_no_file_holds_a_path():

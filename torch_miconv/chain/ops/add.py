@@ -84,7 +84,12 @@ class Add(Op):
             if clashes or (residual.dim() and residual.device != device):  # before any statistic has moved
                 given = f"{list(residual.shape)} on {residual.device}"
                 raise RuntimeError(f"Add: cannot add a residual {given} to {list(flow.shape)} on {device}")
-            if (residual.shape, residual.dtype) != (flow.shape, flow.x.dtype):
+            # The ranks come first, or a symbolic batch would be compared with a vector's channels.
+            if (residual.dim(), residual.dtype, residual.shape) != (
+                len(flow.shape),
+                flow.x.dtype,
+                flow.shape,
+            ):
                 return None
             order = order_of(residual) if flow.marks else None
             ours = flow.channels_last or looks_last(flow.order, flow.shape)

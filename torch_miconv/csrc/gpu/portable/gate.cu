@@ -46,6 +46,7 @@ struct Layer {
 template <class T>
 struct Gate {
   const T* x;
+  int64_t sample_stride;  // of x
   T* result;
   Layer<T> layers[2];
 };
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) gate_layers(const Gate<T> job) {
   const int channels = job.layers[0].columns;
   await_previous_kernel();
   for (int c = threadIdx.x; c < channels; c += kThreads)
-    wide[c] = widen(job.x[int64_t(blockIdx.x) * channels + c]);
+    wide[c] = widen(job.x[blockIdx.x * job.sample_stride + c]);
 #pragma unroll 1
   for (int index = 0; index < 2; ++index) {
     const Layer<T> layer = index ? job.layers[1] : job.layers[0];
@@ -78,7 +79,7 @@ Step gate_of(const Arguments& arguments) {
   const View weights[] = {arguments.view("first_weight"), arguments.view("second_weight")};
   const View biases[] = {arguments.view("first_bias"), arguments.view("second_bias")};
   return [=, modes = arguments.list("activations")](const Call& call) {
-    Gate<T> job{x.data<T>(call), result.data<T>(call), {}};
+    Gate<T> job{x.data<T>(call), x.stride[0], result.data<T>(call), {}};
     for (int i = 0; i < 2; ++i) {
       const int columns = int(weights[i].size[1]);
       int team = 1;
