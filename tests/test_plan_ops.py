@@ -104,7 +104,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(2, 3, 700), *SHAPES[2:]], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 700), *SHAPES[2:], (2, 96, 70, 71), (1, 776, 5, 9)], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_channel_norm(device, dtype, shape, kind):
     x = randn(shape, device, dtype, len(shape) != 3)

@@ -22,12 +22,14 @@ def _teams(program: PassProgram, backward: bool) -> dict[str, int]:
     lanes = GPU_ACCESS_BYTES // program.full[0].itemsize
     lanes = 1 if program.channels % lanes else lanes
     vectors = program.channels // lanes
-    holds = not backward and lanes > 1 and vectors <= _GPU_HELD_VECTORS * _GPU_WARP
-    share = _GPU_HELD_VECTORS if holds and vectors > _GPU_HELD_VECTORS else 2
-    size = min(_GPU_WARP, 1 << (ceil_div(vectors, share) - 1).bit_length())
-    blocks_per_core = 2 if backward else 3 if holds else 8  # in backward, each team has a row of partials
+    held = 0
+    if lanes > 1 and vectors <= _GPU_HELD_VECTORS * _GPU_WARP:  # backward needs more registers for each
+        few = vectors <= (2 * _GPU_WARP if backward else _GPU_HELD_VECTORS)
+        held = 2 if few else _GPU_HELD_VECTORS
+    size = min(_GPU_WARP, 1 << (ceil_div(vectors, held or 2) - 1).bit_length())
+    blocks_per_core = _GPU_HELD_VECTORS // (held or 2) if backward else 3 if held else 8
     blocks = min(ceil_div(pixels * size, _GPU_THREADS), cores * blocks_per_core)
-    return {"lanes": lanes, "holds": holds, "team_size": size, "teams": blocks * _GPU_THREADS // size}
+    return {"lanes": lanes, "held": held, "team_size": size, "teams": blocks * _GPU_THREADS // size}
 
 
 @cached_pass
@@ -63,7 +65,8 @@ def backward_launch(frame: Frame, kind: str, epilogue: Epilogue, wanted: tuple[s
         for name in wanted
     }
     teams, dx = _teams(program, True), made.pop("x_gradient", None)
-    partials = program.scratch(program.wide, (teams["teams"], 2, program.channels))
+    rows = teams["teams"] * teams["team_size"] // _GPU_THREADS if teams.get("held") else teams["teams"]
+    partials = program.scratch(program.wide, (rows, 2, program.channels))
     library = unit("pixel_norm", program.device, frame.dtype)
     program.step(
         library, "pixel_norm", kind=KINDS.index(kind), result=dx, partials=partials, **teams, **arguments

@@ -28,6 +28,9 @@ struct Team {
   MICONV_INLINE S sum(Vector v) const {
     S total = 0;
     for (int i = 0; i < Access::kLanes; ++i) total += v[i];
+    return sum(total);
+  }
+  MICONV_INLINE S sum(S total) const {
 #pragma unroll
     for (int mask = 16; mask; mask /= 2)
       if (mask < size) total += shuffle_xor(total, mask);
@@ -58,8 +61,8 @@ struct Team {
   }
 };
 
-// In a forward pass over pixels of at most kHeld vectors a thread, each is read once and held in registers.
-constexpr int kHeld = 4;  // as in passes/pixel_norm.py
+// Where a thread has at most kMostHeld vectors of a pixel, each is read once and held in registers.
+constexpr int kMostHeld = 4;  // as in passes/pixel_norm.py
 
 template <class T, int lanes>
 struct HeldAccess : GpuAccess<T, lanes> {
@@ -73,23 +76,81 @@ struct HeldAccess : GpuAccess<T, lanes> {
   static MICONV_INLINE uint4 fetch(const T*, const Spot& spot) { return spot.held; }
 };
 
-template <class Access>
+template <class Access, int kHeld>
 struct HoldingTeam : Team<Access> {
   uint4 held[kHeld];
 
-  MICONV_INLINE void load(const typename Access::Element* x) {
+  // Calls visit(a vector's place in `held`, its index in the pixel).
+  template <class Visit>
+  MICONV_INLINE void each_slot(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       if (const int index = this->rank + i * this->size; this->active && index < this->vectors)
-        held[i] = reinterpret_cast<const uint4*>(x)[this->first + index];
+        visit(i, index);
+  }
+
+  MICONV_INLINE void load(const typename Access::Element* x) {
+    each_slot([&](int i, int index) { held[i] = reinterpret_cast<const uint4*>(x)[this->first + index]; });
   }
 
   template <class Visit>
   MICONV_INLINE void each(Visit visit) const {
+    each_slot([&](int i, int index) { visit({this->first + index, held[i]}, index); });
+  }
+};
+
+// PixelNorm::backward for a held pixel. The partials stay in registers too, and a thread block has one row.
+template <class Access, int kHeld>
+struct HeldBackward {
+  using S = typename Access::S;
+  using Vector = typename Access::Vector;
+  using Holder = HoldingTeam<Access, kHeld>;
+  Vector sums[2][kHeld] = {};
+
+  MICONV_INLINE void take(const PixelNorm<Access>& norm, const Holder& x, const Holder& dy) {
+    const auto w = norm.whitening(x);
+    const auto white_of = [&](int i) { return (Access::widen(x.held[i]) - w.mean) * w.inverse; };
+    S level = 0, slope = 0;
+    Vector scaled[kHeld];
+    x.each_slot([&](int i, int index) {
+      const Vector t = Access::map(norm.epilogue.activation, Gradient<false>{},
+                                   white_of(i) * x.gain(index) + x.shift(index), Access::widen(dy.held[i]));
+      const Vector white = white_of(i);
+      sums[0][i] = sums[0][i] + t, sums[1][i] = sums[1][i] + t * white;
+      scaled[i] = t * x.gain(index);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      if (const int index = this->rank + i * this->size; this->active && index < this->vectors)
-        visit({this->first + index, held[i]}, index);
+      for (int lane = 0; lane < Access::kLanes; ++lane)
+        level += scaled[i][lane], slope += scaled[i][lane] * white[lane];
+    });
+    if (!norm.result) return;
+    const Vector levels = Access::splat(norm.kind == PixelKind::layer ? x.sum(level) * norm.each : 0),
+                 slopes = Access::splat(x.sum(slope) * w.share);
+    x.each_slot([&](int i, int index) {
+      Access::put(norm.result, x.first + index, (scaled[i] - levels - slopes * white_of(i)) * w.inverse);
+    });
+  }
+
+  // The teams add their sums in a fixed order: by shuffles within 32 threads, and then those in turn.
+  MICONV_INLINE void finish(Holder team, S* shared, S* row) {
+#pragma unroll 1
+    for (int mask = team.size; mask < 32; mask *= 2)
+#pragma unroll
+      for (int i = 0; i < 2 * kHeld * Access::kLanes; ++i) {
+        S& value = sums[i % 2][i / 2 % kHeld].values[i / 2 / kHeld];
+        value += shuffle_xor(value, mask);
+      }
+    team.partials = shared;
+#pragma unroll 1
+    for (int turn = 0; turn < kThreads / 32; ++turn) {
+      __syncthreads();
+      team.active = threadIdx.x - turn * 32 < team.size;
+      team.each_slot([&](int i, int index) {
+        for (int field = 0; field < 2; ++field)
+          team.partial(field, index) = turn ? team.partial(field, index) + sums[field][i] : sums[field][i];
+      });
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < 2 * team.vectors * Access::kLanes; i += kThreads) row[i] = shared[i];
   }
 };
 
@@ -101,10 +162,13 @@ struct Job {
   typename Access::S* partials;
 };
 
-enum class Mode { forward, holding, backward };
+constexpr int least_blocks(bool backward, int held) {
+  return !held || !kMaySpill ? 1 : backward ? kMostHeld / held : 3;
+}
 
-template <class Access, Mode mode>
-__global__ void __launch_bounds__(kThreads, mode == Mode::holding && kMaySpill ? 3 : 1)
+// With kHeld at zero, each sweep reads the pixel again.
+template <class Access, bool kBackward, int kHeld>
+__global__ void __launch_bounds__(kThreads, least_blocks(kBackward, kHeld))
     pixel_norm_kernel(const Job<Access> job) {
   using S = typename Access::S;
   extern __shared__ float4 shared[];
@@ -118,34 +182,39 @@ __global__ void __launch_bounds__(kThreads, mode == Mode::holding && kMaySpill ?
   };
   await_previous_kernel();
 
-  HoldingTeam<Access> next{team};
-  if constexpr (mode == Mode::holding) move_to(next, first), next.load(job.norm.x);
+  HoldingTeam<Access, kHeld + !kHeld> next_x{team}, next_dy{team};
+  const auto load = [&](int64_t pixel) {
+    move_to(next_x, pixel), next_x.load(job.norm.x);
+    if constexpr (kBackward) move_to(next_dy, pixel), next_dy.load(job.norm.dy);
+  };
+  if constexpr (kHeld > 0) load(first);
   for (int c = threadIdx.x; c < channels; c += kThreads) {
     const Affine<S> line = job.norm.constants(c);
     const int at = team.place(0, c / Access::kLanes, c % Access::kLanes);
     table[at] = line.scale, table[channels + at] = line.shift;
   }
   __syncthreads();
-  if constexpr (mode == Mode::backward) {
+  if constexpr (kBackward && !kHeld) {
     team.partials = job.partials + 2 * (first + own) * channels;
     team.each([&](int64_t, int index) { team.partial(0, index) = team.partial(1, index) = {}; });
   }
+  [[maybe_unused]] HeldBackward<Access, kHeld + !kHeld> backward;
   const int64_t step = int64_t(gridDim.x) * per_block;
   for (int64_t pixel = first; pixel < job.pixels; pixel += step) {
-    move_to(team, pixel);
-    if constexpr (mode == Mode::backward) {
-      job.norm.backward(team);
-    } else if constexpr (mode == Mode::forward) {
-      job.norm.forward(team);
+    if constexpr (kHeld > 0) {
+      const auto x = next_x, dy = next_dy;
+      load(pixel + step);
+      kBackward ? backward.take(job.norm, x, dy) : job.norm.forward(x);
     } else {
-      const HoldingTeam<Access> now = next;
-      move_to(next, pixel + step), next.load(job.norm.x);
-      job.norm.forward(now);
+      move_to(team, pixel);
+      kBackward ? job.norm.backward(team) : job.norm.forward(team);
     }
   }
+  if constexpr (kBackward && kHeld > 0)
+    backward.finish(next_x, table, job.partials + int64_t(blockIdx.x) * 2 * channels);
 }
 
-template <class Access, Mode mode>
+template <class Access, bool kBackward, int kHeld>
 Step pixel_norm(const Arguments& arguments) {
   using S = typename Access::S;
   const View x = arguments.view("x");
@@ -154,29 +223,30 @@ Step pixel_norm(const Arguments& arguments) {
                   2 * channels * sizeof(S)};
   return [=, bind = PixelNorm<Access>::prepare(arguments),
           partials = arguments.view("partials")](const Call& call) {
-    launch(call, pixel_norm_kernel<Access, mode>, grid,
+    launch(call, pixel_norm_kernel<Access, kBackward, kHeld>, grid,
            Job<Access>{bind(call), x.numel() / channels, team_size, channels / Access::kLanes,
                        partials.data<S>(call)});
   };
 }
 
-template <int lanes>
-Step in_either_direction(const Arguments& arguments) {
-  using Access = GpuAccess<MICONV_ELEMENT, lanes>;
-  return arguments.has("dy") ? pixel_norm<Access, Mode::backward>(arguments)
-                             : pixel_norm<Access, Mode::forward>(arguments);
+template <bool kBackward>
+Step in_direction(const Arguments& arguments) {
+  using T = MICONV_ELEMENT;
+  constexpr int kLanes = kAccessBytes / sizeof(T);
+  const int64_t held = arguments.integer("held");
+  if constexpr (kBackward)
+    if (held == kMostHeld / 2) return pixel_norm<HeldAccess<T, kLanes>, true, kMostHeld / 2>(arguments);
+  if (held) return pixel_norm<HeldAccess<T, kLanes>, kBackward, kMostHeld>(arguments);
+  return arguments.integer("lanes") == 1 ? pixel_norm<GpuAccess<T, 1>, kBackward, 0>(arguments)
+                                         : pixel_norm<GpuAccess<T, kLanes>, kBackward, 0>(arguments);
 }
 
 }  // namespace
 }  // namespace miconv
 
 MICONV_KERNELS(kernels) {
-  using namespace miconv;
-  kernels["pixel_norm"] = [](const Arguments& arguments) {
-    constexpr int kLanes = kAccessBytes / sizeof(MICONV_ELEMENT);
-    if (arguments.integer("holds"))
-      return pixel_norm<HeldAccess<MICONV_ELEMENT, kLanes>, Mode::holding>(arguments);
-    return arguments.integer("lanes") == 1 ? in_either_direction<1>(arguments)
-                                           : in_either_direction<kLanes>(arguments);
+  kernels["pixel_norm"] = [](const miconv::Arguments& arguments) {
+    return arguments.has("dy") ? miconv::in_direction<true>(arguments)
+                               : miconv::in_direction<false>(arguments);
   };
 }
