@@ -17,6 +17,16 @@ namespace {
 using Quad = Pack<float, 4>;
 constexpr int kJoinThreads = 256;
 
+// A kernel's only argument. To index it at run time, AMD's compiler would copy it into each lane's memory.
+template <class Argument>
+MICONV_INLINE const Argument& in_place(const Argument& argument) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  return *(const Argument*)__builtin_amdgcn_kernarg_segment_ptr();
+#else
+  return argument;
+#endif
+}
+
 template <class Gemm>
 struct Job {
   Gemm gemm;
@@ -70,7 +80,8 @@ struct Quads {
 
 template <class Gemm>
 __global__ void __launch_bounds__(Gemm::Tile::kThreads, Gemm::Tile::kBlocks)
-    igemm_mma(const __grid_constant__ Job<Gemm> job) {
+    igemm_mma(const __grid_constant__ Job<Gemm> argument) {
+  const Job<Gemm>& job = in_place(argument);
   using Tile = typename Gemm::Tile;
   extern __shared__ Quad dynamic_shared[];
   char* shared = reinterpret_cast<char*>(dynamic_shared);
@@ -183,8 +194,10 @@ Step prepare_variant(const Arguments& arguments) {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv::mma;
-#define VARIANT(m, n, line, copy, warps_m, warps_n, stages, blocks) \
-  kernels["igemm_mma_" #m "x" #n "_" #line "_" #copy] =             \
-      prepare_variant<m, n, warps_m, warps_n, line, stages, copy, blocks>;
+  // Copies that pass through registers fill only one stage ahead, and AMD's cards have 64 KiB.
+#define VARIANT(m, n, line, copy, warps_m, warps_n, stages, blocks)                               \
+  kernels["igemm_mma_" #m "x" #n "_" #line "_" #copy] = prepare_variant < m, n, warps_m, warps_n, \
+                                               kAsynchronousCopies ? line : 64,                   \
+                                               kAsynchronousCopies ? stages : 2, copy, blocks > ;
 #include "gpu/mma/igemm_mma.def"
 }

@@ -160,7 +160,9 @@ struct PatchFragment {
   MICONV_INLINE void activate(bool second = false) {
     ActivationFunction<float> function = to.epilogue.activation;
     if (second) function.mode = to.second_activation;
-    activate_all(function, values, [&](unsigned i) { return parameters[P::column(i % kPatchColumns)]; });
+    const bool uniform = !kRich || !(to.epilogue.alpha.data || to.epilogue.beta.data);
+    activate_all(
+        function, values, [&](unsigned i) { return parameters[P::column(i % kPatchColumns)]; }, uniform);
   }
 
   MICONV_INLINE void store(int stage) {

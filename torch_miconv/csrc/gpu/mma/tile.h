@@ -23,7 +23,7 @@ MICONV_INLINE uint32_t shuffle_from(uint32_t value, int lane) {
 
 // The numbers are a row of igemm_mma.def.
 template <class Element, bool kTransposedA, bool kTransposedB, int kRows, int kColumns, int kWarpsM,
-          int kWarpsN, int kLineBytes, int kMostStages, int kBytesPerCopy, int kBlocksPerCore>
+          int kWarpsN, int kLineBytes, int kRingStages, int kBytesPerCopy, int kBlocksPerCore>
 struct Tile {
   using T = Element;
   static constexpr int kM = kRows, kN = kColumns, kBlocks = kBlocksPerCore;
@@ -37,9 +37,7 @@ struct Tile {
   static constexpr int kSquaresM = kWaveM / kSide, kSquaresN = kWaveN / kSide;
   using Sums = Square[kSquaresM][kSquaresN];
 
-  // Copies that pass through registers fill only one stage ahead, and AMD's cards have 64 KiB.
-  static constexpr int kDepthBytes = kAsynchronousCopies ? kLineBytes : 64, kDepth = kDepthBytes / sizeof(T);
-  static constexpr int kStages = kAsynchronousCopies ? kMostStages : 2;
+  static constexpr int kDepthBytes = kLineBytes, kDepth = kDepthBytes / sizeof(T), kStages = kRingStages;
   using PanelA = Panel<T, kM, kDepthBytes, kTransposedA>;
   using PanelB = Panel<T, kN, kDepthBytes, kTransposedB>;
   using ShareA = Share<PanelA, kThreads, kCopyBytes>;
