@@ -33,7 +33,9 @@ REPORTS = {
 
 
 def repeats_another(unit: Unit) -> bool:
-    """Whether it is a rich unit that has little code beyond its plain twin and the other rich ones."""
+    """Whether it has little code beyond its plain or forward twin and the other rich units."""
+    if re.match(r"igemm_mma.*backward_data", unit.name):
+        return True
     return "_rich" in unit.name and not re.match(r"norm|igemm_sm90(?!.*banded)", unit.name)
 
 

@@ -18,6 +18,7 @@ from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.mma import cost
 from torch_miconv.solvers.gpu.mma.gemm import MmaConfig, MmaGemm, gemm_unit
 from torch_miconv.solvers.gpu.mma.lowering import MOST_COPIES, groups_to_merge, lowered
+from torch_miconv.solvers.gpu.sm90.solver import window_refusal
 
 _CDNA = ("gfx90a", "gfx942")
 _COPY_BYTES = (16, 8, 4)
@@ -39,14 +40,12 @@ def _runs(problem: Problem) -> list[int]:
     g, size = problem.geometry, problem.dtype.itemsize
     vector = ALIGNMENT_BYTES // size
     widest = math.gcd(g.c // g.groups, g.k // g.groups, vector)
-    largest = g.n * max(
-        (g.c + vector) * math.prod(g.input), (g.k + vector) * math.prod(g.output)
-    )  # when padded
+    padded = g.n * max((g.c + vector) * math.prod(g.input), (g.k + vector) * math.prod(g.output))
     return [
         run
         for run in (copy // size for copy in _COPY_BYTES)
         if run == vector or (widest < vector and (g.c % run == 0 or g.k % run == 0))
-        if groups_to_merge(problem, run) and largest <= MOST_COPIES * run
+        if groups_to_merge(problem, run) and padded <= MOST_COPIES * run
     ]
 
 
@@ -70,10 +69,16 @@ class IgemmMma(GpuSolver[MmaConfig]):
         return None
 
     def tier(self, problem: Problem) -> int:
-        return problem.device.architecture == "sm_90"
+        """On Hopper it competes only where TMA cannot gather, or cannot read the pixels as they lie."""
+        g = problem.geometry
+        if problem.device.architecture != "sm_90" or window_refusal(problem.direction, g):
+            return 0
+        narrow = problem.dtype.itemsize == 2 and g.groups == 1 and math.gcd(g.c, g.k, 8) in (2, 4)
+        return not (narrow and problem.first_strides[1] == 1)
 
     def least_cost(self, problem: Problem) -> float:
-        return 0.0
+        products = problem.geometry.flops // 2 * problem.dtype.itemsize * cost.SECONDS_PER_PRODUCT_BYTE
+        return common.LAUNCH_SECONDS + products / problem.device.cores
 
     def stores_whole(self, problem: Problem) -> bool:
         """Its store knows no samples, and has 32 bits for the bytes to a slice's next channel or pixel."""
@@ -96,11 +101,8 @@ class IgemmMma(GpuSolver[MmaConfig]):
             program = Program()
             with self._gemm(program, Operands(program, problem), problem, run) as gemm:
                 estimates = cost.estimates(gemm, problem)
-            repacking = (
-                len(program.steps) * common.LAUNCH_SECONDS
-                + 2 * program.workspace_bytes / common.MEMORY_BYTES_PER_SECOND
-            )
-            found |= {config: seconds + repacking for config, seconds in estimates.items()}
+            around = common.LAUNCH_SECONDS + common.repacking_seconds(program)
+            found |= {config: around + seconds for config, seconds in estimates.items()}
         return found
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: MmaConfig) -> None:
@@ -112,7 +114,7 @@ class IgemmMma(GpuSolver[MmaConfig]):
             return ()
         gemms = (
             gemm_unit(device, dtype, direction, rich)
-            for dtype in (torch.bfloat16, torch.float16, torch.float32)
+            for dtype in common.MATRIX_DTYPES
             for direction in Direction
             for rich in (False, True)[: 1 if direction is Direction.BACKWARD_WEIGHTS else 2]
         )

@@ -20,14 +20,19 @@ MICONV_INLINE void prefetch(const void*) {}
 template <int kBytes>
 struct Transfer {
   using Words = Pack<uint32_t, kBytes / 4>;
-  Words words;
+  uint32_t words[kBytes / 4];
 
   MICONV_INLINE void start(bool wanted, char*, Source from) {
-    words = {};
-    if (wanted && from.inside) words = *reinterpret_cast<const Words*>(from.address);
+#pragma unroll
+    for (uint32_t& word : words) word = 0;
+    if (!wanted || !from.inside) return;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) words[i] = reinterpret_cast<const Words*>(from.address)->at[i];
   }
   MICONV_INLINE void finish(bool wanted, char* to) const {
-    if (wanted) *reinterpret_cast<Words*>(to) = words;
+    if (!wanted) return;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) reinterpret_cast<Words*>(to)->at[i] = words[i];
   }
 };
 

@@ -11,14 +11,15 @@ from torch_miconv.native.extension import Unit
 from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.passes.frame import enriched
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.geometry import Geometry
 from torch_miconv.problem.layout import ceil_div, even_step
 from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu.common import FAST_MATH
 
-_SOURCE, TABLE = "gpu/mma/igemm_mma.cu", "gpu/mma/igemm_mma.def"
-# The approximate exponential and division err far less than a TF32 or 16-bit product.
-_NVCC_FLAGS = ("--use_fast_math", "--ftz=false", "--split-compile=0")
+_SOURCE, _TABLE = "gpu/mma/igemm_mma.cu", "gpu/mma/igemm_mma.def"
+_BESIDE_THE_RING = 3072  # bytes of shared memory, about
 MOST_TERMS = 2**16  # longer sums lose too much in float32
 
 
@@ -28,7 +29,7 @@ class MmaConfig(NamedTuple):
     line: int  # the bytes of depth in a step
     copy: int  # the bytes that move at a time
     splits: int  # of each tile that is left over after the last full wave
-    blocks: int
+    persistent: int  # 1: a thread block takes many tiles, and loads each while it stores the one before
 
 
 class MmaVariant(NamedTuple):
@@ -43,16 +44,22 @@ class MmaVariant(NamedTuple):
     stages: int
     blocks: int
 
+    def resident(self, device: Device) -> int:
+        """How many thread blocks a multiprocessor holds."""
+        shared_bytes = self.stages * (self.tile_m + self.tile_n) * self.line + _BESIDE_THE_RING
+        fitting = architecture_of(device).shared_kib * 1024 // shared_bytes
+        return 1 if device.vendor == "amd" else max(min(self.blocks, fitting), 1)
+
 
 @functools.cache
 def variants() -> tuple[MmaVariant, ...]:
-    return tuple(map(MmaVariant._make, extension.variants(TABLE)))
+    return tuple(map(MmaVariant._make, extension.variants(_TABLE)))
 
 
 @functools.cache
 def gemm_unit(device: Device, dtype: torch.dtype, direction: Direction, rich: bool) -> Unit:
     """Each direction is built apart, so that inference waits only for its own."""
-    flags = _NVCC_FLAGS * (device.vendor == "nvidia")
+    flags = (*FAST_MATH, "--split-compile=0") * (device.vendor == "nvidia")
     unit = Unit.of(_SOURCE, device, dtype, (f"-DMICONV_DIRECTION={list(Direction).index(direction)}", *flags))
     return enriched(unit._replace(name=f"{unit.name}_{direction}"), rich)
 
@@ -95,12 +102,40 @@ class MmaGemm(NamedTuple):
         plain = g.taps == 1 and g.input == g.output and max(g.stride) == 1 and not any(g.pad_low)
         return pixel_pitch(self.first) if plain else None
 
+    def stores_by_elements(self) -> bool:
+        result = self.result
+        if result.strides[1] == 1:
+            return result.sizes[1] % self.run > 0
+        in_order = self.direction is not Direction.BACKWARD_WEIGHTS and self.phases == 1
+        return not (in_order and math.prod(result.sizes[2:]) % 4 == 0)
+
+    def left_over(self, tiles: int, variant: MmaVariant, device: Device) -> int:
+        """The tiles that a config may split: those of the last wave, or all if their sums are too long.
+
+        The thread blocks that start together are not dealt out evenly, so they count as one wave.
+        """
+        whole = tiles <= variant.resident(device) * device.cores or self.sizes()[2] > MOST_TERMS
+        return tiles if whole else tiles % device.cores
+
+    def persistent_blocks(self, tasks: int, variant: MmaVariant, device: Device) -> int:
+        """Where it adds few rounds, each keeps to one set of channels, and meets each phase in turn."""
+        room = variant.resident(device) * device.cores
+        if tasks <= room:
+            return tasks
+        across = ceil_div(self.sizes()[1], variant.tile_n) * self.g.groups
+        even = across * next((n for n in range(room // across, 0, -1) if math.gcd(n, self.phases) == 1), 0)
+        if even and 25 * ceil_div(tasks, even) <= 26 * ceil_div(tasks, room):
+            return even
+        return room if self.phases == 1 else tasks
+
     def emit(self, program: Program, operands: Operands, problem: Problem, config: MmaConfig) -> None:
-        tile_m, tile_n, line, copy, splits, blocks = config
+        tile_m, tile_n, line, copy, splits, persistent = config
+        variant = next(v for v in variants() if v[:4] == config[:4])
         rows, columns, _ = self.sizes()
         row_tiles = ceil_div(rows, tile_m) * self.phases
         tiles = row_tiles * ceil_div(columns, tile_n) * self.g.groups
-        split_tiles = self.left_over(tiles, problem.device.cores) if splits > 1 else 0
+        split_tiles = self.left_over(tiles, variant, problem.device) if splits > 1 else 0
+        tasks = tiles + split_tiles * (splits - 1)
         epilogue = problem.epilogue
         own: dict[str, Argument]
         if self.direction is Direction.BACKWARD_WEIGHTS:
@@ -121,14 +156,10 @@ class MmaGemm(NamedTuple):
             whole_tiles=tiles - split_tiles,
             split_tiles=split_tiles,
             splits=splits,
-            blocks=blocks,
+            blocks=self.persistent_blocks(tasks, variant, problem.device) if persistent else tasks,
             plain_pitch=self.plain_pitch(),
             partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
             if split_tiles
             else None,
             **own,
         )
-
-    def left_over(self, tiles: int, cores: int) -> int:
-        """The tiles that a config may split: those of the last wave, or all if their sums are too long."""
-        return tiles if self.sizes()[2] > MOST_TERMS else tiles % cores
