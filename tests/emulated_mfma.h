@@ -7,13 +7,28 @@
 //   D[i][j] is register i % 4 of lane j + 16 (i / 4)
 #pragma once
 
-#include "common/element.h"
+#include "gpu/common/pack.h"
 
 namespace miconv::mma::cdna {
 
-MICONV_INLINE void wave_barrier() { asm volatile("barrier.sync %0, 64;" ::"r"(1 + threadIdx.x / 64) : "memory"); }
+MICONV_INLINE void wave_barrier() {
+  asm volatile("barrier.sync %0, 64;" ::"r"(1 + threadIdx.x / 64) : "memory");
+}
 
-// D[i][j]'s share of A B. Out of line, because a kernel has hundreds of these.
+template <int kCount>
+MICONV_INLINE void load_global(uint32_t (&words)[kCount], const void* from) {
+  const auto loaded = Pack<uint32_t, kCount>::of(static_cast<const uint32_t*>(from));
+  memcpy(words, loaded.at, sizeof words);
+}
+
+template <int kCount>
+MICONV_INLINE void store_shared(void* to, const uint32_t (&words)[kCount]) {
+  Pack<uint32_t, kCount> all;
+  memcpy(all.at, words, sizeof words);
+  Pack<uint32_t, kCount>::of(static_cast<uint32_t*>(to)) = all;
+}
+
+// This lane's part of A B. Out of line, because a kernel has hundreds of these.
 template <class T, class Bits>
 static MICONV_OUTLINE float4 emulated_product(Bits own_a, Bits own_b) {
   constexpr int n = sizeof(Bits) / sizeof(T);

@@ -65,4 +65,4 @@ def test_every_variant_on_cuda(precision, direction):
                 with trials(solver, fused, config):
                     check_epilogue(solver, fused, config)
     trials.verdict()
-    assert len(seen) == len(variants())
+    assert seen == {v[:4] for v in variants()}

@@ -1,7 +1,6 @@
 // Fragments and copies on AMD's cards. nvidia.h has the same names, and says what they promise.
 #pragma once
 
-#include "gpu/common/pack.h"
 #include "gpu/mma/panel.h"
 #if !defined(MICONV_EMULATED_MFMA)  // a test brings its own
 #include "gpu/mma/mfma.h"
@@ -19,20 +18,15 @@ MICONV_INLINE void prefetch(const void*) {}
 // It waits in registers while a step is multiplied.
 template <int kBytes>
 struct Transfer {
-  using Words = Pack<uint32_t, kBytes / 4>;
   uint32_t words[kBytes / 4];
 
   MICONV_INLINE void start(bool wanted, char*, Source from) {
 #pragma unroll
     for (uint32_t& word : words) word = 0;
-    if (!wanted || !from.inside) return;
-#pragma unroll
-    for (int i = 0; i < kBytes / 4; ++i) words[i] = reinterpret_cast<const Words*>(from.address)->at[i];
+    if (wanted && from.inside) cdna::load_global(words, from.address);
   }
   MICONV_INLINE void finish(bool wanted, char* to) const {
-    if (!wanted) return;
-#pragma unroll
-    for (int i = 0; i < kBytes / 4; ++i) reinterpret_cast<Words*>(to)->at[i] = words[i];
+    if (wanted) cdna::store_shared(to, words);
   }
 };
 

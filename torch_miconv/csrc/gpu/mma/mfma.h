@@ -12,6 +12,24 @@ MICONV_INLINE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+// Both as one aligned access. A load that might be from shared memory would hold up those that are.
+template <int kCount>
+MICONV_INLINE void load_global(uint32_t (&words)[kCount], const void* from) {
+  using Words = uint32_t __attribute__((ext_vector_type(kCount)));
+  const Words loaded = *(const Words __attribute__((address_space(1)))*)from;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) words[i] = loaded[i];
+}
+
+template <int kCount>
+MICONV_INLINE void store_shared(void* to, const uint32_t (&words)[kCount]) {
+  using Words = uint32_t __attribute__((ext_vector_type(kCount)));
+  Words all;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) all[i] = words[i];
+  *static_cast<Words*>(to) = all;
+}
+
 // D += A B, of 16 x 16. The depth is 16 with four 16-bit elements in each lane, and 4 with one float.
 template <class T, class Bits>
 MICONV_INLINE void mfma(float (&d)[4], Bits a, Bits b) {
