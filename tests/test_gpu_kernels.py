@@ -44,7 +44,9 @@ def test_each_kernel_once_on_cuda(name, precision):
         for config in () if solver.refusal(problem) else all_configs(solver, problem):
             features = set()
             for _, kernel, arguments in solver.program(problem, config).steps:
-                features |= {(kernel, bool(arguments.get("resident_steps")))}
+                features |= {
+                    (kernel, bool(arguments.get("resident_steps") or getattr(config, "persistent", 0)))
+                }
                 features |= {
                     (mode, v if isinstance(v := arguments.get(mode), int) and v < 9 else bool(v))
                     for mode in MODES

@@ -139,3 +139,18 @@ def test_triton_stands_in_for_a_missing_compiler(monkeypatch, has_triton):
         monkeypatch.setattr(extension, "_libraries", {})
         with pytest.raises(toolchain.BuildError, match=r"Install ROCm \(hipcc\)"):
             solver.prepare(problem, config)
+
+
+@pytest.mark.parametrize("direction", Direction, ids=str)
+@pytest.mark.parametrize("channels", [18, 54, 108])
+def test_even_widths_need_no_repack_on_hopper(direction, channels):
+    geometry = conv(64, channels, channels, (28, 28), 1)
+    problem = Problem.dense(direction, geometry, torch.bfloat16, gpu_named("sm_90", 132), True)
+    solver, config = cheapest(problem, Options())
+    assert [kernel[:9] for _, kernel, _ in solver.program(problem, config).steps] == ["igemm_mma"]
+
+
+def test_hopper_keeps_its_own_solvers_for_the_benchmark_layers(layers):
+    for geometry, direction in itertools.product(layers, Direction):
+        problem = Problem.dense(direction, geometry, torch.bfloat16, gpu_named("sm_90", 132), True)
+        assert cheapest(problem, Options()).solver.name != "igemm_mma", problem

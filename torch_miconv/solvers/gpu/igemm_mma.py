@@ -77,8 +77,10 @@ class IgemmMma(GpuSolver[MmaConfig]):
         return not (narrow and problem.first_strides[1] == 1)
 
     def least_cost(self, problem: Problem) -> float:
-        products = problem.geometry.flops // 2 * problem.dtype.itemsize * cost.SECONDS_PER_PRODUCT_BYTE
-        return common.LAUNCH_SECONDS + products / problem.device.cores
+        g = problem.geometry
+        pixels = g.n * min(math.prod(g.output), math.prod(g.input) // math.prod(g.stride))
+        product_bytes = pixels * math.prod(g.w_shape) * problem.dtype.itemsize
+        return common.LAUNCH_SECONDS + product_bytes * cost.SECONDS_PER_PRODUCT_BYTE / problem.device.cores
 
     def stores_whole(self, problem: Problem) -> bool:
         """Its store knows no samples, and has 32 bits for the bytes to a slice's next channel or pixel."""

@@ -1,9 +1,9 @@
 // An implicit GEMM on the matrix units of NVIDIA's cards from sm_80 on, and of AMD's CDNA 2 and 3.
 //
-// The last tiles may each be split along the sum. Their parts go to the
-// workspace as they lie in the registers, and a second launch adds them, always in the same order.
+// Tiles may be split along the sum. A second launch then adds their parts, always in the same order.
 #include "gpu/mma/gather.h"
 #include "gpu/mma/pipeline.h"
+#include "gpu/mma/quads.h"
 #include "gpu/mma/schedule.h"
 #include "gpu/mma/weight_gradient.h"
 
@@ -14,7 +14,6 @@
 namespace miconv::mma {
 namespace {
 
-using Quad = Pack<float, 4>;
 constexpr int kJoinThreads = 256;
 
 // A kernel's only argument. To index it at run time, AMD's compiler would copy it into each lane's memory.
@@ -36,45 +35,6 @@ struct Job {
   static constexpr int kQuads = Gemm::Tile::kM * Gemm::Tile::kN / 4;
   MICONV_INLINE Quad* part(int split, int tile) const {
     return partials + int64_t(split * schedule.split_tiles.value + tile - schedule.whole_tiles) * kQuads;
-  }
-};
-
-// A part holds each thread's first four sums, then each thread's next four, and so on.
-template <class Tile>
-struct Quads {
-  static constexpr int kPerSquare = Square::kCount / 4,
-                       kCount = Tile::kSquaresM * Tile::kSquaresN * kPerSquare;
-
-  static MICONV_INLINE float* of(typename Tile::Sums& sums, int i) {
-    return sums[i / kPerSquare / Tile::kSquaresN][i / kPerSquare % Tile::kSquaresN].values +
-           i % kPerSquare * 4;
-  }
-
-  static MICONV_INLINE void store(typename Tile::Sums& sums, Quad* part) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float* four = of(sums, i);
-      store_if(true, part + threadIdx.x + i * Tile::kThreads, Quad{four[0], four[1], four[2], four[3]});
-    }
-  }
-
-  // Only so many loads are on their way at once as there are registers for.
-  static MICONV_INLINE void add(typename Tile::Sums& sums, const Quad* first_part, int64_t spacing,
-                                int parts) {
-    constexpr int kAtOnce = 8;
-#pragma unroll
-    for (int first = 0; first < kCount; first += kAtOnce) {
-      const Quad* own = first_part + threadIdx.x;
-#pragma unroll 1
-      for (int part = 0; part < parts; ++part, own += spacing) {
-#pragma unroll
-        for (int i = first; i < first + kAtOnce; ++i) {
-          const Quad quad = own[i * Tile::kThreads];
-#pragma unroll
-          for (int j = 0; j < 4; ++j) of(sums, i)[j] += quad.at[j];
-        }
-      }
-    }
   }
 };
 
@@ -178,15 +138,18 @@ Step prepare(const Arguments& arguments) {
 }
 
 // MICONV_DIRECTION counts forward, backward-data and backward-weights. The last turns each tile on its side.
-template <int kM, int kN, int kWarpsM, int kWarpsN, int... kRest>
+template <int kM, int kN, int kLine, int kCopy, int kWarpsM, int kWarpsN, int kStages, int kBlocks>
 Step prepare_variant(const Arguments& arguments) {
   using T = MICONV_ELEMENT;
+  // Copies that pass through registers fill only one stage ahead, and AMD's cards have 64 KiB.
+  constexpr int kDepth = kAsynchronousCopies ? kLine : 64, kRing = kAsynchronousCopies ? kStages : 2;
 #if MICONV_DIRECTION == 2
-  return prepare<WeightGradient<Tile<T, true, true, kN, kM, kWarpsN, kWarpsM, kRest...>>>(arguments);
+  using Gemm = WeightGradient<Tile<T, true, true, kN, kM, kWarpsN, kWarpsM, kDepth, kRing, kCopy, kBlocks>>;
 #else
-  return prepare<Gather<Tile<T, false, MICONV_DIRECTION == 1, kM, kN, kWarpsM, kWarpsN, kRest...>>>(
-      arguments);
+  using Gemm =
+      Gather<Tile<T, false, MICONV_DIRECTION == 1, kM, kN, kWarpsM, kWarpsN, kDepth, kRing, kCopy, kBlocks>>;
 #endif
+  return prepare<Gemm>(arguments);
 }
 
 }  // namespace
@@ -194,10 +157,7 @@ Step prepare_variant(const Arguments& arguments) {
 
 MICONV_KERNELS(kernels) {
   using namespace miconv::mma;
-  // Copies that pass through registers fill only one stage ahead, and AMD's cards have 64 KiB.
-#define VARIANT(m, n, line, copy, warps_m, warps_n, stages, blocks)                               \
-  kernels["igemm_mma_" #m "x" #n "_" #line "_" #copy] = prepare_variant < m, n, warps_m, warps_n, \
-                                               kAsynchronousCopies ? line : 64,                   \
-                                               kAsynchronousCopies ? stages : 2, copy, blocks > ;
+#define VARIANT(m, n, line, copy, ...) \
+  kernels["igemm_mma_" #m "x" #n "_" #line "_" #copy] = prepare_variant<m, n, line, copy, __VA_ARGS__>;
 #include "gpu/mma/igemm_mma.def"
 }

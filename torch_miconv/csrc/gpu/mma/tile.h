@@ -21,7 +21,7 @@ MICONV_INLINE uint32_t shuffle_from(uint32_t value, int lane) {
 #endif
 }
 
-// The numbers are a row of igemm_mma.def.
+// The numbers come from a row of igemm_mma.def.
 template <class Element, bool kTransposedA, bool kTransposedB, int kRows, int kColumns, int kWarpsM,
           int kWarpsN, int kLineBytes, int kRingStages, int kBytesPerCopy, int kBlocksPerCore>
 struct Tile {
