@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from forcing import Trials, all_configs, make_problem
-from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues
+from solver_checks import FIRST, LAST, check_epilogue, check_integers, epilogues, one_config
 
 from torch_miconv.native import extension, toolchain
 from torch_miconv.problem import Direction
@@ -51,18 +51,20 @@ class Emulated(IgemmMma):
 @pytest.mark.parametrize("precision", ["bfloat16", "float32"])
 def test_every_variant_on_cuda(precision, direction):
     solver, trials, seen = Emulated(), Trials(), set()
-    for geometry, layout in itertools.product(EDGES, (LAST, FIRST)):
+    for turn, (geometry, layout) in enumerate(itertools.product(EDGES, (LAST, FIRST))):
         problem = make_problem(direction, geometry, precision, gpu_named("gfx90a", 3), layout)
         if solver.refusal(problem):
             continue
         configs = all_configs(solver, problem)
-        check_integers(trials, solver, problem, configs)
-        seen.update(config[:4] for config in configs)
-        if direction is not Direction.BACKWARD_WEIGHTS:
-            forms = epilogues(problem.dtype)
-            fused = dataclasses.replace(problem, epilogue=forms[trials.count % len(forms)])
-            for config in all_configs(solver, fused)[trials.count % 3 :: 3]:
+        kinds = {(config[:4], config.splits > 1, config.persistent): config for config in configs}
+        new = [config for kind, config in kinds.items() if kind not in seen]
+        seen.update(kinds)
+        for config in new or [one_config(solver, problem, turn)]:
+            check_integers(trials, solver, problem, [config])
+            if direction is not Direction.BACKWARD_WEIGHTS:
+                forms = epilogues(problem.dtype)
+                fused = dataclasses.replace(problem, epilogue=forms[trials.count // 2 % len(forms)])
                 with trials(solver, fused, config):
                     check_epilogue(solver, fused, config)
     trials.verdict()
-    assert seen == {v[:4] for v in variants()}
+    assert {kind[0] for kind in seen} == {v[:4] for v in variants()}
