@@ -113,7 +113,7 @@ def test_training_joins_without_copies(device):
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("norm", ["norm", "batch_norm"])
 def test_a_skip_connections_gradient_joins_a_norms(device, norm, channels_last):
-    stock = Model(lambda self, h, x: self.a(F.silu(getattr(self, norm)(h))) + h).to(device)
+    stock = Model(lambda self, h, x: self.a(F.silu(getattr(self, norm)(h))) + h.contiguous()).to(device)
     model, x = mc.fuse(copy.deepcopy(stock)), randn((2, 8, 6, 6), device, channels_last=channels_last)
     for _ in range(2):
         for ours, expected in zip(step(model, x), step(in_float64(stock), in_float64(x)), strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from torch_miconv.chain import carrying
 from torch_miconv.chain.joining import concatenated, concatenated_in
 from torch_miconv.chain.staging import TRAINING
 from torch_miconv.rewrite.graph.effects import inputs_of, may_mutate
@@ -31,13 +32,15 @@ def _later_readers(node: fx.Node) -> list[fx.Node]:
     x: Any = node.args[0]
     if not isinstance(x, fx.Node) or inputs_of(node).count(x) > 1:
         return []
-    found, branch, each, end = [], {node}, node, max(x.users)
+    aliases = [user for user in x.users if user.target is carrying.contiguous and user > node]
+    ours, branch, each = set[fx.Node](), {node}, node
+    end = max(user for source in (x, *aliases) for user in source.users)
     while each is not end:
         each = each.next
         if not links_of(each) and may_mutate(each):
             break
         if not branch.isdisjoint(each.all_input_nodes):
             branch.add(each)
-            is_ours = links_of(each) or each.target in (concatenated, concatenated_in)
-            found += [each] * bool(is_ours and each in x.users)
-    return found
+            if links_of(each) or each.target in (concatenated, concatenated_in):
+                ours.add(each)
+    return [user for user in x.users if user in ours or (user in aliases and user.users.keys() <= ours)]
