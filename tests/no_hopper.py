@@ -7,6 +7,7 @@ from torch_miconv.solvers.gpu.igemm_mma import IgemmMma
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver
+from torch_miconv.solvers.merged.base import MergingSolver
 
 
 def switch_hopper_off(monkeypatch):
@@ -14,4 +15,5 @@ def switch_hopper_off(monkeypatch):
         monkeypatch.setattr(kind, "refusal", lambda solver, problem: "is switched off")
     monkeypatch.setattr(IgemmMma, "tier", lambda solver, problem: 0)
     monkeypatch.setattr(HopperPointwise, "serves", lambda solver, device: False)
+    monkeypatch.setattr(MergingSolver, "serves", lambda solver, device: False)
     monkeypatch.setattr(PortablePointwise, "serves", IgemmTiled.serves)

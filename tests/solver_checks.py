@@ -23,6 +23,7 @@ from reference import BOUNDS, TF32_BOUND, assert_close
 
 from torch_miconv.problem import Direction
 from torch_miconv.problem.epilogue import ACTIVATIONS, Epilogue, Scalars
+from torch_miconv.solvers.merged.base import MergingSolver
 from torch_miconv.solvers.registry import SOLVERS
 
 LAST, FIRST = ("last",) * 3, ("first",) * 3
@@ -62,7 +63,8 @@ def precisions(device):
 
 
 def solvers_on(device):
-    return [solver for solver in SOLVERS if solver.serves(device) and solver.name != "torch"]
+    ours = (solver for solver in SOLVERS if solver.name != "torch" and not isinstance(solver, MergingSolver))
+    return [solver for solver in ours if solver.serves(device)]
 
 
 def takes(solver, problem):

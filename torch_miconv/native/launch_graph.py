@@ -184,6 +184,11 @@ class LaunchGraph:
         # One for each thread that has run it at the same time. Graphs that run in turn may share the list.
         self._idle_scratch = [] if idle_scratch is None else idle_scratch
         self._resizing = functools.lru_cache(_LAYOUTS_PER_KEY)(lambda key: Resizing()) if resizes else None
+        self.latest: Replay | None = None
+
+    def merged(self, given: Sequence[Tensor], launches: list[Recorded], results: list[int]) -> list[Recorded]:
+        """Other launches with the same results, or the list itself."""
+        return launches
 
     def __call__(self, key: Hashable, given: Sequence[Tensor], function: Callable[[], Outcome]) -> Outcome:
         """What `function` gives. The key holds all that it depends on, but the given tensors' layouts."""
@@ -191,8 +196,12 @@ class LaunchGraph:
             return function()
         sized = (key, getattr(given[0], "shape", None))
         for alike, replay in self._kept.get(sized, ()):
-            if alike(*given) and (outcome := replay.run(given, function, self._idle_scratch)):
-                return outcome
+            if alike(*given):
+                self.latest = replay
+                if not replay.is_final:
+                    replay.finalize(given, self.merged)
+                if outcome := replay.run(given, function, self._idle_scratch):
+                    return outcome
         if len(set(map(id, given))) < len(given):
             return function()  # as no check would pass
         # In deterministic mode, no call may depend on those before it.
@@ -210,11 +219,14 @@ class LaunchGraph:
         replay = Replay(given, recording.launches, results, outcome[1], recording.spoiled)
         if resizing and recording.sketch and results and replay.usable:
             resizing.learn(Sketch(layouts_of(given), recording.sketch, results, outcome[1]), given)
+        if replay.finalize(given, self.merged):  # so that this call rounds as the next will
+            outcome = replay.run(given, function, self._idle_scratch) or outcome
         return self._keep(sized, alike, replay, outcome)
 
     def _keep(self, key: Hashable, alike: Callable[..., bool], replay: "Replay", outcome: Outcome) -> Outcome:
         if len(self._kept) >= self._most_keys:
             self._kept.clear()
+        self.latest = replay
         self._kept[key] = ((alike, replay), *self._kept.get(key, ())[: _LAYOUTS_PER_KEY - 1])
         return outcome
 
@@ -236,10 +248,18 @@ class Replay:
         self, given: Sequence[Tensor], launches: list[Recorded], results: list[int], note: Any, spoiled: bool
     ) -> None:
         self._results, self._note = results, note
-        self._launches, self._constants = _unpacked(launches if results else [])
+        self.launches, self._constants = _unpacked(launches if results else [])
         self.usable = not results or (not spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
-        self._merges = self.usable and any(isinstance(each.launch, NativeLaunch) for each in self._launches)
+        self._merges = self.usable and any(isinstance(each.launch, NativeLaunch) for each in self.launches)
+        self.is_final = not self._merges
+
+    def finalize(self, given: Sequence[Tensor], merged: Callable[..., list[Recorded]]) -> bool:
+        """Before its first run. Returns whether the launches have changed."""
+        recorded = self.launches
+        if not self.is_final:
+            self.launches, self.is_final = merged(given, recorded, self._results), True
+        return self.launches is not recorded
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -263,7 +283,7 @@ class Replay:
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
         tensors = dict(enumerate(given)) | self._constants
-        for each in self._launches:
+        for each in self.launches:
             outputs = each.launch(tuple(map(tensors.__getitem__, each.inputs)), each.scalars)
             tensors.update(zip(each.outputs, outputs, strict=True))
             for number in each.inputs:
@@ -273,10 +293,10 @@ class Replay:
 
     @functools.cached_property
     def _last_read(self) -> dict[int, Recorded]:
-        return {n: each for each in self._launches for n in each.inputs if n not in self._results}
+        return {n: each for each in self.launches for n in each.inputs if n not in self._results}
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
         return Schedule(
-            self._launches, (*range(self._given), *self._constants), self._results, self._alignments
+            self.launches, (*range(self._given), *self._constants), self._results, self._alignments
         )

@@ -178,11 +178,12 @@ class NativeLaunch(NamedTuple):
     workspace_bytes: int
     inputs: Sequence[Layout] = ()
     origin: Origin | None = None
+    subject: Any = None  # what it computes, for selection/merging.py
 
     def __call__(
         self, inputs: tuple[torch.Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[torch.Tensor]:
-        label, _, program, layouts, workspace_bytes, _, _ = self
+        label, _, program, layouts, workspace_bytes, _, _, _ = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
         outputs = [allocate(*layout) for layout in layouts]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, cast
+from typing import Any, Literal, NamedTuple, ParamSpec, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,13 @@ def cached_pass(function: Callable[_Parameters, NativeLaunch]) -> Callable[_Para
         return cached(*arguments)
 
     return cast(Any, cached)
+
+
+class Purpose(NamedTuple):
+    """The subject of a pass that only takes the mean of its pixels, or multiplies by a gate [N, C]."""
+
+    kind: Literal["mean", "gate"]
+    frame: "Frame"
 
 
 def pass_units(device: Device) -> list[Unit]:

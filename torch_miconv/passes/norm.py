@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_miconv.native.launch_graph import run
 from torch_miconv.native.program import NativeLaunch
 from torch_miconv.passes.copying import laid_out
-from torch_miconv.passes.frame import Frame, cached_pass, is_channels_last
+from torch_miconv.passes.frame import Frame, Purpose, cached_pass, is_channels_last
 from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
 from torch_miconv.problem.epilogue import Epilogue, pixel_stride
 from torch_miconv.problem.layout import Sizes
@@ -90,7 +90,11 @@ def forward_launch(
         finish(arguments, program.output if epilogue.statistics else None)
     else:
         program.normalize(x, arguments, epilogue)
-    return program.load("norm.training" if batch else "norm.inference")
+    launch = program.load("norm.training" if batch else "norm.inference")
+    gates = (
+        frame.shape[0] == 1 and epilogue == Epilogue(scale=frame.dtype) and not (batch or masked or x_strides)
+    )
+    return launch._replace(subject=Purpose("gate", frame)) if gates else launch
 
 
 class Evidence(NamedTuple):

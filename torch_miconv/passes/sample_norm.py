@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from torch_miconv.native.program import NativeLaunch, View
-from torch_miconv.passes.frame import Frame, cached_pass
+from torch_miconv.passes.frame import Frame, Purpose, cached_pass
 from torch_miconv.passes.pass_program import Arguments, PassProgram
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import Sizes, dense_strides
@@ -71,7 +71,7 @@ def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
     )
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
     program.reduce("sample_sums", {**partials, "sums": mean, "divisor": program.count // program.samples})
-    return program.load("mean")
+    return program.load("mean")._replace(subject=Purpose("mean", frame))
 
 
 @cached_pass
@@ -106,7 +106,8 @@ def scale_launch(frame: Frame, vectors: tuple[Vector, ...], epilogue: Epilogue) 
     given = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
     arguments = program.epilogue(epilogue, *program.full)
     program.normalize(x, arguments | {"scale": given.get("factor"), "shift": given.get("term")}, epilogue)
-    return program.load("scale")
+    gates = vectors == (Vector("factor", frame.dtype, True),) and epilogue == Epilogue()
+    return program.load("scale")._replace(subject=Purpose("gate", frame) if gates else None)
 
 
 @cached_pass

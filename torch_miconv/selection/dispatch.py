@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_miconv.native.program import Launch
+from torch_miconv.native.program import Launch, NativeLaunch
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue
@@ -84,9 +84,10 @@ def _prepare(
         found = choice, prepare(choice, problem, frozen)
         if sizes:
             sizes.lend(problem, *found)
+    selection = Selection(problem, options, device, found[0])
     for selections in list(_watchers.values()):
-        selections.append(Selection(problem, options, device, found[0]))
-    return found[1]
+        selections.append(selection)
+    return found[1]._replace(subject=selection) if isinstance(found[1], NativeLaunch) else found[1]
 
 
 def _choose(problem: Problem, options: Options, device: torch.device) -> Choice:

@@ -25,6 +25,8 @@ from torch_miconv.solvers.gpu.long_stride import LongStride
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.gpu.thin import Thin
+from torch_miconv.solvers.merged.inverted import InvertedResidual
+from torch_miconv.solvers.merged.pair import PointwisePair
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.stock import Stock
 
@@ -52,6 +54,8 @@ SOLVERS: tuple[Solver[Any], ...] = (
     IgemmTiled(),
     PortablePointwise(),
     IgemmTriton(),
+    InvertedResidual(),
+    PointwisePair(),
 )
 
 

@@ -28,6 +28,7 @@ from torch_miconv.rewrite.graph.gates import add_gates
 from torch_miconv.rewrite.graph.joints import RESAMPLERS, Joining, Joints
 from torch_miconv.rewrite.graph.lowering import links_of, run_fused
 from torch_miconv.selection import dispatch
+from torch_miconv.selection.merging import MergingGraph
 
 
 class Stretch:
@@ -57,7 +58,7 @@ class Stretch:
         self._state: tuple[list[Hashable], dict[int, Tensor], LaunchGraph] = (
             [],
             {},
-            LaunchGraph(resizes=True),
+            MergingGraph(resizes=True),
         )
 
     def run(self, *given: Tensor) -> Sequence[Tensor]:
@@ -69,7 +70,7 @@ class Stretch:
                 for index, stamp, old in itertools.zip_longest(self._weights, stamps, known)
                 if stamp
             }
-            self._state = (stamps, snapshots, graph := LaunchGraph(idle_scratch=self._scratch, resizes=True))
+            self._state = (stamps, snapshots, graph := MergingGraph(idle_scratch=self._scratch, resizes=True))
         if snapshots:
             given = tuple(map(snapshots.get, range(len(given)), given))
         results, moved = graph(

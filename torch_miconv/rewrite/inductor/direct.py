@@ -16,14 +16,15 @@ import torch
 from torch import Tensor, fx
 
 from torch_miconv.conv import operators
-from torch_miconv.native.launch_graph import LaunchGraph
 from torch_miconv.selection import dispatch
+from torch_miconv.selection.merging import MergingGraph
 from torch_miconv.support import torch_state
 
 # A call holds its inputs until it returns. So that a backward pass frees the saved tensors as it goes, one
 # call reads about this share of that graph's inputs, unless they are small.
 _SHARE_OF_INPUTS, _SMALL_BYTES = 1 / 16, 16 << 20
 _CACHED_RUNS = 4096
+_VIEWS = (torch.ops.aten.unsqueeze.default, torch.ops.aten.view.default, torch.ops.aten.reshape.default)
 
 
 def layout(node: Any) -> str | None:
@@ -35,6 +36,16 @@ def layout(node: Any) -> str | None:
 
 
 def make_direct(graph: fx.Graph) -> None:
+    """Views of the inputs, as of a linear layer's weight, go first, or they would stand between two calls."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    early = set(graph.find_nodes(op="placeholder"))
+    for node in list(graph.nodes):
+        if node.target in _VIEWS and early.issuperset(node.all_input_nodes):
+            early.add(node)
+            if node is first:
+                first = node.next
+            else:
+                first.prepend(node)
     for calls, sizes in list(_neighbours(graph)):
         _replace(graph, calls, sizes)
 
@@ -143,7 +154,7 @@ def _run_in_turn(text: str, integers: list[int], given: list[Tensor], real: bool
     return [values[number] for number in results]
 
 
-_graph = functools.lru_cache(_CACHED_RUNS)(lambda text: LaunchGraph())
+_graph = functools.lru_cache(_CACHED_RUNS)(lambda text: MergingGraph())
 
 
 def _real(text: str, integers: list[int], given: list[Tensor]) -> Sequence[Tensor]:

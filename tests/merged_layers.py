@@ -1,0 +1,159 @@
+"""Blocks whose layers may run as one kernel, and a check of each config against the separate launches."""
+
+import dataclasses
+from unittest import mock
+
+import torch
+from torch import nn
+
+import torch_miconv as mc
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.selection import merging
+from torch_miconv.selection.candidates import cheapest
+from torch_miconv.selection.dispatch import Selection
+from torch_miconv.selection.options import default_solvers
+
+HOPPER = gpu_named("sm_90", 132)
+
+
+def normed(channels, made, activation=nn.Identity, size=1, **settings):
+    norm = nn.BatchNorm2d(made, eps=0.1)
+    for vector in (norm.weight, norm.running_var):
+        nn.init.uniform_(vector, 0.5, 2)
+    for vector in (norm.bias, norm.running_mean):
+        nn.init.normal_(vector, std=0.5)
+    conv = nn.Conv2d(channels, made, size, bias=False, **{"padding": size // 2} | settings)
+    nn.init.normal_(conv.weight, std=2 * conv.weight[0].numel() ** -0.5)
+    return nn.Sequential(conv, norm, activation())
+
+
+class Excited(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.gate = nn.Sequential(
+            nn.Conv2d(channels, 6, 1), nn.SiLU(), nn.Conv2d(6, channels, 1), nn.Sigmoid()
+        )
+
+    def forward(self, x):
+        return x * self.gate(x.mean((2, 3), keepdim=True))
+
+
+class Inverted(nn.Module):
+    def __init__(self, channels, hidden, made, size=3, stride=1, activation=nn.ReLU6, excites=False, **more):
+        super().__init__()
+        self.channels, self.adds = channels, channels == made and stride == 1 and not more
+        self.layers = nn.Sequential(
+            *[normed(channels, hidden, activation)] * (hidden != channels),
+            normed(hidden, hidden, activation, size, stride=stride, groups=hidden, **more),
+            *[Excited(hidden)] * excites,
+            normed(hidden, made),
+        )
+
+    def forward(self, x):
+        return x + self.layers(x) if self.adds else self.layers(x)
+
+
+class Perceptron(nn.Module):
+    """As in ConvNeXt."""
+
+    def __init__(self, channels, hidden, activation=nn.GELU):
+        super().__init__()
+        self.channels, self.gain = channels, nn.Parameter(torch.randn(channels))
+        self.mixing = nn.Conv2d(channels, channels, 3, padding=1, groups=channels)
+        self.layers = nn.Sequential(
+            nn.LayerNorm(channels), nn.Linear(channels, hidden), activation(), nn.Linear(hidden, channels)
+        )
+
+    def forward(self, x):
+        return (self.layers(self.mixing(x).permute(0, 2, 3, 1)) * self.gain).permute(0, 3, 1, 2) + x
+
+
+class Seam(nn.Module):
+    """A bottleneck's last layer and the next one's first."""
+
+    def __init__(self, channels, hidden, made):
+        super().__init__()
+        self.channels, self.shortcut = channels, normed(channels, hidden)
+        self.last, self.first = normed(channels, hidden), normed(hidden, made, nn.ReLU)
+
+    def forward(self, x):
+        shortcut = self.shortcut(x)
+        hidden = torch.relu(self.last(x) + shortcut)
+        return self.first(hidden), hidden
+
+
+def prepared(block, samples, pixels, dtype, device):
+    x = torch.randn(samples, *pixels, block.channels, device=device, dtype=dtype).permute(0, 3, 1, 2)
+    return block.eval().to(device, dtype), x
+
+
+def as_on(card, each):
+    if not isinstance(getattr(each.launch, "subject", None), Selection):
+        return each
+    selection = each.launch.subject
+    problem = dataclasses.replace(selection.problem, device=card)
+    selection = selection._replace(problem=problem, choice=cheapest(problem, selection.options))
+    return each._replace(launch=each.launch._replace(subject=selection))
+
+
+def recordings(model, x, solvers=None, card=HOPPER):
+    """The given tensors, launches and results of each stretch. The CPU's stand in for those of `card`."""
+    found = []
+
+    def keep(graph, given, launches, results):
+        found.append((given, [as_on(card, each) for each in launches] if x.is_cpu else launches, results))
+        return launches
+
+    options = mc.options(solvers=solvers or default_solvers())
+    with mock.patch.object(merging.MergingGraph, "merged", keep), torch.no_grad(), options:
+        mc.fuse(model)(x)
+    return found
+
+
+def all_tensors(given, launches):
+    tensors = dict(enumerate(given))
+    for each in launches:
+        outputs = each.launch(tuple(map(tensors.get, each.inputs)), each.scalars)
+        tensors.update(zip(each.outputs, outputs, strict=True))
+    return tensors
+
+
+def worst_error(merger, config, tensors):
+    """Of any element, against the separate launches, in roundings of the largest."""
+    program = merger.solver.program(merger.group, merger.device, config)
+    errors = []
+    outputs = program.load("merged")(tuple(map(tensors.get, program.read)))
+    for number, output in zip(program.made, outputs, strict=True):
+        expected = tensors[number]
+        assert (output.shape, output.stride()) == (expected.shape, expected.stride())
+        errors.append((output - expected).abs().max().float() / expected.abs().max())
+        output.fill_(torch.nan)  # the next run is likely to get this memory
+    return torch.stack(errors).max() / torch.finfo(outputs[0].dtype).eps
+
+
+# Each with a batch and an image. Strips, bands, tiles, slices and chunks are all ragged somewhere.
+CASES = {
+    "plain": (lambda: Inverted(24, 144, 24), 3, (9, 16)),
+    "strided": (lambda: Inverted(16, 72, 40, stride=2, activation=nn.ReLU), 2, (13, 30)),
+    "unpadded": (lambda: Inverted(8, 40, 8, stride=2, padding=0, activation=nn.Hardswish), 1, (10, 18)),
+    "unexpanded": (lambda: Inverted(32, 32, 16), 2, (11, 15)),
+    "tiny": (lambda: Inverted(40, 80, 72, activation=nn.SiLU), 5, (2, 3)),
+    "excited": (lambda: Inverted(24, 88, 24, 3, 1, nn.SiLU, True), 3, (7, 9)),
+    "excited_strided": (lambda: Inverted(32, 96, 112, 3, 2, nn.SiLU, True), 1, (14, 17)),
+    "excited_5": (lambda: Inverted(48, 200, 48, 5, 1, nn.Hardswish, True), 3, (7, 8)),
+    "excited_5_strided": (lambda: Inverted(40, 136, 192, 5, 2, nn.SiLU, True), 2, (15, 16)),
+    "excited_unexpanded": (lambda: Inverted(32, 32, 16, 3, 1, nn.SiLU, True), 2, (12, 9)),
+    "plain_5": (lambda: Inverted(24, 72, 24, 5), 2, (9, 10)),
+    "strided_5": (lambda: Inverted(16, 48, 40, 5, 2), 1, (12, 19)),
+    "perceptron": (lambda: Perceptron(96, 384), 3, (11, 13)),
+    "perceptron_wide": (lambda: Perceptron(192, 328), 2, (10, 13)),
+    "perceptron_narrow": (lambda: Perceptron(24, 40), 3, (13, 17)),
+    "perceptron_relu": (lambda: Perceptron(80, 136, nn.ReLU), 1, (9, 9)),
+    "seam": (lambda: Seam(64, 256, 64), 3, (11, 13)),
+    "seam_wide": (lambda: Seam(72, 152, 248), 2, (9, 15)),
+}
+
+
+def case(name, dtype, device):
+    make, samples, pixels = CASES[name]
+    return prepared(make(), samples, pixels, dtype, device)

@@ -1,0 +1,195 @@
+"""Several layers as one kernel. With no GPU, the CPU's launches stand in for Hopper's."""
+
+import copy
+
+import pytest
+import torch
+from merged_layers import (
+    CASES,
+    HOPPER,
+    Inverted,
+    Perceptron,
+    Seam,
+    all_tensors,
+    case,
+    normed,
+    prepared,
+    recordings,
+    worst_error,
+)
+from torch import nn
+
+import torch_miconv as mc
+from torch_miconv.native import extension
+from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
+from torch_miconv.selection import merging
+from torch_miconv.selection.options import default_solvers
+from torch_miconv.solvers.registry import solvers_for, units_for
+
+INVERTED, PAIR = "inverted_residual", "pointwise_pair"
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or Device.of(torch.device("cuda")).architecture != "sm_90",
+    reason="needs Hopper",
+)
+
+
+def offers(block, dtype=torch.bfloat16, **where):
+    """Each group's solver, and for each of its layers whether that one's result is stored as well."""
+    return {
+        (merger.solver.name, *(layer.is_seen for layer in merger.group[:-1]))
+        for _, launches, results in recordings(*prepared(block, 2, (9, 10), dtype, "cpu"), **where)
+        for merger in merging.mergers(launches, results)
+    }
+
+
+class Tapped(Inverted):
+    """It returns an inner result too."""
+
+    def __init__(self, tap):
+        super().__init__(16, 40, 24)
+        self.tap = tap
+
+    def forward(self, x):
+        expanded = self.layers[0](x)
+        filtered = self.layers[1](expanded)
+        return self.layers[2](filtered), (expanded, filtered)[self.tap]
+
+
+class ReadBetween(Seam):
+    def forward(self, x):
+        hidden = torch.relu(self.last(x))
+        return self.other(hidden), self.first(hidden)
+
+
+def test_a_block_is_offered_whole_and_in_part():
+    assert offers(Inverted(16, 40, 24)) == {(INVERTED, False, False), (INVERTED, False)}
+    assert offers(Inverted(32, 32, 16)) == {(INVERTED, False)}
+    assert offers(Inverted(16, 40, 16, excites=True)) == {
+        (INVERTED, False),
+        (INVERTED, False, True),
+        (PAIR, False),
+    }
+    assert offers(Perceptron(16, 64)) == {(PAIR, False)}
+    assert offers(Seam(16, 64, 16)) == {(PAIR, True)}
+
+
+def test_a_result_that_something_else_reads_is_never_left_out():
+    assert offers(Tapped(0)) == set()
+    assert offers(Tapped(1)) == {(INVERTED, False)}
+
+
+def test_no_layer_waits_past_another_reader_of_its_result():
+    block = ReadBetween(16, 64, 16)
+    block.other = normed(64, 8, size=3)
+    assert offers(block) == set()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Inverted(16, 40, 24, dilation=2),
+        lambda: Inverted(16, 40, 24, size=7),
+        lambda: Inverted(16, 40, 24, stride=3),
+        lambda: Inverted(16, 40, 24, stride=(1, 2)),
+        lambda: Inverted(16, 40, 24, padding=3),
+        lambda: Inverted(16, 40, 24, activation=nn.Sigmoid),
+        lambda: Inverted(16, 44, 24),
+        lambda: Perceptron(16, 64, nn.Tanh),
+        lambda: Seam(16, 64, 264),
+    ],
+)
+def test_what_the_kernels_lack_stays_apart(make):
+    assert offers(make()) == set()
+
+
+def test_other_dtypes_cards_and_names_leave_the_layers_apart():
+    others = [name for name in default_solvers() if name != INVERTED]
+    assert offers(Inverted(16, 40, 24), torch.float32) == set()
+    assert offers(Inverted(16, 40, 24), card=gpu_named("sm_80", 108)) == set()
+    assert offers(Inverted(16, 40, 24), solvers=others) == set()
+
+
+def test_only_a_group_that_pays_is_chosen_and_no_layer_twice(monkeypatch):
+    ((_, launches, results),) = recordings(*prepared(Inverted(16, 48, 24), 2, (9, 10), torch.bfloat16, "cpu"))
+    solver = solvers_for(HOPPER)[INVERTED]
+    estimates = solver.estimates
+    for seconds, expected in ((0.0, [(0, 1, 2)]), (1.0, [])):
+        monkeypatch.setattr(
+            solver, "estimates", lambda *group, s=seconds: dict.fromkeys(estimates(*group), s)
+        )
+        assert [merger.places for merger in merging.chosen_mergers(launches, results)] == expected
+
+
+def test_the_cases_reach_every_variant_and_unit():
+    steps = [
+        merger.solver.program(merger.group, HOPPER, config).steps[0]
+        for name in CASES
+        for _, launches, results in recordings(*case(name, torch.bfloat16, "cpu"))
+        for merger in merging.mergers(launches, results)
+        for config in merger.solver.estimates(merger.group, HOPPER)
+    ]
+    rows = [("inverted", *row) for row in extension.variants("gpu/merged/inverted.def")]
+    rows += [("pair", row[0]) for row in extension.variants("gpu/merged/pair.def")]
+    assert {kernel for _, kernel, _ in steps} == {"_".join(map(str, row)) for row in rows}
+    listed = {unit for unit in units_for(HOPPER) if "/merged/" in unit.source and "bfloat16" in unit.name}
+    assert {unit for unit, _, _ in steps} == listed
+
+
+@on_hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_every_config_agrees_with_the_separate_layers_on_cuda(name, dtype):
+    """With one multiprocessor, even a small problem takes a thread block through several tiles."""
+    errors = {}
+    for given, launches, results in recordings(*case(name, dtype, "cuda")):
+        tensors = all_tensors(given, launches)
+        for merger in merging.mergers(launches, results):
+            merger = merger._replace(device=merger.device._replace(cores=1))
+            for config in merger.solver.estimates(merger.group, merger.device):
+                errors[merger.places, config] = worst_error(merger, config, tensors)
+    assert errors
+    assert {key: error.item() for key, error in errors.items() if not error <= 2} == {}
+
+
+def labels_of(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events()}
+
+
+@on_hopper
+@pytest.mark.parametrize("route", ["fuse", "backend"])
+@pytest.mark.parametrize(
+    ("name", "make"), [(INVERTED, lambda: Inverted(24, 144, 24)), (PAIR, lambda: Perceptron(96, 384))]
+)
+@torch.no_grad()
+def test_a_merged_model_is_as_exact_repeats_and_is_reported_on_cuda(name, make, route):
+    model, x = prepared(make(), 32, (56, 56), torch.bfloat16, "cuda")
+    exact = copy.deepcopy(model).double()(x.double())
+    run = mc.fuse(model) if route == "fuse" else torch.compile(model, backend="miconv")
+    errors = {}
+    for merges in (True, False, True):
+        with mc.options(solvers=[each for each in default_solvers() if merges or each != name]):
+            first = run(x)
+            assert torch.equal(first, run(x))
+            assert (f"miconv::{name}.forward" in labels_of(lambda: run(x))) == merges
+            assert (name in mc.report(run)) == merges
+        errors[merges] = (first - exact).norm() / exact.norm()
+    assert errors[True] <= 1.05 * errors[False] < 0.02
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["plain", "strided", "tiny", "seam", "perceptron_relu"])
+def test_a_nan_reaches_what_it_does_in_separate_layers_on_cuda(name):
+    model, x = case(name, torch.bfloat16, "cuda")
+    x[0, 1, 0, 0] = torch.nan
+    ((given, launches, results),) = recordings(model, x)
+    tensors, mergers = all_tensors(given, launches), list(merging.mergers(launches, results))
+    assert mergers
+    for merger in mergers:
+        program = merger.solver.program(merger.group, merger.device, merger.config)
+        outputs = program.load("merged")(tuple(map(tensors.get, program.read)))
+        for number, output in zip(program.made, outputs, strict=True):
+            assert output.isnan().any()
+            assert torch.equal(output.isnan(), tensors[number].isnan())

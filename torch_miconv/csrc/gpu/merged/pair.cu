@@ -1,0 +1,347 @@
+// Two 1 x 1 layers on Hopper. A team of four warps takes 64 pixels. For each chunk of 64 hidden channels, the
+// first layer's sums become, in registers, the second layer's operand.
+//
+// The unit's activation says what else happens to a chunk. With a ReLU, a residual may join it, and it may be
+// stored too. With none there is no first layer: the chunk is read, and multiplied by each sample's gate.
+//
+// The weights pass through a ring. Step s of a tile has the second layer's for chunk s - 1 and the first
+// layer's for chunk s. The last warp to leave a stage refills it.
+#include "gpu/merged/chained.h"
+#include "gpu/merged/layer.h"
+
+namespace miconv::merged {
+namespace {
+
+using namespace sm90;
+constexpr bool kGated = Activator::kMode == Activation::identity;
+constexpr bool kReads = kGated || Activator::kMode == Activation::clipped_relu;
+constexpr int kChunk = 64, kTeamRows = 64, kBlockBytes = 64 * kLineBytes;  // as in solvers/merged/pair.py
+constexpr int kMostStages = 8, kMostTeams = 4;
+
+struct PairLayout {
+  Divisor sample_pixels;
+  int pixels, tiles, slices, blocks, hidden, chunks, made, channels, stages, looks_ahead;
+  int stage_bytes, stages_at, table_at, signals_at;
+};
+
+struct PairJob {
+  CUtensorMap source_map, first_map, second_map;
+  PairLayout layout;
+  Epilogue<float> epilogues[2];
+  const T *source, *joining, *gate;  // `joining` is as large as the hidden tensor
+  T *kept, *result;
+  Activator activator;
+  Activate<Activation::clamp, float> clamp;
+};
+
+// For the stages, and then for each team's pixels.
+struct Signals {
+  uint64_t landed[kMostStages + kMostTeams];
+  unsigned left[kMostStages + kMostTeams];  // how many warps have
+};
+
+using Words = Pack<uint32_t, 4>;
+
+// Between the two channels that a lane has of each of four octets, and one whole octet. It is its own
+// inverse.
+MICONV_INLINE Words transposed(Words words) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const bool upper = threadIdx.x & bit;
+      const uint32_t other = shuffle_xor(upper ? words.at[i] : words.at[i + bit], bit);
+      words.at[i] = upper ? other : words.at[i], words.at[i + bit] = upper ? words.at[i + bit] : other;
+    }
+  return words;
+}
+
+// A lane's octet, among 32 channels of one row of a matrix.
+struct Octet {
+  int index;
+  bool exists;
+
+  MICONV_INLINE Octet(int row, bool has_row, int first_channel, int channels)
+      : index(row * (channels >> 3) + (first_channel >> 3) + threadIdx.x % 4),
+        exists(has_row && first_channel + int(threadIdx.x % 4 * 8) < channels) {}
+
+  MICONV_INLINE Words load(const void* matrix) const {
+    Words words{};
+    if (exists && matrix) words = static_cast<const Words*>(matrix)[index];
+    return words;
+  }
+  MICONV_INLINE void store(T* matrix, Words words) const {
+    store_if(exists, reinterpret_cast<Words*>(matrix) + index, words);
+  }
+};
+
+// Brings one of `parts` parts of a warp's 16 rows into the second-level cache.
+MICONV_INLINE void prefetch_rows(const void* matrix, int first_row, int rows, int channels, int start = 0,
+                                 int most_bytes = 1 << 30) {
+  const int bytes = min(min(rows - first_row, 16) * channels * int(sizeof(T)) - start, most_bytes);
+  if (matrix && first_row < rows && bytes > 0)
+    prefetch_bytes(static_cast<const char*>(matrix) + int64_t(first_row) * channels * sizeof(T) + start,
+                   bytes);
+}
+
+template <int kN>
+MICONV_INLINE void store_result(const PairJob& job, const float (&sums)[kN / 2], int row, uint32_t table) {
+  constexpr int kGroups = kN / 32, kBatch = kGroups % 3 ? 2 - kGroups % 2 : 3;
+  const Epilogue<float>& epilogue = job.epilogues[1];
+  const auto octet = [&](int group, int half) {
+    return Octet(row + 8 * half, row + 8 * half < job.layout.pixels, 32 * group, job.layout.made);
+  };
+#pragma unroll
+  for (int first = 0; first < kGroups; first += kBatch) {
+    Words words[kBatch][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i)
+      words[i / 2][i % 2] = octet(first + i / 2, i % 2).load(epilogue.residual);
+#pragma unroll
+    for (int group = first; group < first + kBatch; ++group) {
+      Words(&own)[2] = words[group - first];
+      if (epilogue.residual) own[0] = transposed(own[0]), own[1] = transposed(own[1]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const AffinePair affine = shared_at<AffinePair>(table + (4 * group + i) * 4 * sizeof(AffinePair));
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          float values[2];
+#pragma unroll
+          for (int e = 0; e < 2; ++e)
+            values[e] = job.clamp(plus_residual(affine.at[e](sums[16 * group + 4 * i + 2 * half + e]),
+                                                epilogue.residual_scale, unpack<T>(own[half].at[i], e)));
+          own[half].at[i] = pack_pair<T>(values[0], values[1]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) octet(group, half).store(job.result, transposed(own[half]));
+    }
+  }
+}
+
+template <int kN, int kTeams>
+__global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_constant__ PairJob job) {
+  extern __shared__ __align__(128) char shared[];
+  const PairLayout& layout = job.layout;
+  const uint32_t base = (uint32_t(__cvta_generic_to_shared(shared)) + 1023) & ~1023u;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), team = warp / 4;
+  const int tile_rows = blockDim.x / 2, row_step = gridDim.x * tile_rows, end_row = layout.tiles * tile_rows;
+  const uint32_t pixels_at = base + team * layout.blocks * kBlockBytes;
+  const auto landed = [&](int index) { return Barrier{base + layout.signals_at + 8 * index}; };
+  const auto stage_at = [&](int stage) { return base + layout.stages_at + stage * layout.stage_bytes; };
+  const auto leaves_last = [&](int index, unsigned warps) {
+    return atomicInc(&shared_at<Signals>(base + layout.signals_at).left[index], warps - 1) == warps - 1;
+  };
+  const auto request_blocks = [&](const CUtensorMap& map, uint32_t to, Barrier barrier, int row) {
+#pragma unroll 1
+    for (int block = 0; block < layout.blocks; ++block)
+      load_box(map, to + block * kBlockBytes, barrier, 64 * block, row, 0, 0);
+  };
+  const auto request_pixels = [&](int tile_row) {
+    landed(kMostStages + team).arrive_expecting(layout.blocks * kBlockBytes);
+    request_blocks(job.source_map, pixels_at, landed(kMostStages + team), tile_row + team * kTeamRows);
+  };
+  int ahead_row = blockIdx.x * tile_rows, ahead_step = kGated;  // what the next stage to be refilled gets
+  const auto refill = [&](int stage, bool requests) {
+    if (requests && ahead_row < end_row) {
+      const bool has_first = !kGated && ahead_step < layout.chunks, has_second = ahead_step > 0;
+      landed(stage).arrive_expecting(has_first * layout.blocks * kBlockBytes + has_second * kN * kLineBytes);
+      if (has_second)
+        load_box(job.second_map, stage_at(stage), landed(stage), (ahead_step - 1) * kChunk, 0, 0, 0);
+      if (has_first)
+        request_blocks(job.first_map, stage_at(stage) + kN * kLineBytes, landed(stage), ahead_step * kChunk);
+    }
+    if (++ahead_step > layout.chunks) ahead_step = kGated, ahead_row += row_step;
+  };
+
+  if (threadIdx.x < kMostStages + kMostTeams) {
+    landed(threadIdx.x).initialise(1);
+    shared_at<Signals>(base + layout.signals_at).left[threadIdx.x] = 0;
+    publish_shared();
+  }
+  __syncthreads();
+  await_previous_kernel();
+  if (!kGated && threadIdx.x % 128 == 0) request_pixels(ahead_row);
+#pragma unroll 1
+  for (int stage = 0; stage < layout.stages; ++stage) refill(stage, threadIdx.x == 0);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kN + (kGated ? 0 : layout.chunks * kChunk); i += blockDim.x) {
+    const int layer = i < kN, channel = layer ? i : i - kN;
+    const float gain = layer ? 1 : Activator::kGain;
+    Affine<float> affine{};
+    if (channel < (layer ? layout.made : layout.hidden)) affine = job.epilogues[layer].affine(channel);
+    shared_at<Affine<float>>(base + layout.table_at + i * sizeof affine) = {affine.scale * gain,
+                                                                            affine.shift * gain};
+  }
+  __syncthreads();
+
+  const uint32_t table = base + layout.table_at + lane % 4 * sizeof(AffinePair);
+  int stage = 0, parity = 0, tile_parity = 0;
+  float hidden[kChunk / 2], sums[kN / 2];
+  const auto multiply_first = [&]() MICONV_LAMBDA {
+    const uint64_t a = matrix_descriptor(pixels_at, 16),
+                   b = matrix_descriptor(stage_at(stage) + kN * kLineBytes, 16);
+    const auto add = [&](int slice) MICONV_LAMBDA {
+      const uint32_t sixteens = (slice >> 2) * (kBlockBytes / 16) + (slice & 3) * 2;
+      wgmma<T, false, false>(std::integral_constant<int, kChunk>(), hidden, advanced(a, sixteens),
+                             advanced(b, sixteens));
+    };
+    start_product<T>(hidden, a, b), add(1);
+#pragma unroll 1
+    for (int slice = 2; slice < layout.slices; slice += 2) wgmma_begin(), add(slice), add(slice + 1);
+  };
+#pragma unroll 1
+  for (int tile_row = blockIdx.x * tile_rows; tile_row < end_row; tile_row += row_step, tile_parity ^= 1) {
+    const int warp_row = tile_row + 16 * warp, row = warp_row + lane / 4;
+    const auto octet = [&](int chunk, int i) {
+      return Octet(row + i % 2 * 8, row + i % 2 * 8 < layout.pixels, chunk * kChunk + i / 2 * 32,
+                   layout.hidden);
+    };
+    Words joining[4], gates[4];  // for each 32 channels, of the lane's two rows
+    const auto read = [&](int chunk) MICONV_LAMBDA {
+#pragma unroll
+      for (int i = 0; kReads && i < 4; ++i) {
+        joining[i] = octet(chunk, i).load(job.joining);
+        const int own = row + i % 2 * 8;
+        if (kGated)
+          gates[i] = Octet(layout.sample_pixels.quotient(own), own < layout.pixels,
+                           chunk * kChunk + i / 2 * 32, layout.hidden)
+                         .load(job.gate);
+      }
+    };
+    const auto finish_step = [&](int step) MICONV_LAMBDA {
+      wgmma_commit();
+      wgmma_wait<0>();
+      if (!kGated && step == layout.chunks - 1 && tile_row + row_step < end_row && lane == 0 &&
+          leaves_last(kMostStages + team, 4))
+        request_pixels(tile_row + row_step);
+      refill(stage, lane == 0 && leaves_last(stage, blockDim.x / 32));
+      __syncwarp();
+      if (++stage == layout.stages) stage = 0, parity ^= 1;
+    };
+
+    read(0);
+    if (elect_one()) {
+      prefetch_rows(job.epilogues[1].residual, warp_row, layout.pixels, layout.made);
+      if (!kGated) prefetch_rows(job.source, warp_row + row_step, layout.pixels, layout.channels);
+    }
+    if constexpr (!kGated) {
+      landed(kMostStages + team).wait(tile_parity);
+      landed(stage).wait(parity);
+      wgmma_begin();
+      multiply_first();
+      finish_step(0);
+    }
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    const auto take_chunk = [&](int chunk, bool is_last) MICONV_LAMBDA {
+      if (!kGated) settle(hidden);
+      uint32_t operand[kChunk / 8][2];
+#pragma unroll
+      for (int group = 0; group < 2; ++group) {
+        Words words[2];
+#pragma unroll
+        for (int half = 0; kReads && half < 2; ++half) {
+          words[half] = joining[2 * group + half];
+#pragma unroll
+          for (int i = 0; kGated && i < 4; ++i)
+            words[half].at[i] = multiply_pairs<T>(words[half].at[i], gates[2 * group + half].at[i]);
+          words[half] = transposed(words[half]);
+        }
+#pragma unroll
+        for (int i = 0; !kGated && i < 4; ++i) {
+          const AffinePair affine = shared_at<AffinePair>(table + (kN + chunk * kChunk + 32 * group + 8 * i) *
+                                                                      sizeof(Affine<float>));
+#pragma unroll
+          for (int half = 0; half < 2; ++half) {
+            float values[2];
+#pragma unroll
+            for (int e = 0; e < 2; ++e) {
+              values[e] = affine.at[e](hidden[16 * group + 4 * i + 2 * half + e]);
+              if (kReads)
+                values[e] = plus_residual(values[e], job.epilogues[0].residual_scale,
+                                          unpack<T>(words[half].at[i], e));
+            }
+            words[half].at[i] = job.activator.pair(values[0], values[1]);
+          }
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) operand[4 * group + i][half] = words[half].at[i];
+          if (kReads && !kGated && job.kept)
+            octet(chunk, 2 * group + half).store(job.kept, transposed(words[half]));
+        }
+      }
+      if (!is_last) read(chunk + 1);
+      if (kReads && layout.looks_ahead && elect_one())
+        prefetch_rows(job.joining, warp_row + row_step, layout.pixels, layout.hidden, chunk * 16 * kLineBytes,
+                      16 * kLineBytes);
+      landed(stage).wait(parity);
+      wgmma_begin();
+      const uint64_t b = matrix_descriptor(stage_at(stage), 16);
+#pragma unroll
+      for (int slice = 0; slice < kChunk / 16; ++slice) {
+        uint32_t a[] = {operand[2 * slice][0], operand[2 * slice][1], operand[2 * slice + 1][0],
+                        operand[2 * slice + 1][1]};
+        multiply_held<T>(std::integral_constant<int, kN>(), sums, a, advanced(b, 2 * slice));
+      }
+      if (!kGated && !is_last) {
+        if (kN / 2 + 80 > 512 / kTeams) wgmma_commit(), wgmma_wait<0>(), wgmma_begin();  // frees the operand
+        multiply_first();
+      }
+      finish_step(chunk + 1);
+      settle(sums);
+    };
+#pragma unroll 1
+    for (int chunk = 0; chunk < layout.chunks - !kGated; ++chunk) take_chunk(chunk, false);
+    if (!kGated) take_chunk(layout.chunks - 1, true);
+    store_result<kN>(job, sums, row, table);
+  }
+}
+
+template <int kN, int kTeams>
+Step prepare(const Arguments& arguments) {
+  PairLayout layout;
+  read_divisors(arguments, "sample_pixels", &layout.sample_pixels);
+  MICONV_READ(pixels), MICONV_READ(tiles), MICONV_READ(slices), MICONV_READ(blocks), MICONV_READ(hidden);
+  MICONV_READ(chunks), MICONV_READ(made), MICONV_READ(channels), MICONV_READ(stages),
+      MICONV_READ(looks_ahead);
+  MICONV_READ(stage_bytes), MICONV_READ(stages_at), MICONV_READ(table_at), MICONV_READ(signals_at);
+  const LayerArguments first(arguments, "first_"), second(arguments, "second_");
+  std::vector<TensorMapRecipe> maps{{arguments, "second_map"}};
+  if (!kGated) maps.emplace_back(arguments, "first_map"), maps.emplace_back(arguments, "source_map");
+  const View source = arguments.view("source"), gate = arguments.view("gate"), kept = arguments.view("kept"),
+             result = arguments.view("result");
+  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))),
+                  dim3(128 * unsigned(arguments.integer("teams"))),
+                  size_t(arguments.integer("shared_bytes"))};
+  const SharedMemoryPermit permit;
+  return [=](const Call& call) {
+    const DeviceScope scope(call);
+    PairJob job{};
+    CUtensorMap* const encoded[] = {&job.second_map, &job.first_map, &job.source_map};
+    for (size_t i = 0; i < maps.size(); ++i) maps[i].encode(call, *encoded[i]);
+    job.layout = layout, job.epilogues[0] = first.epilogue(call), job.epilogues[1] = second.epilogue(call);
+    job.source = source.data<T>(call), job.gate = gate.data<T>(call);
+    job.joining = kGated ? job.source : static_cast<const T*>(job.epilogues[0].residual);
+    job.kept = kept.data<T>(call), job.result = result.data<T>(call);
+    job.activator = {job.epilogues[0].activation.alpha};
+    const ActivationFunction<float> last = job.epilogues[1].activation;
+    job.clamp = last.mode == Activation::identity ? decltype(job.clamp){-INFINITY, INFINITY}
+                                                  : decltype(job.clamp){0, last.alpha};
+    permit.obtain(call, pointwise_pair<kN, kTeams>, 227 * 1024);
+    launch(call, pointwise_pair<kN, kTeams>, grid, job);
+  };
+}
+
+}  // namespace
+}  // namespace miconv::merged
+
+MICONV_KERNELS(kernels) {
+#define VARIANT(n, teams, reading_teams) \
+  kernels["pair_" #n] = miconv::merged::prepare < n, miconv::merged::kReads ? reading_teams : teams > ;
+#include "gpu/merged/pair.def"
+}

@@ -1,0 +1,1 @@
+"""Solvers that run several neighbouring layers as one kernel, in inference on a GPU."""

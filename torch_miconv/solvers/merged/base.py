@@ -1,0 +1,156 @@
+"""The questions that a solver of several layers answers. selection/merging.py asks them."""
+
+import abc
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import torch
+
+from torch_miconv.native.extension import Unit
+from torch_miconv.native.program import Argument, Launch, Program, View
+from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
+from torch_miconv.problem.layout import Sizes, is_dense
+from torch_miconv.solvers.base import NoConfig, Solver
+from torch_miconv.solvers.gpu.common import FAST_MATH, MAX_COUNT
+
+DTYPES = (torch.bfloat16, torch.float16)
+OCTET = 8  # the channels in 16 bytes
+CYCLES_PER_SECOND = 1.75e9
+_FIELDS = (*CHANNEL_VECTORS, "add", "activation")  # of an epilogue, that the kernels have
+
+
+class Member(NamedTuple):
+    """A recorded launch: a convolution, a mean over the pixels, or a product with a gate [N, C].
+
+    Tensors are numbered as in the recording. Images are dense, aligned and channels-last.
+    """
+
+    kind: Literal["convolution", "mean", "gate"]
+    tensors: dict[str, int]  # "source", and "gate" or else "weights" and those of the epilogue
+    result: int
+    layout: tuple[torch.dtype, Sizes, Sizes]  # of the result
+    seconds: Callable[[], float]  # of the launch alone
+    problem: Any = None  # of a convolution
+    scalars: Scalars = Scalars()
+    is_seen: bool = False  # whether anything outside its group reads the result
+
+    @property
+    def activation(self) -> str:
+        """The kernels take a ReLU as one that is clipped at infinity."""
+        name = self.problem.epilogue.activation
+        return "clipped_relu" if name == "relu" else name
+
+    @property
+    def is_pointwise(self) -> bool:
+        g = self.problem and self.problem.geometry
+        return bool(g and g.taps == g.groups == math.prod(g.stride) == 1 and g.input == g.output) and not any(
+            g.pad_low
+        )
+
+
+Group = Sequence[Member]  # each is the source of the next
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether a convolution may be a `Member`."""
+    g, epilogue = problem.geometry, problem.epilogue
+    if problem.direction is not Direction.FORWARD or problem.dtype not in DTYPES or not problem.aligned:
+        return False
+    return (
+        Epilogue(**{name: getattr(epilogue, name) for name in _FIELDS}) == epilogue
+        and (epilogue.add != "after" or epilogue.activation == "identity")
+        and g.c % OCTET == g.k % OCTET == 0
+        and all(0 < math.prod(shape) < MAX_COUNT for shape in problem.shapes)
+        and is_dense(g.x_shape, problem.first_strides, True)
+        and is_dense(g.w_shape, problem.second_strides)
+        and is_dense(g.y_shape, problem.result_strides, True)
+    )
+
+
+class GroupProgram(Program):
+    """Its tensors have the recording's numbers, and one that two layers read is declared once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: dict[int, View] = {}
+        self.made: list[int] = []
+
+    def tensor(self, number: int, dtype: torch.dtype, sizes: Sizes, strides: Sizes | None = None) -> View:
+        if number not in self.read:
+            self.read[number] = self.input(dtype, sizes, strides)
+        return self.read[number]
+
+    def source(self, layer: Member) -> View:
+        problem = layer.problem
+        layout = (problem.dtype, problem.shapes[0], problem.first_strides) if problem else layer.layout
+        return self.tensor(layer.tensors["source"], *layout)
+
+    def result(self, layer: Member) -> View:
+        self.made.append(layer.result)
+        return self.output(*layer.layout)
+
+    def layer(self, prefix: str, layer: Member) -> dict[str, Argument]:
+        """A convolution's weights and epilogue, for csrc/gpu/merged/layer.h."""
+        problem, epilogue, scalars = layer.problem, layer.problem.epilogue, layer.scalars
+        layouts = {name: epilogue.layout_of(name, *layer.layout) for name in epilogue.inputs}
+        layouts["weights"] = (problem.dtype, problem.shapes[1], problem.second_strides)
+        found: dict[str, Argument] = {
+            name: self.tensor(layer.tensors[name], *layouts[name]) for name in layouts
+        }
+        if epilogue.activation == "relu":
+            scalars = scalars._replace(alpha=math.inf)
+        found["scalars"] = struct.unpack(f"{len(scalars)}q", struct.pack(f"{len(scalars)}d", *scalars))
+        found["activation"] = ACTIVATIONS.index(layer.activation)
+        return {f"{prefix}_{name}": value for name, value in found.items()}
+
+
+class MergingSolver(Solver[NoConfig]):
+    """It has a name and units as any solver, and refuses each single problem."""
+
+    device_types = ("cuda",)
+    source: ClassVar[str]
+    activations: ClassVar[tuple[str, ...]]  # each has a unit of its own
+    by_default: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def estimates(self, group: Group, device: Device) -> dict[Any, float]:
+        """The seconds of each valid config. There is none if the solver does not take the group."""
+
+    @abc.abstractmethod
+    def program(self, group: Group, device: Device, config: Any) -> GroupProgram:
+        """It makes the last layer's result, and each other that is seen."""
+
+    def serves(self, device: Device) -> bool:
+        return device.architecture == "sm_90"
+
+    def unit(self, device: Device, dtype: torch.dtype, activation: str) -> Unit:
+        return _unit(self.source, device, dtype, activation)
+
+    def units(self, device: Device) -> Sequence[Unit]:
+        return [self.unit(device, dtype, name) for dtype in DTYPES for name in self.activations]
+
+    def refusal(self, problem: Problem) -> str:
+        return "takes several layers of a fused model at once, on Hopper"
+
+    def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
+        return ()
+
+    def cost(self, problem: Problem, config: NoConfig) -> float:
+        return math.inf
+
+    def least_cost(self, problem: Problem) -> float:
+        return math.inf
+
+    def prepare(self, problem: Problem, config: NoConfig) -> Launch:
+        raise ValueError(f"{self.name} {self.refusal(problem)}")
+
+
+@functools.cache
+def _unit(source: str, device: Device, dtype: torch.dtype, activation: str) -> Unit:
+    unit = Unit.of(source, device, dtype, (*FAST_MATH, f"-DMICONV_ACTIVATION={activation}"))
+    return unit._replace(name=f"{unit.name}_{activation}")

@@ -1,0 +1,204 @@
+"""An inverted residual block: expand, depthwise and project, or two of those. See inverted.cu."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_miconv.native import extension
+from torch_miconv.passes.frame import unit
+from torch_miconv.problem.architectures import architecture_of
+from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import ceil_div
+from torch_miconv.solvers.gpu import common
+from torch_miconv.solvers.merged.base import (
+    CYCLES_PER_SECOND,
+    OCTET,
+    Group,
+    GroupProgram,
+    Member,
+    MergingSolver,
+)
+
+_WIDTH, _STRIPS, _PIECE_BYTES, _WARP_CHANNELS = 7, 4, 16, 16
+_STRIPS_BYTES, _AFFINE_BYTES = 128, 8
+_MOST_STRIPS_DOWN = 8  # unless the batch is too small to fill the card
+
+# The instructions of each activation with its affine map, from the machine code.
+_ACTIVATION_INSTRUCTIONS = {"clipped_relu": 3, "silu": 4, "hardswish": 5}
+
+
+class InvertedConfig(NamedTuple):
+    most_warps: int  # on a multiprocessor, which sets a thread's registers
+    warps: int
+    rows: int  # of a strip
+    band: int  # rows between two barriers
+
+
+class _Block(NamedTuple):
+    expand: Member | None
+    depthwise: Member
+    project: Member | None
+    mean: Member | None
+
+    @property
+    def variant(self) -> tuple[int, ...]:
+        g = self.depthwise.problem.geometry
+        return g.filter[0], g.stride[0], int(bool(self.expand)), int(bool(self.project))
+
+
+def _block_of(group: Group) -> _Block | None:
+    rest = list(group)
+    expand = rest.pop(0) if rest[0].is_pointwise else None
+    depthwise, last = (*rest, None)[:2]
+    if depthwise is None or not depthwise.problem or len(rest) > 2:
+        return None
+    g, mean = depthwise.problem.geometry, last if last and last.kind == "mean" else None
+    square = len(g.filter) == 2 and len(set(g.filter)) == len(set(g.stride)) == math.prod(g.dilation) == 1
+    if not (square and g.groups == g.c == g.k and all(0 <= low < g.filter[0] for low in g.pad_low)):
+        return None
+    project = None if mean else last
+    if project and (depthwise.is_seen or not project.is_pointwise or project.activation != "identity"):
+        return None
+    if expand and (expand.is_seen or expand.activation != depthwise.activation):
+        return None
+    # Padding goes through the activation, which must leave it zero.
+    inner = [each for each in (expand, depthwise) if each]
+    if any("residual" in each.tensors or each.scalars.alpha < 0 for each in inner):
+        return None
+    fits = depthwise.activation in _ACTIVATION_INSTRUCTIONS and (expand or g.c % _WARP_CHANNELS == 0)
+    return _Block(expand, depthwise, project, mean) if fits else None
+
+
+class _InvertedPlan:
+    def __init__(self, block: _Block, device: Device, config: InvertedConfig) -> None:
+        g = block.depthwise.problem.geometry
+        self.block, self.device, self.config, self.g = block, device, config, g
+        self.filter, self.stride = g.filter[0], g.stride[0]
+        self.columns = (_WIDTH - 1) * self.stride + self.filter
+        self.planes = (block.expand or block.depthwise).problem.geometry.c // OCTET
+        self.made = block.project.problem.geometry.k if block.project else 0
+        self.slabs = ceil_div(g.c, _WARP_CHANNELS * config.warps)
+        self.across, self.down = ceil_div(g.output[1], _WIDTH), ceil_div(g.output[0], config.rows)
+        self.strips = g.n * self.across * self.down
+        self.thread_blocks = ceil_div(self.strips, _STRIPS) * self.slabs
+        row_bytes = self.planes * (self.columns * _STRIPS + 1) * _PIECE_BYTES
+        self.stage_bytes = config.band * self.stride * row_bytes
+        # The planes of a warp's channels start half of the banks apart.
+        self.hidden_plane_bytes = config.band * _WIDTH * _STRIPS * _PIECE_BYTES | 64
+        self.hidden_bytes = bool(self.made) * 2 * config.warps * self.hidden_plane_bytes
+        parts, channels = ceil_div(self.made, 32), _WARP_CHANNELS * config.warps
+        sizes = {  # ldmatrix may read a little past the stages and the hidden values
+            "stages_at": 2 * self.stage_bytes,
+            "hidden_at": 2 * self.hidden_bytes,
+            "expansion_at": bool(block.expand) * channels * self.planes * _PIECE_BYTES,
+            "projection_at": parts * 32 * channels * 2,
+            "table_at": (2 * channels + 32 * parts) * _AFFINE_BYTES,
+        }
+        *starts, self.shared_bytes = itertools.accumulate(sizes.values(), initial=_STRIPS_BYTES)
+        self.starts = dict(zip(sizes, starts, strict=True))
+        by_memory = (architecture_of(device).shared_kib + 1 << 10) // (self.shared_bytes + 1024)
+        self.resident = min(config.most_warps // config.warps, by_memory)
+
+    def seconds(self) -> float:
+        block, (_, warps, rows, band) = self.block, self.config
+        activation = _ACTIVATION_INSTRUCTIONS[block.depthwise.activation]
+        steps, pairs = rows + (self.filter - 1) // self.stride, ceil_div(self.columns, 2)
+        slices, bands = self.planes / 2 * bool(block.expand), ceil_div(steps, band)
+        # One warp's instructions, and the cycles for which it holds shared memory.
+        source_row = 3 * self.columns + 5
+        if block.expand:
+            source_row = 35 + 2 * self.columns * activation + math.ceil(slices) * (1.5 * pairs + 6)
+        result_row = 2 * _WIDTH * (self.filter**2 + activation) + (0 if self.made else 50)
+        copies = ceil_div(self.columns * self.planes, 8 * warps)
+        parts = bands * ceil_div(min(band, rows) * _WIDTH * _STRIPS, 16) * ceil_div(self.made, 32) / warps
+        issued = 600 + steps * self.stride * (source_row + 8 * copies) + rows * result_row
+        issued += bands * (70 + 30 * copies) + parts * (130 + 11 * warps)
+        shared = steps * self.stride * (slices * (2 * pairs + 4) + 6 * copies) + parts * 12 * warps
+
+        def wave(blocks: int) -> float:
+            busy = common.overlapped(
+                ceil_div(blocks * warps, 4) * issued, blocks * warps * shared, 2.5 * issued
+            )
+            return busy + 4000 * (blocks > 0) / max(blocks, 1) ** 0.5 if blocks else 0
+
+        waves, rest = divmod(ceil_div(self.thread_blocks, self.device.cores), self.resident)
+        first, last = block.expand or block.depthwise, block.project or block.depthwise
+        moved = 2 * (math.prod(first.problem.shapes[0]) * steps / rows + math.prod(last.layout[1]))
+        busy = 1.15 * (waves * wave(self.resident) + wave(rest)) / CYCLES_PER_SECOND
+        return (1 + bool(block.mean)) * common.LAUNCH_SECONDS + common.overlapped(
+            busy, moved / common.MEMORY_BYTES_PER_SECOND
+        )
+
+
+class InvertedResidual(MergingSolver):
+    name = "inverted_residual"
+    source, activations = "gpu/merged/inverted.cu", tuple(_ACTIVATION_INSTRUCTIONS)
+
+    def estimates(self, group: Group, device: Device) -> dict[Any, float]:
+        if not (block := _block_of(group)):
+            return {}
+        g = block.depthwise.problem.geometry
+        all_warps, height = ceil_div(g.c, _WARP_CHANNELS), g.output[0]
+        # One thread block has all hidden channels, if it sums over them or reads them.
+        slabs = (1,) if block.project or not block.expand else range(1, all_warps + 1)
+        sizes = {ceil_div(all_warps, count) for count in slabs if count == 1 or count * 3 <= all_warps}
+        down = max(_MOST_STRIPS_DOWN, device.cores // g.n)
+        heights = {ceil_div(height, count) for count in (1, 2, 3, 4, 6, 8, 14, 28, 56) if count <= down}
+        configs = (
+            InvertedConfig(row[-1], *rest)
+            for row in extension.variants("gpu/merged/inverted.def")
+            if row[:-1] == block.variant
+            for rest in itertools.product(sorted(sizes), sorted(heights), (1, 2, 4))
+            if rest[0] <= row[-1]
+        )
+        plans = (_InvertedPlan(block, device, config) for config in configs)
+        return {plan.config: plan.seconds() for plan in plans if plan.resident}
+
+    def program(self, group: Group, device: Device, config: InvertedConfig) -> GroupProgram:
+        block, program = _block_of(group), GroupProgram()
+        assert block
+        plan, dtype = _InvertedPlan(block, device, config), block.depthwise.layout[0]
+        g, arguments = plan.g, dict[str, Any](source=program.source(group[0]))
+        for name, layer in zip(_Block._fields[:3], block, strict=False):
+            arguments |= program.layer(name, layer) if layer else {}
+        sums = program.scratch(torch.float32, (plan.strips, 1, g.c)) if block.mean else None
+        program.step(
+            self.unit(device, dtype, block.depthwise.activation),
+            "_".join(map(str, ("inverted", *block.variant, config.most_warps))),
+            result=program.result(block.project or block.depthwise),
+            sums=sums,
+            **arguments,
+            **plan.starts,
+            **{name: getattr(plan, name) for name in _PLANNED},
+            hidden=g.c,
+            source_size=g.input,
+            result_size=g.output,
+            padding=g.pad_low,
+            rows=config.rows,
+            band=config.band,
+            warps=config.warps,
+            most_shared_bytes=architecture_of(device).shared_kib << 10,
+        )
+        if block.mean:
+            pixels = math.prod(g.output)
+            program.step(
+                unit("statistics", device),
+                "sample_sums",
+                partials=sums,
+                sums=program.result(block.mean),
+                adjacent=1,
+                doubles=False,
+                channels=g.c,
+                samples=g.n,
+                count=g.n * pixels,
+                divisor=pixels,
+            )
+        return program
+
+
+_PLANNED = (
+    "planes", "slabs", "across", "down", "strips", "made", "stage_bytes", "hidden_plane_bytes",
+    "hidden_bytes", "shared_bytes", "thread_blocks",
+)  # fmt: skip
