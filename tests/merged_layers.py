@@ -126,6 +126,8 @@ def worst_error(merger, config, tensors):
     for number, output in zip(program.made, outputs, strict=True):
         expected = tensors[number]
         assert (output.shape, output.stride()) == (expected.shape, expected.stride())
+        if output.dim() == 3:  # moments, of which only the means are wanted
+            output, expected = output[:, 0], expected[:, 0]
         errors.append((output - expected).abs().max().float() / expected.abs().max())
         output.fill_(torch.nan)  # the next run is likely to get this memory
     return torch.stack(errors).max() / torch.finfo(outputs[0].dtype).eps

@@ -38,9 +38,9 @@ def cached_pass(function: Callable[_Parameters, NativeLaunch]) -> Callable[_Para
 
 
 class Purpose(NamedTuple):
-    """The subject of a pass that only takes the mean of its pixels, or multiplies by a gate [N, C]."""
+    """The subject of a pass that only takes each sample's mean or moments, or multiplies by a gate [N, C]."""
 
-    kind: Literal["mean", "gate"]
+    kind: Literal["mean", "moments", "gate"]
     frame: "Frame"
 
 

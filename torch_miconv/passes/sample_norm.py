@@ -58,7 +58,7 @@ def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
         program.reduce("sample_moments", {"partials": partials, "adjacent": 1, "moments": moments})
     else:
         program.measure(program.input(*program.full), moments)
-    return program.load("norm.moments")
+    return program.load("norm.moments")._replace(subject=Purpose("moments", frame))
 
 
 @cached_pass

@@ -1,7 +1,5 @@
 """Replaces neighbouring launches of a recording by one kernel, where its estimate beats the sum of theirs."""
 
-import collections
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,19 +9,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_miconv.native import extension, toolchain
 from torch_miconv.native.launch_graph import LaunchGraph
-from torch_miconv.native.program import FIRST_OUTPUT_SLOT, NativeLaunch
-from torch_miconv.native.schedule import Recorded, Viewing
-from torch_miconv.passes.frame import Purpose
+from torch_miconv.native.program import FIRST_OUTPUT_SLOT
+from torch_miconv.native.schedule import Recorded
 from torch_miconv.problem.device import Device
-from torch_miconv.problem.epilogue import Scalars
 from torch_miconv.selection.dispatch import Selection
+from torch_miconv.selection.groups import groups_in, passes_on, subject_of
 from torch_miconv.selection.options import allowed_solvers
-from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND
-from torch_miconv.solvers.merged.base import Group, Member, MergingSolver, is_plain
+from torch_miconv.solvers.merged.base import Group, MergingSolver
 from torch_miconv.solvers.registry import solvers_for
 from torch_miconv.support import torch_state
 
-_MOST_LAYERS = 3
 _MOST_SHARE = 0.9  # of the separate launches' estimate: both sides may err
 
 
@@ -46,82 +41,9 @@ class _Merged(NamedTuple):
     weights: frozenset[int]  # the addresses of the given tensors that its layers' weights are made from
 
 
-def _subject(each: Recorded) -> object:
-    return getattr(each.launch, "subject", None)
-
-
-def _passes_on(each: Recorded) -> bool:
-    return isinstance(each.launch, Viewing) or getattr(each.launch, "label", None) == "miconv::cast"
-
-
-def _layer_of(each: Recorded, fresh: set[int]) -> Member | None:
-    """`fresh` are the tensors that start where one of our launches allocated, and so are aligned."""
-    launch, inputs, outputs, scalars, _ = each
-    if not isinstance(launch, NativeLaunch) or not outputs:
-        return None
-    sizes, strides, dtype = launch.outputs[0]
-    layout = dtype, tuple(sizes), tuple(strides)
-    if isinstance(launch.subject, Selection):
-        problem, _, _, choice = launch.subject
-        if not is_plain(problem):
-            return None
-        tensors = dict(zip(("source", "weights", *problem.epilogue.inputs), inputs, strict=True))
-        return Member(
-            "convolution",
-            tensors,
-            outputs[0],
-            layout,
-            lambda: choice.cost(problem),
-            problem,
-            Scalars(*scalars),
-        )
-    if not isinstance(launch.subject, Purpose) or not fresh.issuperset(inputs):
-        return None
-    kind, frame = launch.subject
-    if not frame.channels_last or scalars[: len(Scalars())] != Scalars():
-        return None
-    # A mean has two kernels, and a product two tensors.
-    sweep = math.prod(frame.shape) * dtype.itemsize / MEMORY_BYTES_PER_SECOND
-    seconds = LAUNCH_SECONDS + sweep + (LAUNCH_SECONDS if kind == "mean" else sweep)
-    return Member(
-        kind, dict(zip(("source", "gate"), inputs, strict=False)), outputs[0], layout, lambda: seconds
-    )
-
-
-def _groups(launches: list[Recorded], results: list[int]) -> Iterator[tuple[tuple[int, ...], Group]]:
-    """Each run of layers, with their places, that can wait until the last one's turn."""
-    fresh = set[int]()
-    for launch, inputs, outputs, *_ in launches:
-        whole = isinstance(launch, Viewing) and not launch.offset and inputs[0] in fresh
-        fresh.update(outputs if whole or isinstance(launch, NativeLaunch) else ())
-    layers = [_layer_of(each, fresh) for each in launches]
-    readers = collections.defaultdict(list)
-    for place, each in (*enumerate(launches), (len(launches), Recorded(None, results, [], (), None))):
-        for number in each.inputs:
-            readers[number].append(place)
-
-    def extended(places: tuple[int, ...], group: list[Member]) -> Iterator[tuple[tuple[int, ...], Group]]:
-        place = min(readers[group[-1].result], default=len(launches))
-        layer = layers[place] if place < len(launches) else None
-        if not layer or layer.tensors["source"] != group[-1].result or len(group) == _MOST_LAYERS:
-            return
-        # A launch of another kind may write to what the group reads.
-        if not all(layers[at] or _passes_on(launches[at]) for at in range(places[-1], place)):
-            return
-        longer, others = (*places, place), [readers[each.result][1:] for each in group]
-        further = (number for at in longer for number in launches[at].outputs[1:])
-        if all(at > place for each in others for at in each) and not any(readers[n] for n in further):
-            group = [each._replace(is_seen=bool(its)) for each, its in zip(group, others, strict=True)]
-            yield longer, [*group, layer]
-            yield from extended(longer, [*group, layer])
-
-    for place, layer in enumerate(layers):
-        yield from extended((place,), [layer]) if layer else ()
-
-
 def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
     """All that the allowed solvers offer. They may overlap, and need not pay."""
-    selection = next((each for each in map(_subject, launches) if isinstance(each, Selection)), None)
+    selection = next((each for each in map(subject_of, launches) if isinstance(each, Selection)), None)
     if selection is None:
         return
     device, options = selection.problem.device, selection.options
@@ -132,7 +54,7 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
         and solver.serves(device)
         and (solver.by_default or options.solvers)
     ]
-    for places, group in _groups(launches, results) if solvers else ():
+    for places, group in groups_in(launches, results) if solvers else ():
         inner = {layer.result for layer in group}
         if len({n for layer in group for n in layer.tensors.values()} - inner) > FIRST_OUTPUT_SLOT:
             continue
@@ -172,7 +94,7 @@ class MergingGraph(LaunchGraph):
             return launches
         extension.libraries([step[0] for _, program in programs for step in program.steps])  # side by side
         origins = dict(enumerate(given))
-        for each in filter(_passes_on, launches):
+        for each in filter(passes_on, launches):
             if each.inputs[0] in origins:
                 origins[each.outputs[0]] = origins[each.inputs[0]]
         found: list[Recorded | None] = list(launches)
@@ -195,7 +117,7 @@ def merging_solver_of(weight: Tensor) -> str | None:
         return None
     reference = _graph_of_storage.get(weight.untyped_storage())
     graph = reference and reference()
-    for subject in map(_subject, graph.latest.launches if graph and graph.latest else ()):
+    for subject in map(subject_of, graph.latest.launches if graph and graph.latest else ()):
         if isinstance(subject, _Merged) and weight.data_ptr() in subject.weights:
             return subject.solver
     return None

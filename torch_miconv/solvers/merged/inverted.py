@@ -163,12 +163,15 @@ class InvertedResidual(MergingSolver):
         g, arguments = plan.g, dict[str, Any](source=program.source(group[0]))
         for name, layer in zip(_Block._fields[:3], block, strict=False):
             arguments |= program.layer(name, layer) if layer else {}
-        sums = program.scratch(torch.float32, (plan.strips, 1, g.c)) if block.mean else None
+        # Among moments, the means are every other row. Nothing reads the rest.
+        sums_pitch = math.prod(block.mean.layout[1][1:]) if block.mean else 0
+        sums = program.scratch(torch.float32, (plan.strips, sums_pitch // g.c, g.c)) if block.mean else None
         program.step(
             self.unit(device, dtype, block.depthwise.activation),
             "_".join(map(str, ("inverted", *block.variant, config.most_warps))),
             result=program.result(block.project or block.depthwise),
             sums=sums,
+            sums_pitch=sums_pitch,
             **arguments,
             **plan.starts,
             **{name: getattr(plan, name) for name in _PLANNED},

@@ -23,7 +23,7 @@ constexpr int kPiece = 16;  // bytes: the 8 channels that one pixel has in one p
 //   the projection's  [32 channels][warp][octet][plane][8 channels]
 struct InvertedLayout {
   Divisor planes, slabs, across, down;
-  int strips, hidden, made, source_size[2], result_size[2], padding[2];
+  int strips, sums_pitch, hidden, made, source_size[2], result_size[2], padding[2];
   int rows, band;  // of results: in a strip, and between two barriers
   int stage_bytes, hidden_plane_bytes, hidden_bytes;
   int stages_at, hidden_at, expansion_at, projection_at, table_at, shared_bytes;
@@ -34,7 +34,7 @@ struct InvertedJob {
   Epilogue<float> epilogues[3];
   const T *source, *weights[3];
   T* result;
-  float* sums;  // [strip][hidden], or null
+  float* sums;  // each strip's, or null
   Activator activators[2];
 };
 
@@ -375,7 +375,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) inverted_residual(const __grid
   }
   if (const int own = quad * kStrips + strip;
       !kProjects && job.sums && own < layout.strips && channel < layout.hidden)
-    Pack<float, 2>::of(job.sums + own * layout.hidden + channel) = {totals[0], totals[1]};
+    Pack<float, 2>::of(job.sums + own * layout.sums_pitch + channel) = {totals[0], totals[1]};
 }
 
 template <int kFilter, int kStride, bool kExpands, bool kProjects, int kWarps>
@@ -384,7 +384,8 @@ Step prepare(const Arguments& arguments) {
   InvertedLayout& layout = prepared.layout;
   read_divisors(arguments, "planes", &layout.planes), read_divisors(arguments, "slabs", &layout.slabs);
   read_divisors(arguments, "across", &layout.across), read_divisors(arguments, "down", &layout.down);
-  MICONV_READ(strips), MICONV_READ(hidden), MICONV_READ(made), MICONV_READ(rows), MICONV_READ(band);
+  MICONV_READ(strips), MICONV_READ(sums_pitch), MICONV_READ(hidden), MICONV_READ(made), MICONV_READ(rows),
+      MICONV_READ(band);
   MICONV_READ(source_size), MICONV_READ(result_size), MICONV_READ(padding);
   MICONV_READ(stage_bytes), MICONV_READ(hidden_plane_bytes), MICONV_READ(hidden_bytes);
   MICONV_READ(stages_at), MICONV_READ(hidden_at), MICONV_READ(expansion_at), MICONV_READ(projection_at);
