@@ -96,10 +96,12 @@ def keepers(device):
 
 @pytest.mark.parametrize("card", ["sm_90", "sm_86"])
 def test_a_config_that_is_kept_holds_nothing_of_its_first_size(card):
-    """These two fields say how to share the work, and their kernels take any number of tiles with them."""
+    """These fields say how to share the work, and their kernels take any number of tiles with them."""
+
+    sharing = ("splits", "resident", "persistent")
 
     def fixed(config):
-        return {name: value for name, value in config._asdict().items() if name not in ("splits", "resident")}
+        return {name: value for name, value in config._asdict().items() if name not in sharing}
 
     kept = 0
     for (solver, config), _, others in keepers(gpu_named(card, 132)):
@@ -110,7 +112,7 @@ def test_a_config_that_is_kept_holds_nothing_of_its_first_size(card):
 
 
 @pytest.mark.parametrize(
-    ("card", "solvers"), [("sm_90", ("igemm_sm90", "halo", "thin")), ("sm_86", ("thin",))]
+    ("card", "solvers"), [("sm_90", ("igemm_sm90", "halo", "thin")), ("sm_86", ("igemm_mma", "thin"))]
 )
 def test_a_template_gives_the_solvers_own_program_or_none(card, solvers, monkeypatch):
     monkeypatch.setattr(extension, "binding", lambda: SimpleNamespace(Blueprint=Blueprint, Program=Blueprint))

@@ -68,6 +68,9 @@ class IgemmMma(GpuSolver[MmaConfig]):
             return "needs groups that come in, or merge into, multiples of 4 bytes, and 2^32 copies at most"
         return None
 
+    def config_fits(self, problem: Problem, config: MmaConfig) -> bool:
+        return config.copy // problem.dtype.itemsize in _runs(problem)
+
     def tier(self, problem: Problem) -> int:
         """On Hopper it competes only where TMA cannot gather, or cannot read the pixels as they lie."""
         g = problem.geometry
