@@ -68,7 +68,7 @@ def _pass(each: Recorded, fresh: set[int]) -> Member | None:
     return Member(purpose.kind, tensors, each.outputs[0], (dtype, sizes, strides), lambda: seconds)
 
 
-class _Flow:
+class _Readings:
     """Who reads what. The caller's own reading of the results has the place after the last."""
 
     def __init__(self, launches: list[Recorded], results: list[int]) -> None:
@@ -136,6 +136,6 @@ class _Flow:
 
 
 def groups_in(launches: list[Recorded], results: list[int]) -> Iterator[Found]:
-    flow = _Flow(launches, results)
-    for place, member in enumerate(flow.members):
-        yield from flow.extensions((place,), [member]) if member else ()
+    readings = _Readings(launches, results)
+    for place, member in enumerate(readings.members):
+        yield from readings.extensions((place,), [member]) if member else ()
