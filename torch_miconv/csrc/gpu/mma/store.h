@@ -177,6 +177,7 @@ struct PatchFragment {
 #pragma unroll
       for (int j = 0; j < kPatchColumns; ++j)
         store_run<kPatchRows, kPatchColumns>(has(0, j), at(image, 0, j), values + j);
+      pin_on_amd(values[0]);  // or it merges the two branches' ends, and indexes the values in memory
     } else {
 #pragma unroll
       for (int v = 0; v < kPatch; ++v) spare[v] = values[v];
