@@ -85,9 +85,8 @@ def test_a_group_norm_is_one_pass_after_its_moments(device):
 
 
 def test_squeeze_and_excite_is_a_mean_and_one_pass(device):
-    """On a GPU the mean comes from the moments that the convolution has taken."""
-    layers = {"conv": 4, "mean": 1} if device == "cpu" else {"conv": 2, "norm.moments": 1, "gate": 1}
-    assert launches("excite", device)[0] == {**layers, "norm.inference": 1}
+    layers = {"conv": 4} if device == "cpu" else {"conv": 2, "gate": 1}
+    assert launches("excite", device)[0] == {**layers, "mean": 1, "norm.inference": 1}
 
 
 class Excited(nn.Module):
@@ -95,9 +94,7 @@ class Excited(nn.Module):
         super().__init__()
         self.stem = nn.Conv2d(4, channels, 1)
         squeeze, expand = nn.Conv2d(channels, hidden, 1, bias=bias), nn.Conv2d(hidden, channels, 1, bias=bias)
-        self.gate = nn.Sequential(
-            nn.AdaptiveAvgPool2d(1), squeeze, nn.LeakyReLU(0.3), expand, nn.Hardsigmoid()
-        )
+        self.gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), squeeze, nn.LeakyReLU(0.3), expand, nn.Sigmoid())
 
     def forward(self, x):
         return self.gate(x := self.stem(x)) * x
@@ -105,7 +102,7 @@ class Excited(nn.Module):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    "sizes", [(3, 1, True), (40, 10, False), (1100, 70, True), (130, 200, True)], ids=str
+    "sizes", [(3, 1, True), (40, 10, False), (1100, 70, True), (132, 200, True), (66, 28, True)], ids=str
 )
 @torch.no_grad()
 def test_a_gate_of_each_size(device, sizes, dtype):

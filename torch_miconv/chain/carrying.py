@@ -13,12 +13,10 @@ from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.chain.pooling import max_pool2d, pool_into
 from torch_miconv.conv.checks import autocast_state, runs_eagerly
 from torch_miconv.native.launch_graph import is_recording, run, run_foreign, viewed
-from torch_miconv.passes.cast import cast_launch
 from torch_miconv.passes.copying import copy_into, laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.pooling import describe
 from torch_miconv.passes.sample_norm import mean_launch
-from torch_miconv.problem.layout import dense_strides
 
 
 def carried(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,22 +85,11 @@ def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs:
     return result.clone(memory_format=torch.contiguous_format) if is_moved(x) else result
 
 
-def pixel_mean(
-    rank: int, function: Callable[..., Any] | str, x: Any, /, *args: Any, moments: Any = None, **kwargs: Any
-) -> Any:
-    """As `reduced`, for a call that at this rank is the mean over all pixels, with the axes kept.
-
-    With the `moments` of x, the result is a slice, and only for convolutions.
-    """
+def pixel_mean(rank: int, function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As `reduced`, for a call that at this rank is the mean over all pixels, with the axes kept."""
     plain = runs_eagerly(x, x) and x.dim() == rank and x.numel() and not (rank == 5 and autocast_state())
     if not plain or (torch.is_grad_enabled() and x.requires_grad):
         return reduced(function, x, *args, **kwargs)
-    if moments is not None:
-        if moments.dtype is not x.dtype:
-            (moments,) = run(cast_launch(moments, x.dtype), (moments,))
-        shape = (*x.shape[:2], *[1] * (rank - 2))
-        strides = dense_strides(shape, rank > 3 and stock_is_channels_last(x))
-        return viewed(moments, moments.as_strided(shape, (moments.stride(0), *strides[1:])), any_size=True)
     last = is_channels_last(x)
     launch = mean_launch(Frame.of(x, last), rank > 3 and stock_is_channels_last(x))
     return run(launch, (laid_out(x, last),))[0]

@@ -10,7 +10,6 @@ from torch_miconv.conv.checks import autocast_dtype, runs_eagerly
 from torch_miconv.native.launch_graph import run
 from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.gate import GateLayer, gate_launch, has_gate_kernel
-from torch_miconv.problem.layout import Sizes
 
 
 def run_gate(x: Any, first: Chain, second: Chain) -> Tensor:
@@ -24,15 +23,15 @@ def run_gate(x: Any, first: Chain, second: Chain) -> Tensor:
         if has_gate_kernel(frame := Frame.of(x, False), *layers):
             tensors = (conv[name] for conv in convs for name in ("weight", "bias") if conv[name] is not None)
             scalars = (each.get(name, 1.0) for each in activations for name in ("alpha", "beta", "gamma"))
-            return run(gate_launch(frame, x.stride(0), *layers), (x, *tensors), tuple(scalars))[0]
+            return run(gate_launch(frame, *layers), (x, *tensors), tuple(scalars))[0]
     return run_stage(run_stage(x, first)[0], second)[0]
 
 
 def _fits(x: Tensor, convs: list[Any]) -> bool:
-    pixel = (1,) * (x.dim() - 2)
-    if not pixel or x.shape[2:] != pixel or x.stride(1) != 1 or autocast_dtype(x) is not x.dtype:
+    if x.dim() < 3 or autocast_dtype(x) is not x.dtype:
         return False
-    channels, expected = x.shape[1], list[tuple[Tensor, Sizes]]()
+    pixel, channels = (1,) * (x.dim() - 2), x.shape[1]
+    expected = [(x, (len(x), channels, *pixel))]
     for conv in convs:
         weight, bias = conv["weight"], conv["bias"]
         if not runs_eagerly(x, weight, bias) or not weight.dim():

@@ -32,10 +32,10 @@ def has_gate_kernel(frame: Frame, first: GateLayer, second: GateLayer) -> bool:
 
 
 @cached_pass
-def gate_launch(frame: Frame, sample_stride: int, first: GateLayer, second: GateLayer) -> NativeLaunch:
+def gate_launch(frame: Frame, first: GateLayer, second: GateLayer) -> NativeLaunch:
     """From (x, weight, [bias], weight, [bias]) to [y]. The scalars are each activation's three in turn."""
     program, (samples, columns, *pixel) = Program(), frame.shape
-    views: dict[str, Argument] = {"x": program.input(frame.dtype, (samples, columns), (sample_stride, 1))}
+    views: dict[str, Argument] = {"x": program.input(frame.dtype, (samples, columns))}
     for name, layer in (("first", first), ("second", second)):
         views[f"{name}_weight"] = program.input(frame.dtype, (layer.rows, columns))
         views[f"{name}_bias"] = program.input(frame.dtype, (layer.rows,)) if layer.has_bias else None

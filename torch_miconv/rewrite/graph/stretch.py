@@ -137,9 +137,9 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
         return len(sources) == 1 and sources[0] in members
     if node.target is operator.getitem and not (sources and sources[0].meta.get("several")):
         return False
-    if node.target is carrying.pixel_mean:
-        return len(sources) == 1 + ("moments" in node.kwargs)
-    return len(sources) == 1 and node.target in followers and sources[0] in members
+    return len(sources) == 1 and (
+        node.target is carrying.pixel_mean or (node.target in followers and sources[0] in members)
+    )
 
 
 def _runs(graph: fx.Graph) -> list[list[fx.Node]]:

@@ -1,43 +1,55 @@
 // Two small fully connected layers with their activations, a block for each sample. See passes/gate.py.
 #include "common/activation.h"
+#include "gpu/common/pack.h"
 #include "gpu/common/runtime.h"
 
 namespace miconv {
 namespace {
 
 constexpr int kThreads = 1024, kMostChannels = 4096, kMostHidden = 1024;  // the latter two as in gate.py
-constexpr int kRows = 4, kColumns = 4;  // of the weights in a round of loads
+constexpr int kRows = 2, kVectors = 2;  // of the weights in a round of loads
 
 template <class T>
 struct Layer {
   const T *weight, *bias;  // contiguous; the latter may be null
   int rows, columns;
-  int team;  // neighbouring threads that share a row: a power of two, up to 32
+  int lanes;  // of a vector: a power of two, up to 16 bytes
+  int team;   // neighbouring threads that share a row: a power of two, up to 32
   ActivationFunction<float> activation;
 
   // Leaves each row's sum in `sums`. All threads of a warp make the same rounds, for the shuffles.
+  template <int kLanes = 16 / sizeof(T)>
   MICONV_INLINE void multiply(const float* input, float* sums) const {
-    const int lane = threadIdx.x & (team - 1), teams = kThreads / team, own = threadIdx.x / team;
+    if constexpr (kLanes > 1) {
+      if (lanes < kLanes) return multiply<kLanes / 2>(input, sums);
+    }
+    const int member = threadIdx.x & (team - 1), teams = kThreads / team, own = threadIdx.x / team;
+    const int step = team * kLanes;
+#pragma unroll 1
     for (int first = 0; first < rows; first += kRows * teams) {
       float totals[kRows] = {};
-      for (int column = lane; column < columns; column += kColumns * team) {
-        T values[kRows][kColumns];
+#pragma unroll 1
+      for (int column = member * kLanes; column < columns; column += kVectors * step) {
+        Pack<T, kLanes> values[kRows][kVectors];
 #pragma unroll
-        for (int i = 0; i < kRows * kColumns; ++i) {
-          const int row = first + i / kColumns * teams + own, at = column + i % kColumns * team;
-          values[i / kColumns][i % kColumns] = row < rows && at < columns ? weight[row * columns + at] : T{};
+        for (int i = 0; i < kRows * kVectors; ++i) {  // past an end it reads the last again, for nothing
+          const int row = min(first + i / kVectors * teams + own, rows - 1);
+          const int at = min(column + i % kVectors * step, columns - kLanes);
+          values[i / kVectors][i % kVectors] = Pack<T, kLanes>::of(weight + row * columns + at);
         }
 #pragma unroll
-        for (int j = 0; j < kColumns; ++j) {
-          const float x = column + j * team < columns ? input[column + j * team] : 0.f;
+        for (int j = 0; j < kVectors; ++j) {
+          if (column + j * step >= columns) continue;
+          const Pack<float, kLanes> x = Pack<float, kLanes>::of(input + column + j * step);
 #pragma unroll
-          for (int i = 0; i < kRows; ++i) totals[i] += widen(values[i][j]) * x;
+          for (int i = 0; i < kRows * kLanes; ++i)
+            totals[i / kLanes] += widen(values[i / kLanes][j].at[i % kLanes]) * x.at[i % kLanes];
         }
       }
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         for (int mask = team / 2; mask > 0; mask /= 2) totals[i] += shuffle_xor(totals[i], mask);
-        if (const int row = first + i * teams + own; lane == 0 && row < rows) sums[row] = totals[i];
+        if (const int row = first + i * teams + own; member == 0 && row < rows) sums[row] = totals[i];
       }
     }
   }
@@ -46,18 +58,18 @@ struct Layer {
 template <class T>
 struct Gate {
   const T* x;
-  int64_t sample_stride;  // of x
   T* result;
   Layer<T> layers[2];
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) gate_layers(const Gate<T> job) {
-  __shared__ float wide[kMostChannels], hidden[kMostHidden];
+  __shared__ float4 rooms[(kMostChannels + kMostHidden) / 4];
+  float *const wide = reinterpret_cast<float*>(rooms), *const hidden = wide + kMostChannels;
   const int channels = job.layers[0].columns;
   await_previous_kernel();
   for (int c = threadIdx.x; c < channels; c += kThreads)
-    wide[c] = widen(job.x[blockIdx.x * job.sample_stride + c]);
+    wide[c] = widen(job.x[int64_t(blockIdx.x) * channels + c]);
 #pragma unroll 1
   for (int index = 0; index < 2; ++index) {
     const Layer<T> layer = index ? job.layers[1] : job.layers[0];
@@ -79,16 +91,19 @@ Step gate_of(const Arguments& arguments) {
   const View weights[] = {arguments.view("first_weight"), arguments.view("second_weight")};
   const View biases[] = {arguments.view("first_bias"), arguments.view("second_bias")};
   return [=, modes = arguments.list("activations")](const Call& call) {
-    Gate<T> job{x.data<T>(call), x.stride[0], result.data<T>(call), {}};
+    Gate<T> job{x.data<T>(call), result.data<T>(call), {}};
     for (int i = 0; i < 2; ++i) {
       const int columns = int(weights[i].size[1]);
-      int team = 1;
-      while (team < 32 && team * kColumns < columns) team *= 2;
+      const T* weight = weights[i].data<T>(call);
+      int lanes = 16 / sizeof(T), team = 1;
+      while (columns % lanes || reinterpret_cast<uintptr_t>(weight) / sizeof(T) % lanes) lanes /= 2;
+      while (team < 32 && team * kVectors * lanes < columns) team *= 2;
       const double* own = call.scalars + 3 * i;
-      job.layers[i] = {weights[i].data<T>(call),
+      job.layers[i] = {weight,
                        biases[i].data<T>(call),
                        int(weights[i].size[0]),
                        columns,
+                       lanes,
                        team,
                        {Activation(modes[i]), float(own[0]), float(own[1]), float(own[2])}};
     }
