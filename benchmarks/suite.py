@@ -19,13 +19,6 @@ def _model(title: str, arguments: str, target: float | None = None, unmodified: 
     return Run(title, f"models.py {arguments}", {"all": target, "unmodified": unmodified})
 
 
-def _against_eager(title: str, arguments: str) -> list[Run]:
-    return [
-        _model(f"{title} inference", f"{arguments} --routes fused frozen"),
-        _model(f"{title} training", f"{arguments} --routes fused --train"),
-    ]
-
-
 _GPU_CLASSES = {
     "pointwise": 1.05,
     "dense": 1.1,
@@ -76,21 +69,19 @@ SECTIONS = {
         _model("ConvNeXt-T", "timm/convnext_tiny", 1.5, 1.2),
         _model("EfficientNet-B0", "timm/efficientnet_b0", 1.8, 1.2),
     ],
-    "gpu-other-models": [
-        *_against_eager("EfficientNet-B0, batch 128,", "efficientnet_b0"),
-        *_against_eager("ConvNeXt-T, batch 128,", "convnext_tiny"),
-        *_against_eager("R3D-18, batch 16,", "r3d_18 --batch 16"),
-    ],
-    "gpu-layers": [
-        Run("{}", "layers.py --tuned", _GPU_CLASSES),
+    "gpu-layers": [Run("{}", "layers.py", _GPU_CLASSES)],
+    "gpu-other-layers": [
         _resnet_layers("NCHW", "--layout nchw", 1.25),
         _resnet_layers("TF32 NCHW", "--dtype tf32 --layout nchw", 1),
         _resnet_layers("float32, igemm_tiled", "--dtype float32 --solvers igemm_tiled", 0.9),
         _resnet_layers("igemm_triton", "--solvers igemm_triton", 0.6),
     ],
     "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model --tuned", _AWKWARD)],
-    "gpu-norm": [Run("Batch norm", "norm.py")],
-    "gpu-host": [Run("Host", "host.py --only warm new workspace measure")],
+    "gpu-norm": [
+        Run("Batches", "norm.py"),
+        Run("One image", "norm.py --activation silu --shape 1,128,1024,1024 --shape 1,32,2048,2048"),
+    ],
+    "gpu-host": [Run("Host", "host.py --only warm new lengths workspace measure")],
     "cpu-models": _CPU_MODELS,
     "cpu-layers": [
         *_CPU_LAYERS,
