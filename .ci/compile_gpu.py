@@ -35,7 +35,7 @@ REPORTS = {
 def repeats_another(unit: Unit) -> bool:
     """Whether it has little code beyond its plain or forward twin and the other rich units."""
     if "/merged/" in unit.source:  # one activation stands for all
-        return not unit.name.endswith("clipped_relu")
+        return not unit.name.endswith(("clipped_relu", "sm_90"))
     if re.match(r"igemm_mma.*backward_data", unit.name):
         return True
     return "_rich" in unit.name and not re.match(r"norm|igemm_sm90(?!.*banded)", unit.name)

@@ -43,7 +43,7 @@ class Inverted(nn.Module):
         super().__init__()
         self.channels, self.adds = channels, channels == made and stride == 1 and not more
         self.layers = nn.Sequential(
-            *[normed(channels, hidden, activation)] * (hidden != channels),
+            normed(channels, hidden, activation),
             normed(hidden, hidden, activation, size, stride=stride, groups=hidden, **more),
             *[Excited(hidden)] * excites,
             normed(hidden, made),
@@ -71,15 +71,22 @@ class Perceptron(nn.Module):
 class Seam(nn.Module):
     """A bottleneck's last layer and the next one's first."""
 
-    def __init__(self, channels, hidden, made):
+    def __init__(self, channels, hidden, made, narrow=16):
         super().__init__()
         self.channels, self.shortcut = channels, normed(channels, hidden)
-        self.last, self.first = normed(channels, hidden), normed(hidden, made, nn.ReLU)
+        self.last = nn.Sequential(normed(channels, narrow, nn.ReLU, 3), normed(narrow, hidden))
+        self.first = normed(hidden, made, nn.ReLU)
 
     def forward(self, x):
-        shortcut = self.shortcut(x)
-        hidden = torch.relu(self.last(x) + shortcut)
+        hidden = torch.relu(self.last(x) + self.shortcut(x))
         return self.first(hidden), hidden
+
+
+def with_biases(block):
+    for layer in block.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.bias = nn.Parameter(torch.randn(layer.out_channels))
+    return block
 
 
 def prepared(block, samples, pixels, dtype, device):
@@ -118,19 +125,26 @@ def all_tensors(given, launches):
     return tensors
 
 
+def merged_results(merger, tensors):
+    """By their numbers."""
+    tensors = dict(tensors)
+    for each in merger.launches():
+        outputs = each.launch(tuple(map(tensors.get, each.inputs)), each.scalars)
+        tensors.update(made := dict(zip(each.outputs, outputs, strict=True)))
+    return made
+
+
 def worst_error(merger, config, tensors):
     """Of any element, against the separate launches, in roundings of the largest."""
-    program = merger.solver.program(merger.group, merger.device, config)
     errors = []
-    outputs = program.load("merged")(tuple(map(tensors.get, program.read)))
-    for number, output in zip(program.made, outputs, strict=True):
+    for number, output in merged_results(merger._replace(config=config), tensors).items():
         expected = tensors[number]
         assert (output.shape, output.stride()) == (expected.shape, expected.stride())
         if output.dim() == 3:  # moments, of which only the means are wanted
             output, expected = output[:, 0], expected[:, 0]
         errors.append((output - expected).abs().max().float() / expected.abs().max())
         output.fill_(torch.nan)  # the next run is likely to get this memory
-    return torch.stack(errors).max() / torch.finfo(outputs[0].dtype).eps
+    return torch.stack(errors).max() / torch.finfo(output.dtype).eps
 
 
 # Each with a batch and an image. Strips, bands, tiles, slices and chunks are all ragged somewhere.
@@ -138,20 +152,20 @@ CASES = {
     "plain": (lambda: Inverted(24, 144, 24), 3, (9, 16)),
     "strided": (lambda: Inverted(16, 72, 40, stride=2, activation=nn.ReLU), 2, (13, 30)),
     "unpadded": (lambda: Inverted(8, 40, 8, stride=2, padding=0, activation=nn.Hardswish), 1, (10, 18)),
-    "unexpanded": (lambda: Inverted(32, 32, 16), 2, (11, 15)),
     "tiny": (lambda: Inverted(40, 80, 72, activation=nn.SiLU), 5, (2, 3)),
     "excited": (lambda: Inverted(24, 88, 24, 3, 1, nn.SiLU, True), 3, (7, 9)),
     "excited_strided": (lambda: Inverted(32, 96, 112, 3, 2, nn.SiLU, True), 1, (14, 17)),
     "excited_5": (lambda: Inverted(48, 200, 48, 5, 1, nn.Hardswish, True), 3, (7, 8)),
     "excited_5_strided": (lambda: Inverted(40, 136, 192, 5, 2, nn.SiLU, True), 2, (15, 16)),
-    "excited_unexpanded": (lambda: Inverted(32, 32, 16, 3, 1, nn.SiLU, True), 2, (12, 9)),
     "plain_5": (lambda: Inverted(24, 72, 24, 5), 2, (9, 10)),
     "strided_5": (lambda: Inverted(16, 48, 40, 5, 2), 1, (12, 19)),
     "perceptron": (lambda: Perceptron(96, 384), 3, (11, 13)),
     "perceptron_wide": (lambda: Perceptron(192, 328), 2, (10, 13)),
     "perceptron_narrow": (lambda: Perceptron(24, 40), 3, (13, 17)),
     "perceptron_relu": (lambda: Perceptron(80, 136, nn.ReLU), 1, (9, 9)),
-    "seam": (lambda: Seam(64, 256, 64), 3, (11, 13)),
+    "seam_uneven": (lambda: Seam(40, 152, 120, 136), 2, (14, 15)),
+    "biased": (lambda: with_biases(Inverted(16, 48, 16)), 2, (8, 9)),
+    "seam": (lambda: Seam(64, 256, 64, 64), 3, (11, 13)),
     "seam_wide": (lambda: Seam(72, 152, 248), 2, (9, 15)),
 }
 

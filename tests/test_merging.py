@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from graphs import declared_backend
 from merged_layers import (
     CASES,
     HOPPER,
@@ -12,6 +13,7 @@ from merged_layers import (
     Seam,
     all_tensors,
     case,
+    merged_results,
     normed,
     prepared,
     recordings,
@@ -64,14 +66,13 @@ class ReadBetween(Seam):
 
 def test_a_block_is_offered_whole_and_in_part():
     assert offers(Inverted(16, 40, 24)) == {(INVERTED, False, False), (INVERTED, False)}
-    assert offers(Inverted(32, 32, 16)) == {(INVERTED, False)}
     assert offers(Inverted(16, 40, 16, excites=True)) == {
         (INVERTED, False),
         (INVERTED, False, True),
         (PAIR, False),
     }
     assert offers(Perceptron(16, 64)) == {(PAIR, False)}
-    assert offers(Seam(16, 64, 16)) == {(PAIR, True)}
+    assert offers(Seam(16, 64, 16)) == {(PAIR, True), (PAIR, False, True)}
 
 
 def test_a_result_that_something_else_reads_is_never_left_out():
@@ -123,16 +124,19 @@ def test_only_a_group_that_pays_is_chosen_and_no_layer_twice(monkeypatch):
 
 def test_the_cases_reach_every_variant_and_unit():
     steps = [
-        merger.solver.program(merger.group, HOPPER, config).steps[0]
+        program.steps[0]
         for name in CASES
         for _, launches, results in recordings(*case(name, torch.bfloat16, "cpu"))
         for merger in merging.mergers(launches, results)
         for config in merger.solver.estimates(merger.group, HOPPER)
+        for program in merger._replace(config=config).programs()
     ]
     rows = [("inverted", *row) for row in extension.variants("gpu/merged/inverted.def")]
     rows += [("pair", row[0]) for row in extension.variants("gpu/merged/pair.def")]
+    rows += [("pair", row[0], "shortcut") for row in extension.variants("gpu/merged/pair.def") if row[3]]
+    rows += [("fold",)]
     assert {kernel for _, kernel, _ in steps} == {"_".join(map(str, row)) for row in rows}
-    listed = {unit for unit in units_for(HOPPER) if "/merged/" in unit.source and "bfloat16" in unit.name}
+    listed = {unit for unit in units_for(HOPPER) if "/merged/" in unit.source and "_float16" not in unit.name}
     assert {unit for unit, _, _ in steps} == listed
 
 
@@ -167,7 +171,7 @@ def labels_of(function):
 def test_a_merged_model_is_as_exact_repeats_and_is_reported_on_cuda(name, make, route):
     model, x = prepared(make(), 32, (56, 56), torch.bfloat16, "cuda")
     exact = copy.deepcopy(model).double()(x.double())
-    run = mc.fuse(model) if route == "fuse" else torch.compile(model, backend="miconv")
+    run = mc.fuse(model) if route == "fuse" else torch.compile(model, backend=declared_backend())
     errors = {}
     for merges in (True, False, True):
         with mc.options(solvers=[each for each in default_solvers() if merges or each != name]):
@@ -188,8 +192,6 @@ def test_a_nan_reaches_what_it_does_in_separate_layers_on_cuda(name):
     tensors, mergers = all_tensors(given, launches), list(merging.mergers(launches, results))
     assert mergers
     for merger in mergers:
-        program = merger.solver.program(merger.group, merger.device, merger.config)
-        outputs = program.load("merged")(tuple(map(tensors.get, program.read)))
-        for number, output in zip(program.made, outputs, strict=True):
+        for number, output in merged_results(merger, tensors).items():
             assert output.isnan().any()
             assert torch.equal(output.isnan(), tensors[number].isnan())

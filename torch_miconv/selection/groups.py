@@ -31,6 +31,12 @@ def _sweep_seconds(frame: Frame) -> float:
     return math.prod(frame.shape) * frame.dtype.itemsize / MEMORY_BYTES_PER_SECOND
 
 
+def _seconds(selection: Selection) -> float:
+    """A config that was borrowed from another size may have no estimate at this one."""
+    solver, problem = selection.choice.solver, selection.problem
+    return solver.cost(problem, solver.default_config(problem))
+
+
 def _convolution(each: Recorded, without_moments: bool = False) -> Member | None:
     if not isinstance(selection := subject_of(each), Selection):
         return None
@@ -46,7 +52,7 @@ def _convolution(each: Recorded, without_moments: bool = False) -> Member | None
         dict(zip(("source", "weights", *problem.epilogue.inputs), each.inputs, strict=True)),
         each.outputs[0],
         (problem.dtype, problem.shapes[2], problem.result_strides),
-        lambda: selection.choice.cost(selection.problem),
+        lambda: _seconds(selection),
         problem,
         Scalars(*each.scalars),
     )
@@ -120,7 +126,12 @@ class _Readings:
         launches, readers = self._launches, self._readers
         place = min(readers[group[-1].result], default=len(launches))
         member = self.members[place]
-        if not member or member.tensors["source"] != group[-1].result or len(group) == _MOST_MEMBERS:
+        roles = ("source", "residual") if len(group) == 1 else ("source",)
+        if (
+            not member
+            or group[-1].result not in map(member.tensors.get, roles)
+            or len(group) == _MOST_MEMBERS
+        ):
             return
         # A launch of another kind may write to what the group reads.
         if not all(self.members[at] or passes_on(launches[at]) for at in range(places[-1], place)):

@@ -1,5 +1,6 @@
 """Replaces neighbouring launches of a recording by one kernel, where its estimate beats the sum of theirs."""
 
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_miconv.native import extension, toolchain
+from torch_miconv.native.extension import Unit
 from torch_miconv.native.launch_graph import LaunchGraph
 from torch_miconv.native.program import FIRST_OUTPUT_SLOT
 from torch_miconv.native.schedule import Recorded
@@ -15,11 +17,10 @@ from torch_miconv.problem.device import Device
 from torch_miconv.selection.dispatch import Selection
 from torch_miconv.selection.groups import groups_in, passes_on, subject_of
 from torch_miconv.selection.options import allowed_solvers
-from torch_miconv.solvers.merged.base import Group, MergingSolver
+from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS
+from torch_miconv.solvers.merged.base import Group, GroupProgram, MergingSolver, folded
 from torch_miconv.solvers.registry import solvers_for
 from torch_miconv.support import torch_state
-
-_MOST_SHARE = 0.9  # of the separate launches' estimate: both sides may err
 
 
 class Merger(NamedTuple):
@@ -30,8 +31,21 @@ class Merger(NamedTuple):
     solver: MergingSolver
     device: Device
     config: Any
+    folds: list[GroupProgram]  # that run first
     seconds: float
     separate_seconds: float
+
+    def programs(self) -> list[GroupProgram]:
+        return [*self.folds, self.solver.program(self.group, self.device, self.config)]
+
+    def launches(self, subject: object = None) -> list[Recorded]:
+        label = f"{self.solver.name}.forward"
+        return [
+            Recorded(
+                each.load(label)._replace(subject=subject), list(each.read), each.made, each.scalars, None
+            )
+            for each in self.programs()
+        ]
 
 
 class _Merged(NamedTuple):
@@ -41,40 +55,55 @@ class _Merged(NamedTuple):
     weights: frozenset[int]  # the addresses of the given tensors that its layers' weights are made from
 
 
+def _within_slots(group: Group, device: Device, numbers: Iterator[int]) -> tuple[list[GroupProgram], Group]:
+    """With the vectors of as many layers folded as it takes for a launch to hold the inputs."""
+    folds, members, inner = list[GroupProgram](), list(group), {each.result for each in group}
+    for at in sorted(range(len(group)), key=lambda at: -len(group[at].tensors)):
+        if len({number for each in members for number in each.tensors.values()} - inner) > FIRST_OUTPUT_SLOT:
+            fold, members[at] = folded(members[at], device, numbers)
+            folds.append(fold)
+    return folds, members
+
+
 def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
     """All that the allowed solvers offer. They may overlap, and need not pay."""
     selection = next((each for each in map(subject_of, launches) if isinstance(each, Selection)), None)
     if selection is None:
         return
     device, options = selection.problem.device, selection.options
-    solvers = [
-        solver
-        for solver in map(solvers_for(device).get, allowed_solvers(options))
-        if isinstance(solver, MergingSolver)
-        and solver.serves(device)
-        and (solver.by_default or options.solvers)
-    ]
-    for places, group in groups_in(launches, results) if solvers else ():
-        inner = {layer.result for layer in group}
-        if len({n for layer in group for n in layer.tensors.values()} - inner) > FIRST_OUTPUT_SLOT:
-            continue
+    allowed = map(solvers_for(device).get, allowed_solvers(options))
+    solvers = [solver for solver in allowed if isinstance(solver, MergingSolver) and solver.serves(device)]
+    numbers = itertools.count(
+        1 + max(number for each in launches for number in (*each.inputs, *each.outputs))
+    )
+    for places, whole in groups_in(launches, results) if solvers else ():
         for solver in solvers:
-            if estimates := solver.estimates(group, device):
-                config = min(estimates, key=estimates.__getitem__)
-                workspace_bytes = solver.program(group, device, config).workspace_bytes
-                if options.workspace_limit is None or workspace_bytes <= options.workspace_limit:
-                    separate = sum(layer.seconds() for layer in group)
-                    yield Merger(places, group, solver, device, config, estimates[config], separate)
+            if (estimates := solver.estimates(whole, device)) and (
+                options.solvers or solver.is_proven(whole)
+            ):
+                (folds, group), config = (
+                    _within_slots(whole, device, numbers),
+                    min(estimates, key=estimates.__getitem__),
+                )
+                limit = options.workspace_limit
+                if limit is None or solver.program(group, device, config).workspace_bytes <= limit:
+                    seconds = estimates[config] + len(folds) * LAUNCH_SECONDS
+                    separate = sum(each.seconds() for each in group)
+                    yield Merger(places, group, solver, device, config, folds, seconds, separate)
 
 
 def chosen_mergers(launches: list[Recorded], results: list[int]) -> list[Merger]:
     """Of two that share a layer, the one that saves more."""
     chosen, taken = [], set[int]()
     for each in sorted(mergers(launches, results), key=lambda each: each.seconds - each.separate_seconds):
-        if each.seconds < _MOST_SHARE * each.separate_seconds and taken.isdisjoint(each.places):
+        if each.seconds < each.solver.most_share * each.separate_seconds and taken.isdisjoint(each.places):
             chosen.append(each)
             taken.update(each.places)
     return chosen
+
+
+def _units(merger: Merger) -> list[Unit]:
+    return [step[0] for program in merger.programs() for step in program.steps]
 
 
 _graph_of_storage = WeakIdKeyDictionary()  # of a weight: a compiled graph may be given a view of it
@@ -84,31 +113,27 @@ class MergingGraph(LaunchGraph):
     """Its function must change nothing that it is given, since a first call may run twice."""
 
     def merged(self, given: Sequence[Tensor], launches: list[Recorded], results: list[int]) -> list[Recorded]:
-        programs = [
-            (each, each.solver.program(each.group, each.device, each.config))
-            for each in chosen_mergers(launches, results)
-        ]
-        if programs and not toolchain.gpu_compiler("nvidia"):
-            programs = [pair for pair in programs if all(extension.built(step[0]) for step in pair[1].steps)]
-        if not programs:
+        chosen = chosen_mergers(launches, results)
+        if chosen and not toolchain.gpu_compiler("nvidia"):
+            chosen = [each for each in chosen if all(map(extension.built, _units(each)))]
+        if not chosen:
             return launches
-        extension.libraries([step[0] for _, program in programs for step in program.steps])  # side by side
+        extension.libraries([unit for each in chosen for unit in _units(each)])  # side by side
         origins = dict(enumerate(given))
         for each in filter(passes_on, launches):
             if each.inputs[0] in origins:
                 origins[each.outputs[0]] = origins[each.inputs[0]]
-        found: list[Recorded | None] = list(launches)
-        for merger, program in programs:
+        found = [[each] for each in launches]
+        for merger in chosen:
             numbers = (layer.tensors.get("weights") for layer in merger.group)
             weights = [origins[number] for number in numbers if number in origins]
             for weight in weights:
                 _graph_of_storage[weight.untyped_storage()] = weakref.ref(self)
-            subject = _Merged(merger.solver.name, frozenset(map(Tensor.data_ptr, weights)))
-            launch = program.load(f"{merger.solver.name}.forward")._replace(subject=subject)
             for place in merger.places:
-                found[place] = None
-            found[merger.places[-1]] = Recorded(launch, list(program.read), program.made, (), None)
-        return list(filter(None, found))
+                found[place] = []
+            subject = _Merged(merger.solver.name, frozenset(map(Tensor.data_ptr, weights)))
+            found[merger.places[-1]] = merger.launches(subject)
+        return list(itertools.chain.from_iterable(found))
 
 
 def merging_solver_of(weight: Tensor) -> str | None:

@@ -1,10 +1,11 @@
 """The questions that a solver of several layers answers. selection/merging.py asks them."""
 
 import abc
+import dataclasses
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from torch_miconv.solvers.gpu.common import FAST_MATH, MAX_COUNT
 DTYPES = (torch.bfloat16, torch.float16)
 OCTET = 8  # the channels in 16 bytes
 CYCLES_PER_SECOND = 1.75e9
+_FOLD_SOURCE = "gpu/merged/fold.cu"
 _FIELDS = (*CHANNEL_VECTORS, "add", "activation")  # of an epilogue, that the kernels have
 
 
@@ -53,7 +55,7 @@ class Member(NamedTuple):
         )
 
 
-Group = Sequence[Member]  # each is the source of the next
+Group = Sequence[Member]  # each is the source of the next, though the first may be its residual instead
 
 
 def is_plain(problem: Problem) -> bool:
@@ -79,6 +81,7 @@ class GroupProgram(Program):
         super().__init__()
         self.read: dict[int, View] = {}
         self.made: list[int] = []
+        self.scalars: tuple[float, ...] = ()
 
     def tensor(self, number: int, dtype: torch.dtype, sizes: Sizes, strides: Sizes | None = None) -> View:
         if number not in self.read:
@@ -94,10 +97,11 @@ class GroupProgram(Program):
         self.made.append(layer.result)
         return self.output(*layer.layout)
 
-    def layer(self, prefix: str, layer: Member) -> dict[str, Argument]:
+    def layer(self, prefix: str, layer: Member, with_residual: bool = True) -> dict[str, Argument]:
         """A convolution's weights and epilogue, for csrc/gpu/merged/layer.h."""
         problem, epilogue, scalars = layer.problem, layer.problem.epilogue, layer.scalars
-        layouts = {name: epilogue.layout_of(name, *layer.layout) for name in epilogue.inputs}
+        names = [name for name in epilogue.inputs if with_residual or name != "residual"]
+        layouts = {name: epilogue.layout_of(name, *layer.layout) for name in names}
         layouts["weights"] = (problem.dtype, problem.shapes[1], problem.second_strides)
         found: dict[str, Argument] = {
             name: self.tensor(layer.tensors[name], *layouts[name]) for name in layouts
@@ -109,13 +113,37 @@ class GroupProgram(Program):
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
 
+def folded(layer: Member, device: Device, numbers: Iterator[int]) -> tuple[GroupProgram, Member]:
+    """A program that folds a convolution's vectors into two new ones, and the layer that reads those."""
+    program, epilogue, vector = GroupProgram(), layer.problem.epilogue, (torch.float32, layer.layout[1][1:2])
+    names = [name for name in epilogue.inputs if name in CHANNEL_VECTORS]
+    views = {
+        name: program.tensor(layer.tensors[name], *epilogue.layout_of(name, *layer.layout)) for name in names
+    }
+    program.made, program.scalars = [next(numbers), next(numbers)], layer.scalars
+    program.step(
+        Unit.of(_FOLD_SOURCE, device),
+        "fold",
+        folded_scale=program.output(*vector),
+        folded_shift=program.output(*vector),
+        **views,
+    )
+    tensors = {name: number for name, number in layer.tensors.items() if name not in names}
+    epilogue = Epilogue(None, torch.float32, torch.float32, add=epilogue.add, activation=epilogue.activation)
+    return program, layer._replace(
+        tensors=tensors | dict(zip(("scale", "shift"), program.made, strict=True)),
+        problem=dataclasses.replace(layer.problem, epilogue=epilogue),
+        scalars=layer.scalars._replace(conv_scale=1.0, gain=1.0, offset=0.0),
+    )
+
+
 class MergingSolver(Solver[NoConfig]):
     """It has a name and units as any solver, and refuses each single problem."""
 
     device_types = ("cuda",)
     source: ClassVar[str]
     activations: ClassVar[tuple[str, ...]]  # each has a unit of its own
-    by_default: ClassVar[bool] = False
+    most_share: ClassVar[float] = 1.0  # of the separate launches' estimate, that its own may be
 
     @abc.abstractmethod
     def estimates(self, group: Group, device: Device) -> dict[Any, float]:
@@ -125,6 +153,10 @@ class MergingSolver(Solver[NoConfig]):
     def program(self, group: Group, device: Device, config: Any) -> GroupProgram:
         """It makes the last layer's result, and each other that is seen."""
 
+    def is_proven(self, group: Group) -> bool:
+        """Whether such groups have been timed. Others are merged only where the options name the solver."""
+        return True
+
     def serves(self, device: Device) -> bool:
         return device.architecture == "sm_90"
 
@@ -132,7 +164,8 @@ class MergingSolver(Solver[NoConfig]):
         return _unit(self.source, device, dtype, activation)
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return [self.unit(device, dtype, name) for dtype in DTYPES for name in self.activations]
+        own = (self.unit(device, dtype, name) for dtype in DTYPES for name in self.activations)
+        return [*own, Unit.of(_FOLD_SOURCE, device)]
 
     def refusal(self, problem: Problem) -> str:
         return "takes several layers of a fused model at once, on Hopper"

@@ -1,4 +1,4 @@
-"""An inverted residual block: expand, depthwise and project, or two of those. See inverted.cu."""
+"""An inverted residual block: expand, depthwise, and perhaps the projection or a mean. See inverted.cu."""
 
 import itertools
 import math
@@ -29,6 +29,29 @@ _MOST_STRIPS_DOWN = 8  # unless the batch is too small to fill the card
 _ACTIVATION_INSTRUCTIONS = {"clipped_relu": 3, "silu": 4, "hardswish": 5}
 
 
+class _InvertedCycles(NamedTuple):
+    """For which one warp holds its scheduler. Fitted to an H200's times for the blocks of three families."""
+
+    start: float = 420
+    weights: float = 41  # for each plane of the expansion's
+    band: float = 150
+    copy: float = 72
+    product: float = 7.8
+    activating: float = 1.3  # for each instruction
+    tap: float = 1.9
+    store: float = 37  # of a row, to global memory
+    part: float = 270  # of the projection, and for each slice of its sum
+    part_slice: float = 69
+    cramped: float = 0.042  # a share, added with the fewest registers
+    slab: float = 0.047  # a share, added as several thread blocks split a pixel's channels
+    alone: float = 1.4  # a factor, for a warp with no other to hide its waits
+    launch: float = 7200
+    mean: float = 5200
+
+
+_CYCLES = _InvertedCycles()
+
+
 class InvertedConfig(NamedTuple):
     most_warps: int  # on a multiprocessor, which sets a thread's registers
     warps: int
@@ -37,7 +60,7 @@ class InvertedConfig(NamedTuple):
 
 
 class _Block(NamedTuple):
-    expand: Member | None
+    expand: Member
     depthwise: Member
     project: Member | None
     mean: Member | None
@@ -45,14 +68,12 @@ class _Block(NamedTuple):
     @property
     def variant(self) -> tuple[int, ...]:
         g = self.depthwise.problem.geometry
-        return g.filter[0], g.stride[0], int(bool(self.expand)), int(bool(self.project))
+        return g.filter[0], g.stride[0], int(bool(self.project))
 
 
 def _block_of(group: Group) -> _Block | None:
-    rest = list(group)
-    expand = rest.pop(0) if rest[0].is_pointwise else None
-    depthwise, last = (*rest, None)[:2]
-    if depthwise is None or not depthwise.problem or len(rest) > 2:
+    expand, depthwise, last = (*group, None)[:3]
+    if not (expand and expand.is_pointwise and depthwise and depthwise.problem) or expand.is_seen:
         return None
     g, mean = depthwise.problem.geometry, last if last and last.kind == "mean" else None
     square = len(g.filter) == 2 and len(set(g.filter)) == len(set(g.stride)) == math.prod(g.dilation) == 1
@@ -61,13 +82,10 @@ def _block_of(group: Group) -> _Block | None:
     project = None if mean else last
     if project and (depthwise.is_seen or not project.is_pointwise or project.activation != "identity"):
         return None
-    if expand and (expand.is_seen or expand.activation != depthwise.activation):
-        return None
     # Padding goes through the activation, which must leave it zero.
-    inner = [each for each in (expand, depthwise) if each]
-    if any("residual" in each.tensors or each.scalars.alpha < 0 for each in inner):
+    if any("residual" in each.tensors or each.scalars.alpha < 0 for each in (expand, depthwise)):
         return None
-    fits = depthwise.activation in _ACTIVATION_INSTRUCTIONS and (expand or g.c % _WARP_CHANNELS == 0)
+    fits = expand.activation == depthwise.activation and expand.activation in _ACTIVATION_INSTRUCTIONS
     return _Block(expand, depthwise, project, mean) if fits else None
 
 
@@ -77,7 +95,7 @@ class _InvertedPlan:
         self.block, self.device, self.config, self.g = block, device, config, g
         self.filter, self.stride = g.filter[0], g.stride[0]
         self.columns = (_WIDTH - 1) * self.stride + self.filter
-        self.planes = (block.expand or block.depthwise).problem.geometry.c // OCTET
+        self.planes = block.expand.problem.geometry.c // OCTET
         self.made = block.project.problem.geometry.k if block.project else 0
         self.slabs = ceil_div(g.c, _WARP_CHANNELS * config.warps)
         self.across, self.down = ceil_div(g.output[1], _WIDTH), ceil_div(g.output[0], config.rows)
@@ -92,7 +110,7 @@ class _InvertedPlan:
         sizes = {  # ldmatrix may read a little past the stages and the hidden values
             "stages_at": 2 * self.stage_bytes,
             "hidden_at": 2 * self.hidden_bytes,
-            "expansion_at": bool(block.expand) * channels * self.planes * _PIECE_BYTES,
+            "expansion_at": channels * self.planes * _PIECE_BYTES,
             "projection_at": parts * 32 * channels * 2,
             "table_at": (2 * channels + 32 * parts) * _AFFINE_BYTES,
         }
@@ -102,34 +120,28 @@ class _InvertedPlan:
         self.resident = min(config.most_warps // config.warps, by_memory)
 
     def seconds(self) -> float:
-        block, (_, warps, rows, band) = self.block, self.config
-        activation = _ACTIVATION_INSTRUCTIONS[block.depthwise.activation]
-        steps, pairs = rows + (self.filter - 1) // self.stride, ceil_div(self.columns, 2)
-        slices, bands = self.planes / 2 * bool(block.expand), ceil_div(steps, band)
-        # One warp's instructions, and the cycles for which it holds shared memory.
-        source_row = 3 * self.columns + 5
-        if block.expand:
-            source_row = 35 + 2 * self.columns * activation + math.ceil(slices) * (1.5 * pairs + 6)
-        result_row = 2 * _WIDTH * (self.filter**2 + activation) + (0 if self.made else 50)
-        copies = ceil_div(self.columns * self.planes, 8 * warps)
+        block, (most_warps, warps, rows, band), c = self.block, self.config, _CYCLES
+        activation = 2 * c.activating * _ACTIVATION_INSTRUCTIONS[block.depthwise.activation]
+        steps = rows + (self.filter - 1) // self.stride
+        source_rows = self.stride * (steps if self.down > 1 else rows)  # it skips those of padding
+        products = ceil_div(self.planes, 2) * ceil_div(self.columns, 2)
+        bands, copies = ceil_div(steps, band), self.columns * self.planes / (8 * warps)
         parts = bands * ceil_div(min(band, rows) * _WIDTH * _STRIPS, 16) * ceil_div(self.made, 32) / warps
-        issued = 600 + steps * self.stride * (source_row + 8 * copies) + rows * result_row
-        issued += bands * (70 + 30 * copies) + parts * (130 + 11 * warps)
-        shared = steps * self.stride * (slices * (2 * pairs + 4) + 6 * copies) + parts * 12 * warps
+        source_row = self.columns * activation + products * c.product
+        result_row = _WIDTH * (2 * c.tap * self.filter**2 + activation) + (not self.made) * c.store
+        warp = c.start + source_rows * source_row + steps * self.stride * copies * c.copy + rows * result_row
+        warp += bands * c.band + parts * (c.part + c.part_slice * warps) + self.planes * c.weights
+        warp *= 1 + c.cramped * (most_warps > 16)
 
         def wave(blocks: int) -> float:
-            busy = common.overlapped(
-                ceil_div(blocks * warps, 4) * issued, blocks * warps * shared, 2.5 * issued
-            )
-            return busy + 4000 * (blocks > 0) / max(blocks, 1) ** 0.5 if blocks else 0
+            return common.overlapped(ceil_div(blocks * warps, 4) * warp, c.alone * warp) if blocks else 0
 
         waves, rest = divmod(ceil_div(self.thread_blocks, self.device.cores), self.resident)
-        first, last = block.expand or block.depthwise, block.project or block.depthwise
-        moved = 2 * (math.prod(first.problem.shapes[0]) * steps / rows + math.prod(last.layout[1]))
-        busy = 1.15 * (waves * wave(self.resident) + wave(rest)) / CYCLES_PER_SECOND
-        return (1 + bool(block.mean)) * common.LAUNCH_SECONDS + common.overlapped(
-            busy, moved / common.MEMORY_BYTES_PER_SECOND
-        )
+        busy = (waves * wave(self.resident) + wave(rest)) * (1 + c.slab * (1 - 1 / self.slabs))
+        first, last = block.expand, block.project or block.depthwise
+        moved = 2 * (math.prod(first.problem.shapes[0]) + math.prod(last.layout[1]))
+        fixed = (c.launch + bool(block.mean) * c.mean) / CYCLES_PER_SECOND
+        return fixed + common.overlapped(busy / CYCLES_PER_SECOND, moved / common.MEMORY_BYTES_PER_SECOND)
 
 
 class InvertedResidual(MergingSolver):
@@ -141,8 +153,8 @@ class InvertedResidual(MergingSolver):
             return {}
         g = block.depthwise.problem.geometry
         all_warps, height = ceil_div(g.c, _WARP_CHANNELS), g.output[0]
-        # One thread block has all hidden channels, if it sums over them or reads them.
-        slabs = (1,) if block.project or not block.expand else range(1, all_warps + 1)
+        # A projection sums over all hidden channels, so one thread block must have them.
+        slabs = (1,) if block.project else range(1, all_warps + 1)
         sizes = {ceil_div(all_warps, count) for count in slabs if count == 1 or count * 3 <= all_warps}
         down = max(_MOST_STRIPS_DOWN, device.cores // g.n)
         heights = {ceil_div(height, count) for count in (1, 2, 3, 4, 6, 8, 14, 28, 56) if count <= down}
@@ -155,6 +167,9 @@ class InvertedResidual(MergingSolver):
         )
         plans = (_InvertedPlan(block, device, config) for config in configs)
         return {plan.config: plan.seconds() for plan in plans if plan.resident}
+
+    def is_proven(self, group: Group) -> bool:
+        return group[1].problem.geometry.filter[0] == 3 or not group[-1].is_pointwise
 
     def program(self, group: Group, device: Device, config: InvertedConfig) -> GroupProgram:
         block, program = _block_of(group), GroupProgram()

@@ -1,4 +1,4 @@
-"""Two 1×1 layers in a row, or a gate and the 1×1 layer that reads its product. See pair.cu."""
+"""Two 1×1 layers in a row, with any shortcut into the first; or a gate and a 1×1 layer. See pair.cu."""
 
 import itertools
 import math
@@ -11,55 +11,83 @@ from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES, weight_map
-from torch_miconv.solvers.merged.base import CYCLES_PER_SECOND, Group, GroupProgram, MergingSolver
+from torch_miconv.solvers.merged.base import CYCLES_PER_SECOND, Group, GroupProgram, Member, MergingSolver
 
 _CHUNK, _TEAM_ROWS, _BLOCK_BYTES = 64, 64, 64 * LINE_BYTES
 _MOST_STAGES, _AFFINE_BYTES, _SIGNALS_BYTES, _ALIGNMENT_BYTES = 4, 8, 144, 1024
+_CACHED_BYTES = 48 << 20  # a larger tensor is not in the second-level cache, and gains from a prefetch
 
-# A warp's instructions for one chunk, by the unit's activation, from the machine code.
-_CHUNK_INSTRUCTIONS = {"gelu": 460, "clipped_relu": 400, "identity": 260}
-_CACHE_BYTES_PER_SECOND = 5e12
+
+class _PairCycles(NamedTuple):
+    """For which one warp holds its scheduler. Fitted to an H200's times for the layers of five families."""
+
+    gelu: float = 420  # for a chunk, by the unit's activation
+    clipped_relu: float = 600
+    identity: float = 240
+    tile: float = 54
+    column: float = 6.7  # of a tile's result
+    request: float = 100  # that a team waits for each of a stage's boxes
+    refill: float = 6.4  # of the whole card's, as all thread blocks read the same weights
+    alone: float = 2.8  # a factor, for a team with no other to hide its waits
+    sharing: float = 1.7  # a factor, where instructions and products overlap
+    memory: float = 0.81  # the time for a byte, as a share of the other solvers' estimate
+    launch: float = 6300
+
+
+_CYCLES = _PairCycles()
 
 
 class PairConfig(NamedTuple):
     columns: int
     teams: int
     resident: int  # thread blocks on a multiprocessor
-    looks_ahead: int  # whether the next tile's hidden values are brought into the cache
 
 
-def _activation_of(group: Group) -> str | None:
-    """That of the unit which takes the group, if any does."""
-    first, second = group[:2]
-    if len(group) > 2 or not second.is_pointwise or second.activation not in ("identity", "clipped_relu"):
+class _Pair(NamedTuple):
+    first: Member  # or the gate
+    second: Member
+    shortcut: Member | None  # whose result is the first layer's residual
+    activation: str  # of the unit
+
+
+def _pair_of(group: Group) -> _Pair | None:
+    *before, first, second = group
+    if not second.is_pointwise or second.activation not in ("identity", "clipped_relu"):
         return None
-    if second.tensors.get("residual") == first.result:
+    if second.tensors["source"] != first.result:
         return None
     if first.kind == "gate":
-        return None if first.is_seen else "identity"
+        return None if first.is_seen or before else _Pair(first, second, None, "identity")
     if not first.is_pointwise or not first.scalars.alpha >= 0:
         return None
+    for shortcut in before:
+        bare = (
+            shortcut.is_pointwise and shortcut.activation == "identity" and "residual" not in shortcut.tensors
+        )
+        if not bare or shortcut.is_seen or first.tensors.get("residual") != shortcut.result:
+            return None
     on_chip = not (first.is_seen or "residual" in first.tensors)
-    return (
-        first.activation
-        if first.activation == "clipped_relu" or (first.activation == "gelu" and on_chip)
-        else None
-    )
+    fits = first.activation == "clipped_relu" or (first.activation == "gelu" and on_chip)
+    return _Pair(first, second, next(iter(before), None), first.activation) if fits else None
 
 
 class _PairPlan:
-    def __init__(self, group: Group, device: Device, config: PairConfig) -> None:
-        first, g = group[0], group[1].problem.geometry
-        self.group, self.device, self.config = group, device, config
-        self.channels, self.hidden, self.made = first.problem.geometry.c if first.problem else 0, g.c, g.k
-        self.sample_pixels = math.prod(g.output)
+    def __init__(self, pair: _Pair, device: Device, config: PairConfig) -> None:
+        g, layers = pair.second.problem.geometry, (pair.first, pair.shortcut)
+        self.pair, self.device, self.config = pair, device, config
+        self.channels = [each.problem.geometry.c if each and each.problem else 0 for each in layers]
+        self.hidden, self.made, self.sample_pixels = g.c, g.k, math.prod(g.output)
         self.pixels = g.n * self.sample_pixels
-        self.slices, self.blocks = 2 * ceil_div(self.channels, 32), ceil_div(self.channels, 64)
+        self.slices = [2 * ceil_div(channels, 32) for channels in self.channels]
+        self.first_blocks, self.blocks = itertools.accumulate(
+            ceil_div(channels, 64) for channels in self.channels
+        )
         self.chunks, self.tiles = ceil_div(g.c, _CHUNK), ceil_div(self.pixels, _TEAM_ROWS * config.teams)
         self.thread_blocks = min(self.tiles, config.resident * device.cores)
+        self.looks_ahead = pair.first.kind == "gate" and 2 * self.pixels * g.c > _CACHED_BYTES
         self.stage_bytes = self.blocks * _BLOCK_BYTES + config.columns * LINE_BYTES
         self.stages_at = config.teams * self.blocks * _BLOCK_BYTES
-        table_bytes = (config.columns + bool(self.channels) * self.chunks * _CHUNK) * _AFFINE_BYTES
+        table_bytes = (config.columns + sum(map(bool, self.channels)) * self.chunks * _CHUNK) * _AFFINE_BYTES
         fixed = self.stages_at + table_bytes + _SIGNALS_BYTES + _ALIGNMENT_BYTES
         room = (architecture_of(device).shared_kib + 1 << 10) // config.resident - 1024
         self.stages = min((room - fixed) // self.stage_bytes, _MOST_STAGES)
@@ -67,21 +95,21 @@ class _PairPlan:
         self.signals_at = self.table_at + table_bytes
         self.shared_bytes = fixed + self.stages * self.stage_bytes
 
-    def seconds(self, activation: str) -> float:
-        (first, second), (columns, teams, resident, _) = self.group, self.config
+    def seconds(self) -> float:
+        (first, second, shortcut, activation), (columns, teams, resident), c = self.pair, self.config, _CYCLES
         tiles = ceil_div(self.tiles, self.device.cores)
-        # Cycles of one team's tile, on the tensor cores and in instructions.
-        products = self.chunks * (32 * self.slices + 2 * columns)
-        issued = self.chunks * _CHUNK_INSTRUCTIONS[activation] + 100 + 6 * columns
-        alone = products + 1.5 * issued + 300 * self.chunks + 1500
+        products = self.chunks * (32 * sum(self.slices) + 2 * columns)  # a team's tile, on the tensor cores
+        issued = self.chunks * getattr(c, activation) + c.tile + c.column * columns
+        alone = products + c.alone * issued + self.chunks * c.request * (1 + self.blocks)
+        busy = tiles * teams * c.sharing * common.overlapped(products, issued)
         cycles = common.overlapped(
-            tiles * teams * products, tiles * teams * issued, ceil_div(tiles, resident) * alone
+            busy, ceil_div(tiles, resident) * alone, self.tiles * self.chunks * c.refill
         )
-        hidden_tensors = (first.kind == "gate") + first.is_seen + ("residual" in first.tensors)
-        row = self.channels + hidden_tensors * self.hidden + (1 + ("residual" in second.tensors)) * self.made
-        cached = 2 * (self.pixels * row + self.tiles * self.hidden * (self.channels + self.made))
-        moving = max(2 * self.pixels * row / common.MEMORY_BYTES_PER_SECOND, cached / _CACHE_BYTES_PER_SECOND)
-        return common.LAUNCH_SECONDS + common.overlapped(1.1 * cycles / CYCLES_PER_SECOND, moving)
+        reads_hidden = first.kind == "gate" or ("residual" in first.tensors and not shortcut)
+        row = sum(self.channels) + (reads_hidden + first.is_seen) * self.hidden
+        row += (1 + ("residual" in second.tensors)) * self.made
+        moving = c.memory * 2 * self.pixels * row / common.MEMORY_BYTES_PER_SECOND
+        return c.launch / CYCLES_PER_SECOND + common.overlapped(cycles / CYCLES_PER_SECOND, moving)
 
 
 def _matrix_map(name: str, view: Any, lines: int) -> dict[str, Argument]:
@@ -94,48 +122,55 @@ def _matrix_map(name: str, view: Any, lines: int) -> dict[str, Argument]:
 
 class PointwisePair(MergingSolver):
     name = "pointwise_pair"
-    source, activations = "gpu/merged/pair.cu", tuple(_CHUNK_INSTRUCTIONS)
+    source, activations = "gpu/merged/pair.cu", ("gelu", "clipped_relu", "identity")
+    most_share = 0.88  # the separate layers' estimates are high where memory bounds them
 
     def estimates(self, group: Group, device: Device) -> dict[Any, float]:
-        rows = sorted(extension.variants("gpu/merged/pair.def"))
-        if not (activation := _activation_of(group)) or group[1].layout[1][1] > rows[-1][0]:
+        if not (pair := _pair_of(group)):
             return {}
-        columns, *limits = next(row for row in rows if row[0] >= group[1].layout[1][1])
-        reads = activation != "gelu"
-        counts = range(1, limits[reads] + 1)
-        configs = (
-            PairConfig(columns, teams, resident, ahead)
-            for teams, resident, ahead in itertools.product(counts, counts, range(1 + reads))
-            if teams * resident <= limits[reads]
+        kind = 3 if pair.shortcut else 1 if pair.activation == "gelu" else 2
+        rows = (row for row in extension.variants("gpu/merged/pair.def") if row[kind])
+        if not (row := min((row for row in rows if row[0] >= pair.second.layout[1][1]), default=None)):
+            return {}
+        plans = (
+            _PairPlan(pair, device, PairConfig(row[0], teams, resident))
+            for teams in range(1, row[kind] + 1)
+            for resident in range(1, row[kind] // teams + 1)
         )
-        plans = (_PairPlan(group, device, config) for config in configs)
-        return {plan.config: plan.seconds(activation) for plan in plans if plan.stages >= 2}
+        return {plan.config: plan.seconds() for plan in plans if plan.stages >= 2}
+
+    def is_proven(self, group: Group) -> bool:
+        return len(group) == 2
 
     def program(self, group: Group, device: Device, config: PairConfig) -> GroupProgram:
-        (first, second), program = group, GroupProgram()
-        plan, (dtype, shape, _) = _PairPlan(group, device, config), first.layout
-        arguments = {"source": program.source(first), **program.layer("second", second)}
+        pair, program = _pair_of(group), GroupProgram()
+        assert pair
+        (first, second, shortcut, activation), plan = pair, _PairPlan(pair, device, config)
+        dtype, shape, _ = first.layout
+        arguments = {"first_source": program.source(first), **program.layer("second", second)}
         arguments |= _matrix_map("second_map", arguments["second_weights"], config.columns)
         if first.kind == "gate":
             arguments["gate"] = program.tensor(first.tensors["gate"], dtype, shape[:2])
-        else:
-            arguments |= program.layer("first", first)
-            arguments |= _matrix_map("first_map", arguments["first_weights"], _CHUNK)
-            arguments |= _matrix_map("source_map", arguments["source"], _TEAM_ROWS)
+        for name, member in (("first", first), ("shortcut", shortcut)):
+            if member and member.problem:
+                arguments[f"{name}_source"] = source = program.source(member)
+                arguments |= program.layer(name, member, with_residual=not shortcut)
+                arguments |= _matrix_map(f"{name}_map", arguments[f"{name}_weights"], _CHUNK)
+                arguments |= _matrix_map(f"{name}_source_map", source, _TEAM_ROWS)
         program.step(
-            self.unit(device, dtype, str(_activation_of(group))),
-            f"pair_{config.columns}",
+            self.unit(device, dtype, activation),
+            f"pair_{config.columns}" + "_shortcut" * bool(shortcut),
             kept=program.result(first) if first.is_seen else None,
             result=program.result(second),
             **arguments,
             **{name: getattr(plan, name) for name in _PLANNED},
             teams=config.teams,
-            looks_ahead=config.looks_ahead,
         )
         return program
 
 
 _PLANNED = (
     "sample_pixels", "pixels", "tiles", "slices", "blocks", "hidden", "chunks", "made", "channels", "stages",
-    "stage_bytes", "stages_at", "table_at", "signals_at", "shared_bytes", "thread_blocks",
+    "stage_bytes", "stages_at", "table_at", "signals_at", "shared_bytes", "thread_blocks", "first_blocks",
+    "looks_ahead",
 )  # fmt: skip

@@ -1,5 +1,5 @@
-// An inverted residual block: a 1 x 1 layer that expands, a depthwise layer, and a 1 x 1 layer that projects.
-// Either the first or the last may be missing.
+// An inverted residual block: a 1 x 1 layer that a depthwise layer, and a 1 x 1 layer that projects.
+// The last may be missing.
 //
 // A thread block slides down four strips of the result, each 7 pixels wide, and a warp keeps 16 hidden
 // channels. It multiplies with the channels as rows and the strips' pixels as columns, so that a lane gets
@@ -143,27 +143,25 @@ struct Window {
 
 // The rows are permuted, so that a lane's sums are two neighbouring channels of the expansion, and eight of
 // the projection.
-template <bool kExpands, bool kProjects>
+template <bool kProjects>
 MICONV_INLINE void request_weights(const InvertedJob& job, int warp, int first_channel, char* shared) {
   const InvertedLayout& layout = job.layout;
   const int lane = threadIdx.x % 32, planes = layout.planes.value;
-  if constexpr (kExpands) {
-    const int channel = first_channel + lane % 8 * 2 + lane / 8 % 2;
-    char* to = shared + layout.expansion_at + (warp * planes * 16 + lane % 16) * kPiece;
+  const int channel = first_channel + lane % 8 * 2 + lane / 8 % 2;
+  char* to = shared + layout.expansion_at + (warp * planes * 16 + lane % 16) * kPiece;
 #pragma unroll 1
-    for (int plane = lane / 16; plane < planes; plane += 2)
-      ptx::cp_async<kPiece>(true, to + plane * 16 * kPiece, job.weights[0] + (channel * planes + plane) * 8,
-                            channel < layout.hidden);
-  }
+  for (int plane = lane / 16; plane < planes; plane += 2)
+    ptx::cp_async<kPiece>(true, to + plane * 16 * kPiece, job.weights[0] + (channel * planes + plane) * 8,
+                          channel < layout.hidden);
   if constexpr (kProjects) {
     const int term = first_channel + lane / 8 % 2 * 8, warps = blockDim.x / 32;
 #pragma unroll 1
     for (int half = 0; half * 16 < layout.made + half % 2 * 16; ++half) {
-      const int channel = half / 2 * 32 + lane % 8 / 2 * 8 + (half % 2 * 2 + lane / 16) * 2 + lane % 2;
+      const int made = half / 2 * 32 + lane % 8 / 2 * 8 + (half % 2 * 2 + lane / 16) * 2 + lane % 2;
       char* to =
           shared + layout.projection_at + (((half / 2 * warps + warp) * 2 + half % 2) * 32 + lane) * kPiece;
-      ptx::cp_async<kPiece>(true, to, job.weights[2] + channel * layout.hidden + term,
-                            channel < layout.made && term < layout.hidden);
+      ptx::cp_async<kPiece>(true, to, job.weights[2] + made * layout.hidden + term,
+                            made < layout.made && term < layout.hidden);
     }
   }
 }
@@ -247,7 +245,7 @@ MICONV_INLINE void project(const InvertedJob& job, const char* shared, const cha
   }
 }
 
-template <int kFilter, int kStride, bool kExpands, bool kProjects, int kWarps>
+template <int kFilter, int kStride, bool kProjects, int kWarps>
 __global__ void __launch_bounds__(32 * kWarps, 1) inverted_residual(const __grid_constant__ InvertedJob job) {
   using W = Window<kFilter, kStride>;
   constexpr int kOpen = W::kOpen;
@@ -266,7 +264,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) inverted_residual(const __grid
   await_previous_kernel();
 
   W::request(job, strips, 0, shared + layout.stages_at);
-  request_weights<kExpands, kProjects>(job, warp, slab_channel + 16 * warp, shared);
+  request_weights<kProjects>(job, warp, slab_channel + 16 * warp, shared);
   ptx::commit_group();
   uint32_t given[kFilter * kFilter];  // the filters of two channels, one after the other
 #pragma unroll
@@ -307,27 +305,18 @@ __global__ void __launch_bounds__(32 * kWarps, 1) inverted_residual(const __grid
 #pragma unroll
       for (int phase = 0; phase < kStride; ++phase, row += planes * W::kPlaneBytes) {
         float hidden[W::kPairs][4] = {};
-        if constexpr (kExpands) {
-          const bool inside = unsigned(step * kStride + phase - from.first_row) < unsigned(from.rows);
-          if (__any_sync(0xffffffff, inside)) {
-            W::expand(hidden, shared, row, offsets, planes);
-            const int mask = inside ? from.column_mask : 0;  // padding has the sum zero, and keeps it
+        const bool inside = unsigned(step * kStride + phase - from.first_row) < unsigned(from.rows);
+        if (__any_sync(0xffffffff, inside)) {
+          W::expand(hidden, shared, row, offsets, planes);
+          const int mask = inside ? from.column_mask : 0;  // padding has the sum zero, and keeps it
 #pragma unroll
-            for (int j = 0; j < W::kColumns; ++j)
+          for (int j = 0; j < W::kColumns; ++j)
 #pragma unroll
-              for (int c = 0; c < 2; ++c) {
-                float& value = hidden[j / 2][2 * c + j % 2];
-                if (mask & 1 << j) value = first.at[c](value);
-                value = job.activators[0](value);
-              }
-          }
-        } else {
-          const char* own = row + (2 * warp + lane / 16) * W::kPlaneBytes + strip * kPiece + lane / 4 % 4 * 4;
-#pragma unroll
-          for (int j = 0; j < W::kColumns; ++j) {
-            const uint32_t word = *reinterpret_cast<const uint32_t*>(own + j * kStrips * kPiece);
-            hidden[j / 2][j % 2] = unpack<T>(word, 0), hidden[j / 2][2 + j % 2] = unpack<T>(word, 1);
-          }
+            for (int c = 0; c < 2; ++c) {
+              float& value = hidden[j / 2][2 * c + j % 2];
+              if (mask & 1 << j) value = first.at[c](value);
+              value = job.activators[0](value);
+            }
         }
 
         // In a step's last phase, each open row moves up one place.
@@ -378,7 +367,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1) inverted_residual(const __grid
     Pack<float, 2>::of(job.sums + own * layout.sums_pitch + channel) = {totals[0], totals[1]};
 }
 
-template <int kFilter, int kStride, bool kExpands, bool kProjects, int kWarps>
+template <int kFilter, int kStride, bool kProjects, int kWarps>
 Step prepare(const Arguments& arguments) {
   InvertedJob prepared{};
   InvertedLayout& layout = prepared.layout;
@@ -404,7 +393,7 @@ Step prepare(const Arguments& arguments) {
       job.epilogues[i] = layers[i].epilogue(call), job.weights[i] = layers[i].weights(call);
     for (int i = 0; i < 2; ++i) job.activators[i] = {job.epilogues[i].activation.alpha};
     job.source = source.data<T>(call), job.result = result.data<T>(call), job.sums = sums.data<float>(call);
-    const auto kernel = inverted_residual<kFilter, kStride, kExpands, kProjects, kWarps>;
+    const auto kernel = inverted_residual<kFilter, kStride, kProjects, kWarps>;
     permit.obtain(call, kernel, most_shared_bytes);
     launch(call, kernel, grid, job);
   };
@@ -414,8 +403,8 @@ Step prepare(const Arguments& arguments) {
 }  // namespace miconv::merged
 
 MICONV_KERNELS(kernels) {
-#define VARIANT(filter, stride, expands, projects, warps)                          \
-  kernels["inverted_" #filter "_" #stride "_" #expands "_" #projects "_" #warps] = \
-      miconv::merged::prepare<filter, stride, expands, projects, warps>;
+#define VARIANT(filter, stride, projects, warps)                      \
+  kernels["inverted_" #filter "_" #stride "_" #projects "_" #warps] = \
+      miconv::merged::prepare<filter, stride, projects, warps>;
 #include "gpu/merged/inverted.def"
 }

@@ -3,6 +3,7 @@
 //
 // The unit's activation says what else happens to a chunk. With a ReLU, a residual may join it, and it may be
 // stored too. With none there is no first layer: the chunk is read, and multiplied by each sample's gate.
+// The residual may be a shortcut: a third layer, whose pixels and weights follow the first one's.
 //
 // The weights pass through a ring. Step s of a tile has the second layer's for chunk s - 1 and the first
 // layer's for chunk s. The last warp to leave a stage refills it.
@@ -20,15 +21,16 @@ constexpr int kMostStages = 8, kMostTeams = 4;
 
 struct PairLayout {
   Divisor sample_pixels;
-  int pixels, tiles, slices, blocks, hidden, chunks, made, channels, stages, looks_ahead;
+  int pixels, tiles, blocks, hidden, chunks, made, stages, looks_ahead;
+  int channels[2], slices[2], first_blocks;  // of the first layer and the shortcut
   int stage_bytes, stages_at, table_at, signals_at;
 };
 
 struct PairJob {
-  CUtensorMap source_map, first_map, second_map;
+  CUtensorMap second_map, source_maps[2], first_maps[2];
   PairLayout layout;
-  Epilogue<float> epilogues[2];
-  const T *source, *joining, *gate;  // `joining` is as large as the hidden tensor
+  Epilogue<float> epilogues[3];          // the first layer's, the second's and the shortcut's
+  const T *sources[2], *joining, *gate;  // `joining` is as large as the hidden tensor
   T *kept, *result;
   Activator activator;
   Activate<Activation::clamp, float> clamp;
@@ -121,27 +123,32 @@ MICONV_INLINE void store_result(const PairJob& job, const float (&sums)[kN / 2],
   }
 }
 
-template <int kN, int kTeams>
+template <int kN, int kTeams, bool kShortcut>
 __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_constant__ PairJob job) {
+  constexpr bool kLoads = kReads && !kShortcut;
   extern __shared__ __align__(128) char shared[];
   const PairLayout& layout = job.layout;
   const uint32_t base = (uint32_t(__cvta_generic_to_shared(shared)) + 1023) & ~1023u;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0), team = warp / 4;
   const int tile_rows = blockDim.x / 2, row_step = gridDim.x * tile_rows, end_row = layout.tiles * tile_rows;
+  const int padded = layout.chunks * kChunk;
   const uint32_t pixels_at = base + team * layout.blocks * kBlockBytes;
   const auto landed = [&](int index) { return Barrier{base + layout.signals_at + 8 * index}; };
   const auto stage_at = [&](int stage) { return base + layout.stages_at + stage * layout.stage_bytes; };
   const auto leaves_last = [&](int index, unsigned warps) {
     return atomicInc(&shared_at<Signals>(base + layout.signals_at).left[index], warps - 1) == warps - 1;
   };
-  const auto request_blocks = [&](const CUtensorMap& map, uint32_t to, Barrier barrier, int row) {
+  const auto request_blocks = [&](const CUtensorMap* maps, uint32_t to, Barrier barrier, int row) {
 #pragma unroll 1
-    for (int block = 0; block < layout.blocks; ++block)
-      load_box(map, to + block * kBlockBytes, barrier, 64 * block, row, 0, 0);
+    for (int block = 0; block < layout.blocks; ++block) {
+      const bool later = kShortcut && block >= layout.first_blocks;
+      load_box(maps[later], to + block * kBlockBytes, barrier, 64 * (block - later * layout.first_blocks),
+               row, 0, 0);
+    }
   };
   const auto request_pixels = [&](int tile_row) {
     landed(kMostStages + team).arrive_expecting(layout.blocks * kBlockBytes);
-    request_blocks(job.source_map, pixels_at, landed(kMostStages + team), tile_row + team * kTeamRows);
+    request_blocks(job.source_maps, pixels_at, landed(kMostStages + team), tile_row + team * kTeamRows);
   };
   int ahead_row = blockIdx.x * tile_rows, ahead_step = kGated;  // what the next stage to be refilled gets
   const auto refill = [&](int stage, bool requests) {
@@ -151,7 +158,7 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
       if (has_second)
         load_box(job.second_map, stage_at(stage), landed(stage), (ahead_step - 1) * kChunk, 0, 0, 0);
       if (has_first)
-        request_blocks(job.first_map, stage_at(stage) + kN * kLineBytes, landed(stage), ahead_step * kChunk);
+        request_blocks(job.first_maps, stage_at(stage) + kN * kLineBytes, landed(stage), ahead_step * kChunk);
     }
     if (++ahead_step > layout.chunks) ahead_step = kGated, ahead_row += row_step;
   };
@@ -167,30 +174,37 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
 #pragma unroll 1
   for (int stage = 0; stage < layout.stages; ++stage) refill(stage, threadIdx.x == 0);
 #pragma unroll 1
-  for (int i = threadIdx.x; i < kN + (kGated ? 0 : layout.chunks * kChunk); i += blockDim.x) {
-    const int layer = i < kN, channel = layer ? i : i - kN;
-    const float gain = layer ? 1 : Activator::kGain;
+  for (int i = threadIdx.x; i < kN + (!kGated + kShortcut) * padded; i += blockDim.x) {
+    const int layer = i < kN            ? 1
+                      : i < kN + padded ? 0
+                                        : 2,
+              channel = i < kN ? i : i - kN - layer / 2 * padded;
+    static_assert(Activator::kGain == 1);
     Affine<float> affine{};
-    if (channel < (layer ? layout.made : layout.hidden)) affine = job.epilogues[layer].affine(channel);
-    shared_at<Affine<float>>(base + layout.table_at + i * sizeof affine) = {affine.scale * gain,
-                                                                            affine.shift * gain};
+    if (channel < (layer == 1 ? layout.made : layout.hidden)) affine = job.epilogues[layer].affine(channel);
+    shared_at<Affine<float>>(base + layout.table_at + i * sizeof affine) = affine;
   }
   __syncthreads();
 
   const uint32_t table = base + layout.table_at + lane % 4 * sizeof(AffinePair);
   int stage = 0, parity = 0, tile_parity = 0;
-  float hidden[kChunk / 2], sums[kN / 2];
-  const auto multiply_first = [&]() MICONV_LAMBDA {
-    const uint64_t a = matrix_descriptor(pixels_at, 16),
-                   b = matrix_descriptor(stage_at(stage) + kN * kLineBytes, 16);
+  float hidden[kChunk / 2], shortcut[kChunk / 2], sums[kN / 2];
+  const auto multiply_blocks = [&](float* product, int first_byte, int slices) MICONV_LAMBDA {
+    const uint64_t a = matrix_descriptor(pixels_at + first_byte, 16),
+                   b = matrix_descriptor(stage_at(stage) + kN * kLineBytes + first_byte, 16);
     const auto add = [&](int slice) MICONV_LAMBDA {
       const uint32_t sixteens = (slice >> 2) * (kBlockBytes / 16) + (slice & 3) * 2;
-      wgmma<T, false, false>(std::integral_constant<int, kChunk>(), hidden, advanced(a, sixteens),
+      wgmma<T, false, false>(std::integral_constant<int, kChunk>(), product, advanced(a, sixteens),
                              advanced(b, sixteens));
     };
-    start_product<T>(hidden, a, b), add(1);
+    start_product<T>(product, a, b), add(1);
 #pragma unroll 1
-    for (int slice = 2; slice < layout.slices; slice += 2) wgmma_begin(), add(slice), add(slice + 1);
+    for (int slice = 2; slice < slices; slice += 2) wgmma_begin(), add(slice), add(slice + 1);
+  };
+  const auto multiply_first = [&]() MICONV_LAMBDA {
+    multiply_blocks(hidden, 0, layout.slices[0]);
+    if (kShortcut)
+      wgmma_begin(), multiply_blocks(shortcut, layout.first_blocks * kBlockBytes, layout.slices[1]);
   };
 #pragma unroll 1
   for (int tile_row = blockIdx.x * tile_rows; tile_row < end_row; tile_row += row_step, tile_parity ^= 1) {
@@ -202,7 +216,7 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
     Words joining[4], gates[4];  // for each 32 channels, of the lane's two rows
     const auto read = [&](int chunk) MICONV_LAMBDA {
 #pragma unroll
-      for (int i = 0; kReads && i < 4; ++i) {
+      for (int i = 0; kLoads && i < 4; ++i) {
         joining[i] = octet(chunk, i).load(job.joining);
         const int own = row + i % 2 * 8;
         if (kGated)
@@ -225,7 +239,8 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
     read(0);
     if (elect_one()) {
       prefetch_rows(job.epilogues[1].residual, warp_row, layout.pixels, layout.made);
-      if (!kGated) prefetch_rows(job.source, warp_row + row_step, layout.pixels, layout.channels);
+      for (int i = 0; i < !kGated + kShortcut; ++i)
+        prefetch_rows(job.sources[i], warp_row + row_step, layout.pixels, layout.channels[i]);
     }
     if constexpr (!kGated) {
       landed(kMostStages + team).wait(tile_parity);
@@ -238,12 +253,13 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
     for (float& sum : sums) sum = 0;
     const auto take_chunk = [&](int chunk, bool is_last) MICONV_LAMBDA {
       if (!kGated) settle(hidden);
+      if (kShortcut) settle(shortcut);
       uint32_t operand[kChunk / 8][2];
 #pragma unroll
       for (int group = 0; group < 2; ++group) {
         Words words[2];
 #pragma unroll
-        for (int half = 0; kReads && half < 2; ++half) {
+        for (int half = 0; kLoads && half < 2; ++half) {
           words[half] = joining[2 * group + half];
 #pragma unroll
           for (int i = 0; kGated && i < 4; ++i)
@@ -252,17 +268,20 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
         }
 #pragma unroll
         for (int i = 0; !kGated && i < 4; ++i) {
-          const AffinePair affine = shared_at<AffinePair>(table + (kN + chunk * kChunk + 32 * group + 8 * i) *
-                                                                      sizeof(Affine<float>));
+          const uint32_t entry = table + (kN + chunk * kChunk + 32 * group + 8 * i) * sizeof(Affine<float>);
+          const AffinePair affine = shared_at<AffinePair>(entry),
+                           other = shared_at<AffinePair>(entry + kShortcut * padded * sizeof(Affine<float>));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
             float values[2];
 #pragma unroll
             for (int e = 0; e < 2; ++e) {
-              values[e] = affine.at[e](hidden[16 * group + 4 * i + 2 * half + e]);
+              const int index = 16 * group + 4 * i + 2 * half + e;
+              values[e] = affine.at[e](hidden[index]);
               if (kReads)
-                values[e] = plus_residual(values[e], job.epilogues[0].residual_scale,
-                                          unpack<T>(words[half].at[i], e));
+                values[e] =
+                    plus_residual(values[e], job.epilogues[0].residual_scale,
+                                  kShortcut ? other.at[e](shortcut[index]) : unpack<T>(words[half].at[i], e));
             }
             words[half].at[i] = job.activator.pair(values[0], values[1]);
           }
@@ -276,7 +295,7 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
         }
       }
       if (!is_last) read(chunk + 1);
-      if (kReads && layout.looks_ahead && elect_one())
+      if (kGated && layout.looks_ahead && elect_one())
         prefetch_rows(job.joining, warp_row + row_step, layout.pixels, layout.hidden, chunk * 16 * kLineBytes,
                       16 * kLineBytes);
       landed(stage).wait(parity);
@@ -289,7 +308,8 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
         multiply_held<T>(std::integral_constant<int, kN>(), sums, a, advanced(b, 2 * slice));
       }
       if (!kGated && !is_last) {
-        if (kN / 2 + 80 > 512 / kTeams) wgmma_commit(), wgmma_wait<0>(), wgmma_begin();  // frees the operand
+        if (kN / 2 + 80 + 32 * kShortcut > 512 / kTeams)
+          wgmma_commit(), wgmma_wait<0>(), wgmma_begin();  // frees the operand
         multiply_first();
       }
       finish_step(chunk + 1);
@@ -302,19 +322,21 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
   }
 }
 
-template <int kN, int kTeams>
+template <int kN, int kTeams, bool kShortcut>
 Step prepare(const Arguments& arguments) {
   PairLayout layout;
   read_divisors(arguments, "sample_pixels", &layout.sample_pixels);
   MICONV_READ(pixels), MICONV_READ(tiles), MICONV_READ(slices), MICONV_READ(blocks), MICONV_READ(hidden);
   MICONV_READ(chunks), MICONV_READ(made), MICONV_READ(channels), MICONV_READ(stages),
-      MICONV_READ(looks_ahead);
+      MICONV_READ(looks_ahead), MICONV_READ(first_blocks);
   MICONV_READ(stage_bytes), MICONV_READ(stages_at), MICONV_READ(table_at), MICONV_READ(signals_at);
-  const LayerArguments first(arguments, "first_"), second(arguments, "second_");
+  const LayerArguments layers[] = {{arguments, "first_"}, {arguments, "second_"}, {arguments, "shortcut_"}};
   std::vector<TensorMapRecipe> maps{{arguments, "second_map"}};
-  if (!kGated) maps.emplace_back(arguments, "first_map"), maps.emplace_back(arguments, "source_map");
-  const View source = arguments.view("source"), gate = arguments.view("gate"), kept = arguments.view("kept"),
-             result = arguments.view("result");
+  if (!kGated) maps.emplace_back(arguments, "first_map"), maps.emplace_back(arguments, "first_source_map");
+  if (kShortcut)
+    maps.emplace_back(arguments, "shortcut_map"), maps.emplace_back(arguments, "shortcut_source_map");
+  const View sources[] = {arguments.view("first_source"), arguments.view("shortcut_source")};
+  const View gate = arguments.view("gate"), kept = arguments.view("kept"), result = arguments.view("result");
   const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))),
                   dim3(128 * unsigned(arguments.integer("teams"))),
                   size_t(arguments.integer("shared_bytes"))};
@@ -322,26 +344,36 @@ Step prepare(const Arguments& arguments) {
   return [=](const Call& call) {
     const DeviceScope scope(call);
     PairJob job{};
-    CUtensorMap* const encoded[] = {&job.second_map, &job.first_map, &job.source_map};
+    CUtensorMap* const encoded[] = {&job.second_map, &job.first_maps[0], &job.source_maps[0],
+                                    &job.first_maps[1], &job.source_maps[1]};
     for (size_t i = 0; i < maps.size(); ++i) maps[i].encode(call, *encoded[i]);
-    job.layout = layout, job.epilogues[0] = first.epilogue(call), job.epilogues[1] = second.epilogue(call);
-    job.source = source.data<T>(call), job.gate = gate.data<T>(call);
-    job.joining = kGated ? job.source : static_cast<const T*>(job.epilogues[0].residual);
+    for (int i = 0; i < 3; ++i) job.epilogues[i] = layers[i].epilogue(call);
+    for (int i = 0; i < 2; ++i) job.sources[i] = sources[i].data<T>(call);
+    job.layout = layout, job.gate = gate.data<T>(call);
+    job.joining = kGated ? job.sources[0] : static_cast<const T*>(job.epilogues[0].residual);
     job.kept = kept.data<T>(call), job.result = result.data<T>(call);
     job.activator = {job.epilogues[0].activation.alpha};
     const ActivationFunction<float> last = job.epilogues[1].activation;
     job.clamp = last.mode == Activation::identity ? decltype(job.clamp){-INFINITY, INFINITY}
                                                   : decltype(job.clamp){0, last.alpha};
-    permit.obtain(call, pointwise_pair<kN, kTeams>, 227 * 1024);
-    launch(call, pointwise_pair<kN, kTeams>, grid, job);
+    permit.obtain(call, pointwise_pair<kN, kTeams, kShortcut>, 227 * 1024);
+    launch(call, pointwise_pair<kN, kTeams, kShortcut>, grid, job);
   };
+}
+
+template <int kN, int kTeams, int kReadingTeams, int kShortcutTeams>
+void add_variant(Kernels& kernels) {
+  const std::string name = "pair_" + std::to_string(kN);
+  constexpr int kMost = kReads ? kReadingTeams : kTeams;
+  kernels[name] = prepare<kN, kMost, false>;
+  if constexpr (kReads && !kGated && kShortcutTeams)
+    kernels[name + "_shortcut"] = prepare<kN, kShortcutTeams, true>;
 }
 
 }  // namespace
 }  // namespace miconv::merged
 
 MICONV_KERNELS(kernels) {
-#define VARIANT(n, teams, reading_teams) \
-  kernels["pair_" #n] = miconv::merged::prepare < n, miconv::merged::kReads ? reading_teams : teams > ;
+#define VARIANT(...) miconv::merged::add_variant<__VA_ARGS__>(kernels);
 #include "gpu/merged/pair.def"
 }
