@@ -183,6 +183,24 @@ def test_a_merged_model_is_as_exact_repeats_and_is_reported_on_cuda(name, make, 
     assert errors[True] <= 1.05 * errors[False] < 0.02
 
 
+@torch.no_grad()
+def test_merged_launches_serve_from_the_first_call_until_sizes_keep_changing(device, monkeypatch):
+    """In place of a merger, the last launch is given another scale."""
+
+    def doubled(graph, given, launches, results):
+        *before, last = launches
+        return [*before, last._replace(scalars=last.scalars._replace(gain=2.0))]
+
+    monkeypatch.setattr(merging.MergingGraph, "merged", doubled)
+    stock = nn.Sequential(*normed(8, 8, nn.ReLU), *normed(8, 8)[:2]).eval().to(device)
+    model, gains = mc.fuse(copy.deepcopy(stock)), []
+    for size in range(4, 12):
+        y = model(x := torch.randn(2, 8, size, size, device=device))
+        assert torch.equal(model(x), y)
+        gains.append(round((y.norm() / stock(x).norm()).item(), 2))
+    assert gains == [2] * 6 + [1] * 2
+
+
 @on_hopper
 @pytest.mark.parametrize("name", ["plain", "strided", "tiny", "seam", "perceptron_relu"])
 def test_a_nan_reaches_what_it_does_in_separate_layers_on_cuda(name):

@@ -25,6 +25,7 @@ from torch_miconv.problem.layout import Sizes, dense_strides
 from torch_miconv.support import torch_state
 
 _LAYOUTS_PER_KEY = 8
+_MERGED_NEW_SIZES = 4  # once sizes keep changing, the estimates would cost more than merging saves
 # A graph with packed weights keeps this much scratch. The CPU's allocator would hand it back to the system,
 # to be cleared again for the next call.
 _KEPT_SCRATCH_BYTES = 256 << 20
@@ -185,6 +186,7 @@ class LaunchGraph:
         self._idle_scratch = [] if idle_scratch is None else idle_scratch
         self._resizing = functools.lru_cache(_LAYOUTS_PER_KEY)(lambda key: Resizing()) if resizes else None
         self.latest: Replay | None = None
+        self._new_sizes = itertools.count()
 
     def merged(self, given: Sequence[Tensor], launches: list[Recorded], results: list[int]) -> list[Recorded]:
         """Other launches with the same results, or the list itself."""
@@ -196,12 +198,9 @@ class LaunchGraph:
             return function()
         sized = (key, getattr(given[0], "shape", None))
         for alike, replay in self._kept.get(sized, ()):
-            if alike(*given):
+            if alike(*given) and (outcome := replay.run(given, function, self._idle_scratch)):
                 self.latest = replay
-                if not replay.is_final:
-                    replay.finalize(given, self.merged)
-                if outcome := replay.run(given, function, self._idle_scratch):
-                    return outcome
+                return outcome
         if len(set(map(id, given))) < len(given):
             return function()  # as no check would pass
         # In deterministic mode, no call may depend on those before it.
@@ -209,7 +208,8 @@ class LaunchGraph:
         if resizing and (resized := resizing.run(given)):
             tensors, launches, resizer = resized
             replay = Replay(given, launches, resizer.results, resizer.note, False)
-            return self._keep(sized, resizer.check_for(given), replay, (tensors, resizer.note))
+            merged = next(self._new_sizes) < _MERGED_NEW_SIZES and self._merge(replay, given, function)
+            return self._keep(sized, resizer.check_for(given), replay, merged or (tensors, resizer.note))
         if not all(map(torch_state.is_strided, given)):
             return function()
         alike = torch_state.layout_check(given)
@@ -219,9 +219,16 @@ class LaunchGraph:
         replay = Replay(given, recording.launches, results, outcome[1], recording.spoiled)
         if resizing and recording.sketch and results and replay.usable:
             resizing.learn(Sketch(layouts_of(given), recording.sketch, results, outcome[1]), given)
-        if replay.finalize(given, self.merged):  # so that this call rounds as the next will
-            outcome = replay.run(given, function, self._idle_scratch) or outcome
-        return self._keep(sized, alike, replay, outcome)
+        return self._keep(sized, alike, replay, self._merge(replay, given, function) or outcome)
+
+    def _merge(
+        self, replay: "Replay", given: Sequence[Tensor], function: Callable[[], Outcome]
+    ) -> Outcome | None:
+        """If that changes the launches, they run once more, so that this call rounds as the next will."""
+        recorded = replay.launches
+        if replay.usable and recorded:
+            replay.launches = self.merged(given, recorded, replay.results)
+        return None if replay.launches is recorded else replay.run(given, function, self._idle_scratch)
 
     def _keep(self, key: Hashable, alike: Callable[..., bool], replay: "Replay", outcome: Outcome) -> Outcome:
         if len(self._kept) >= self._most_keys:
@@ -247,19 +254,11 @@ class Replay:
     def __init__(
         self, given: Sequence[Tensor], launches: list[Recorded], results: list[int], note: Any, spoiled: bool
     ) -> None:
-        self._results, self._note = results, note
+        self.results, self._note = results, note
         self.launches, self._constants = _unpacked(launches if results else [])
         self.usable = not results or (not spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
         self._merges = self.usable and any(isinstance(each.launch, NativeLaunch) for each in self.launches)
-        self.is_final = not self._merges
-
-    def finalize(self, given: Sequence[Tensor], merged: Callable[..., list[Recorded]]) -> bool:
-        """Before its first run. Returns whether the launches have changed."""
-        recorded = self.launches
-        if not self.is_final:
-            self.launches, self.is_final = merged(given, recorded, self._results), True
-        return self.launches is not recorded
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -289,14 +288,14 @@ class Replay:
             for number in each.inputs:
                 if self._last_read.get(number) is each:
                     tensors.pop(number, None)
-        return list(map(tensors.__getitem__, self._results))
+        return list(map(tensors.__getitem__, self.results))
 
     @functools.cached_property
     def _last_read(self) -> dict[int, Recorded]:
-        return {n: each for each in self.launches for n in each.inputs if n not in self._results}
+        return {n: each for each in self.launches for n in each.inputs if n not in self.results}
 
     @functools.cached_property
     def _schedule(self) -> Schedule:
         return Schedule(
-            self.launches, (*range(self._given), *self._constants), self._results, self._alignments
+            self.launches, (*range(self._given), *self._constants), self.results, self._alignments
         )

@@ -86,6 +86,8 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
                     min(estimates, key=estimates.__getitem__),
                 )
                 limit = options.workspace_limit
+                if folds and not options.solvers:  # they have not been timed
+                    continue
                 if limit is None or solver.program(group, device, config).workspace_bytes <= limit:
                     seconds = estimates[config] + len(folds) * LAUNCH_SECONDS
                     separate = sum(each.seconds() for each in group)
