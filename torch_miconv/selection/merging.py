@@ -76,22 +76,21 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
     numbers = itertools.count(
         1 + max(number for each in launches for number in (*each.inputs, *each.outputs))
     )
-    for places, whole in groups_in(launches, results) if solvers else ():
-        for solver in solvers:
-            if (estimates := solver.estimates(whole, device)) and (
-                options.solvers or solver.is_proven(whole)
-            ):
-                (folds, group), config = (
-                    _within_slots(whole, device, numbers),
-                    min(estimates, key=estimates.__getitem__),
-                )
-                limit = options.workspace_limit
-                if folds and not options.solvers:  # they have not been timed
-                    continue
-                if limit is None or solver.program(group, device, config).workspace_bytes <= limit:
-                    seconds = estimates[config] + len(folds) * LAUNCH_SECONDS
-                    separate = sum(each.seconds() for each in group)
-                    yield Merger(places, group, solver, device, config, folds, seconds, separate)
+    for (places, whole), solver in itertools.product(
+        groups_in(launches, results) if solvers else (), solvers
+    ):
+        if not (estimates := solver.estimates(whole, device)):
+            continue
+        folds, group = _within_slots(whole, device, numbers)
+        if not options.solvers and (folds or not solver.is_proven(whole)):  # folds have not been timed
+            continue
+        config, limit = min(estimates, key=estimates.__getitem__), options.workspace_limit
+        if limit is None or solver.program(group, device, config).workspace_bytes <= limit:
+            seconds, separate = (
+                estimates[config] + len(folds) * LAUNCH_SECONDS,
+                sum(each.seconds() for each in group),
+            )
+            yield Merger(places, group, solver, device, config, folds, seconds, separate)
 
 
 def chosen_mergers(launches: list[Recorded], results: list[int]) -> list[Merger]:

@@ -156,10 +156,9 @@ MICONV_INLINE void request_weights(const InvertedJob& job, int warp, int first_c
   if constexpr (kProjects) {
     const int term = first_channel + lane / 8 % 2 * 8, warps = blockDim.x / 32;
 #pragma unroll 1
-    for (int half = 0; half * 16 < layout.made + half % 2 * 16; ++half) {
+    for (int half = 0; half / 2 * 32 < layout.made; ++half) {  // of each 32 channels
       const int made = half / 2 * 32 + lane % 8 / 2 * 8 + (half % 2 * 2 + lane / 16) * 2 + lane % 2;
-      char* to =
-          shared + layout.projection_at + (((half / 2 * warps + warp) * 2 + half % 2) * 32 + lane) * kPiece;
+      to = shared + layout.projection_at + (((half / 2 * warps + warp) * 2 + half % 2) * 32 + lane) * kPiece;
       ptx::cp_async<kPiece>(true, to, job.weights[2] + made * layout.hidden + term,
                             made < layout.made && term < layout.hidden);
     }
