@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.native import extension, program
-from torch_miconv.native.program import Launch, NativeLaunch, Origin, PackedLaunch
+from torch_miconv.native.program import OWN_LAUNCHES, Launch, NativeLaunch, Origin, PackedLaunch
 from torch_miconv.native.resizing import Made, Resizing, Sketch, layouts_of
 from torch_miconv.native.schedule import Recorded, Schedule, Viewing
 from torch_miconv.problem.epilogue import Scalars
@@ -255,10 +255,10 @@ class Replay:
         self, given: Sequence[Tensor], launches: list[Recorded], results: list[int], note: Any, spoiled: bool
     ) -> None:
         self.results, self._note = results, note
-        self.launches, self._constants = _unpacked(launches if results else [])
+        self.launches = launches if results else []
         self.usable = not results or (not spoiled and len({t.device for t in given}) == 1)
         self._given, self._alignments = len(given), extension.binding().alignments(given)
-        self._merges = self.usable and any(isinstance(each.launch, NativeLaunch) for each in self.launches)
+        self._merges = self.usable and any(isinstance(each.launch, OWN_LAUNCHES) for each in self.launches)
 
     def run(
         self, given: Sequence[Tensor], function: Callable[[], Outcome], idle_scratch: list[Tensor]
@@ -268,20 +268,20 @@ class Replay:
             if extension.binding().alignments(given) != self._alignments:
                 return None
             return (self._run_in_turn(given), self._note) if self.usable else function()
-        schedule = self._schedule
-        keeps, scratch = self._constants and schedule.scratch_bytes <= _KEPT_SCRATCH_BYTES, None
+        schedule, constants = self._schedule
+        keeps, scratch = constants and schedule.scratch_bytes <= _KEPT_SCRATCH_BYTES, None
         if keeps:
             with contextlib.suppress(IndexError):
                 scratch = idle_scratch.pop()
         if schedule.scratch_bytes and (scratch is None or scratch.nbytes < schedule.scratch_bytes):
             scratch = torch_state.allocator(given[0])((schedule.scratch_bytes,), (1,), torch.uint8)
-        results = schedule.run([*given, *self._constants.values(), scratch])
+        results = schedule.run([*given, *constants, scratch])
         if keeps and scratch is not None:
             idle_scratch.append(scratch)
         return None if results is None else (results, self._note)
 
     def _run_in_turn(self, given: Sequence[Tensor]) -> list[Tensor]:
-        tensors = dict(enumerate(given)) | self._constants
+        tensors = dict(enumerate(given))
         for each in self.launches:
             outputs = each.launch(tuple(map(tensors.__getitem__, each.inputs)), each.scalars)
             tensors.update(zip(each.outputs, outputs, strict=True))
@@ -295,7 +295,7 @@ class Replay:
         return {n: each for each in self.launches for n in each.inputs if n not in self.results}
 
     @functools.cached_property
-    def _schedule(self) -> Schedule:
-        return Schedule(
-            self.launches, (*range(self._given), *self._constants), self.results, self._alignments
-        )
+    def _schedule(self) -> tuple[Schedule, list[Tensor]]:
+        launches, constants = _unpacked(self.launches)
+        known = (*range(self._given), *constants)
+        return Schedule(launches, known, self.results, self._alignments), list(constants.values())

@@ -208,3 +208,10 @@ class PackedLaunch(NamedTuple):
         self, inputs: tuple[torch.Tensor, ...], scalars: tuple[float, ...] = Scalars()
     ) -> list[torch.Tensor]:
         return self.native((inputs[0], self.weight, *inputs[2:]), scalars)
+
+    @property
+    def subject(self) -> Any:
+        return self.native.subject
+
+
+OWN_LAUNCHES = (NativeLaunch, PackedLaunch)

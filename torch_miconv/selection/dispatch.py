@@ -87,6 +87,8 @@ def _prepare(
     selection = Selection(problem, options, device, found[0])
     for selections in list(_watchers.values()):
         selections.append(selection)
+    if isinstance(found[1], Packing):
+        return found[1]._replace(launch=found[1].launch._replace(subject=selection))
     return found[1]._replace(subject=selection) if isinstance(found[1], NativeLaunch) else found[1]
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from torch_miconv.native.program import NativeLaunch
+from torch_miconv.native.program import OWN_LAUNCHES
 from torch_miconv.native.schedule import Recorded, Viewing
 from torch_miconv.passes.frame import Frame, Purpose
 from torch_miconv.problem.epilogue import Scalars
@@ -84,7 +84,7 @@ class _Readings:
             (*launches, Recorded(None, results, [], (), None))
         ):
             whole = isinstance(launch, Viewing) and not launch.offset and inputs[0] in fresh
-            fresh.update(outputs if whole or isinstance(launch, NativeLaunch) else ())
+            fresh.update(outputs if whole or isinstance(launch, OWN_LAUNCHES) else ())
             for number in inputs:
                 self._readers[number].append(place)
         self.members = [*(_convolution(each) or _pass(each, fresh) for each in launches), None]

@@ -22,6 +22,8 @@ from torch_miconv.solvers.merged.base import Group, GroupProgram, MergingSolver,
 from torch_miconv.solvers.registry import solvers_for
 from torch_miconv.support import torch_state
 
+Place = tuple[weakref.ref[Any], int]  # a storage, and an offset in it
+
 
 class Merger(NamedTuple):
     """A group of launches that a solver takes, with its cheapest config."""
@@ -52,15 +54,15 @@ class _Merged(NamedTuple):
     """The subject of a merged launch."""
 
     solver: str
-    weights: frozenset[int]  # the addresses of the given tensors that its layers' weights are made from
+    weights: frozenset[Place]  # of the given tensors that its layers' weights are made from
 
 
-def _within_slots(group: Group, device: Device, numbers: Iterator[int]) -> tuple[list[GroupProgram], Group]:
+def _within_slots(group: Group, unit: Unit, numbers: Iterator[int]) -> tuple[list[GroupProgram], Group]:
     """With the vectors of as many layers folded as it takes for a launch to hold the inputs."""
     folds, members, inner = list[GroupProgram](), list(group), {each.result for each in group}
     for at in sorted(range(len(group)), key=lambda at: -len(group[at].tensors)):
         if len({number for each in members for number in each.tensors.values()} - inner) > FIRST_OUTPUT_SLOT:
-            fold, members[at] = folded(members[at], device, numbers)
+            fold, members[at] = folded(members[at], unit, numbers)
             folds.append(fold)
     return folds, members
 
@@ -81,7 +83,7 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
     ):
         if not (estimates := solver.estimates(whole, device)):
             continue
-        folds, group = _within_slots(whole, device, numbers)
+        folds, group = _within_slots(whole, solver.folding_unit(device, whole), numbers)
         if not options.solvers and (folds or not solver.is_proven(whole)):  # folds have not been timed
             continue
         config, limit = min(estimates, key=estimates.__getitem__), options.workspace_limit
@@ -107,7 +109,14 @@ def _units(merger: Merger) -> list[Unit]:
     return [step[0] for program in merger.programs() for step in program.steps]
 
 
+SNAPSHOT_OF = "_miconv_snapshot_of"  # on a frozen weight's copy: the weight's place
 _graph_of_storage = WeakIdKeyDictionary()  # of a weight: a compiled graph may be given a view of it
+
+
+def place_of(weight: Tensor) -> Place:
+    """Not its address, since reading that counts as an edit of a frozen weight."""
+    own = weakref.ref(weight.untyped_storage()), int(weight.storage_offset())
+    return getattr(weight, SNAPSHOT_OF, own)
 
 
 class MergingGraph(LaunchGraph):
@@ -115,7 +124,7 @@ class MergingGraph(LaunchGraph):
 
     def merged(self, given: Sequence[Tensor], launches: list[Recorded], results: list[int]) -> list[Recorded]:
         chosen = chosen_mergers(launches, results)
-        if chosen and not toolchain.gpu_compiler("nvidia"):
+        if chosen and chosen[0].device.type == "cuda" and not toolchain.gpu_compiler("nvidia"):
             chosen = [each for each in chosen if all(map(extension.built, _units(each)))]
         if not chosen:
             return launches
@@ -127,12 +136,12 @@ class MergingGraph(LaunchGraph):
         found = [[each] for each in launches]
         for merger in chosen:
             numbers = (layer.tensors.get("weights") for layer in merger.group)
-            weights = [origins[number] for number in numbers if number in origins]
-            for weight in weights:
-                _graph_of_storage[weight.untyped_storage()] = weakref.ref(self)
+            weights = [place_of(origins[number]) for number in numbers if number in origins]
+            for storage, _ in weights:
+                _graph_of_storage[storage()] = weakref.ref(self)
             for place in merger.places:
                 found[place] = []
-            subject = _Merged(merger.solver.name, frozenset(map(Tensor.data_ptr, weights)))
+            subject = _Merged(merger.solver.name, frozenset(weights))
             found[merger.places[-1]] = merger.launches(subject)
         return list(itertools.chain.from_iterable(found))
 
@@ -144,6 +153,6 @@ def merging_solver_of(weight: Tensor) -> str | None:
     reference = _graph_of_storage.get(weight.untyped_storage())
     graph = reference and reference()
     for subject in map(subject_of, graph.latest.launches if graph and graph.latest else ()):
-        if isinstance(subject, _Merged) and weight.data_ptr() in subject.weights:
+        if isinstance(subject, _Merged) and place_of(weight) in subject.weights:
             return subject.solver
     return None

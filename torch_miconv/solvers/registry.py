@@ -25,6 +25,7 @@ from torch_miconv.solvers.gpu.long_stride import LongStride
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.gpu.thin import Thin
+from torch_miconv.solvers.merged.cpu_inverted import CpuInvertedResidual
 from torch_miconv.solvers.merged.inverted import InvertedResidual
 from torch_miconv.solvers.merged.pair import PointwisePair
 from torch_miconv.solvers.naive import Naive
@@ -54,6 +55,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     IgemmTiled(),
     PortablePointwise(),
     IgemmTriton(),
+    CpuInvertedResidual(),
     InvertedResidual(),
     PointwisePair(),
 )

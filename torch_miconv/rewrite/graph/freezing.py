@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_miconv.conv.checks import PLAIN_TYPES, autocast_dtype
 from torch_miconv.selection.dispatch import PACKED
+from torch_miconv.selection.merging import SNAPSHOT_OF, place_of
 from torch_miconv.support import torch_state
 
 _TOKEN = "_miconv_token"  # on a storage: a new object whenever its flag is raised, as models may share it
@@ -23,6 +24,7 @@ def snapshot_of(weight: Tensor) -> Tensor:
     """A copy, because reading the address of the model's own weight would lower its flag."""
     copy = weight.detach().to(autocast_dtype(weight), copy=True)
     setattr(copy, PACKED, {})
+    setattr(copy, SNAPSHOT_OF, place_of(weight))
     return copy
 
 

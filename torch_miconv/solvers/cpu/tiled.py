@@ -87,6 +87,10 @@ def shared_evenly(layer: Layer, cells: int, target: int, blocks: int) -> int:
     return ceil_div(cells, ceil_div(cells, target * multiple) * multiple)
 
 
+def call_seconds(cycles: float) -> float:
+    return (cycles + _CALL_CYCLES) / _CYCLES_PER_SECOND
+
+
 def copy_cycles(channels_last: bool) -> float:
     """To stage or to write one vector. The other layout needs a transpose."""
     return 3.5 if channels_last else 9
@@ -151,7 +155,7 @@ class TiledSolver(NativeSolver[Tiling]):
         return _plans(self, problem).get(config) or self.plan(problem, layer_of(problem), config)
 
     def cost(self, problem: Problem, config: Tiling) -> float:
-        return (self._plan_for(problem, config).cycles + _CALL_CYCLES) / _CYCLES_PER_SECOND
+        return call_seconds(self._plan_for(problem, config).cycles)
 
     def workspace_bytes(self, problem: Problem, config: Tiling) -> int:
         plan = self._plan_for(problem, config)

@@ -61,7 +61,8 @@ Group = Sequence[Member]  # each is the source of the next, though the first may
 def is_plain(problem: Problem) -> bool:
     """Whether a convolution may be a `Member`."""
     g, epilogue = problem.geometry, problem.epilogue
-    if problem.direction is not Direction.FORWARD or problem.dtype not in DTYPES or not problem.aligned:
+    dtypes = (torch.float32,) if problem.device.type == "cpu" else DTYPES
+    if problem.direction is not Direction.FORWARD or problem.dtype not in dtypes or not problem.aligned:
         return False
     return (
         Epilogue(**{name: getattr(epilogue, name) for name in _FIELDS}) == epilogue
@@ -98,7 +99,7 @@ class GroupProgram(Program):
         return self.output(*layer.layout)
 
     def layer(self, prefix: str, layer: Member, with_residual: bool = True) -> dict[str, Argument]:
-        """A convolution's weights and epilogue, for csrc/gpu/merged/layer.h."""
+        """A convolution's weights and epilogue, for csrc/common/merged_layer.h."""
         problem, epilogue, scalars = layer.problem, layer.problem.epilogue, layer.scalars
         names = [name for name in epilogue.inputs if with_residual or name != "residual"]
         layouts = {name: epilogue.layout_of(name, *layer.layout) for name in names}
@@ -113,7 +114,7 @@ class GroupProgram(Program):
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
 
-def folded(layer: Member, device: Device, numbers: Iterator[int]) -> tuple[GroupProgram, Member]:
+def folded(layer: Member, unit: Unit, numbers: Iterator[int]) -> tuple[GroupProgram, Member]:
     """A program that folds a convolution's vectors into two new ones, and the layer that reads those."""
     program, epilogue, vector = GroupProgram(), layer.problem.epilogue, (torch.float32, layer.layout[1][1:2])
     names = [name for name in epilogue.inputs if name in CHANNEL_VECTORS]
@@ -122,7 +123,7 @@ def folded(layer: Member, device: Device, numbers: Iterator[int]) -> tuple[Group
     }
     program.made, program.scalars = [next(numbers), next(numbers)], layer.scalars
     program.step(
-        Unit.of(_FOLD_SOURCE, device),
+        unit,
         "fold",
         folded_scale=program.output(*vector),
         folded_shift=program.output(*vector),
@@ -167,8 +168,11 @@ class MergingSolver(Solver[NoConfig]):
         own = (self.unit(device, dtype, name) for dtype in DTYPES for name in self.activations)
         return [*own, Unit.of(_FOLD_SOURCE, device)]
 
+    def folding_unit(self, device: Device, group: Group) -> Unit:
+        return Unit.of(_FOLD_SOURCE, device)
+
     def refusal(self, problem: Problem) -> str:
-        return "takes several layers of a fused model at once, on Hopper"
+        return "takes several layers of a fused model at once"
 
     def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
         return ()
@@ -185,5 +189,6 @@ class MergingSolver(Solver[NoConfig]):
 
 @functools.cache
 def _unit(source: str, device: Device, dtype: torch.dtype, activation: str) -> Unit:
-    unit = Unit.of(source, device, dtype, (*FAST_MATH, f"-DMICONV_ACTIVATION={activation}"))
+    flags = ("-O2",) if device.type == "cpu" else FAST_MATH
+    unit = Unit.of(source, device, dtype, (*flags, f"-DMICONV_ACTIVATION={activation}"))
     return unit._replace(name=f"{unit.name}_{activation}")

@@ -4,10 +4,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-import torch
-
 from torch_miconv.native import extension
-from torch_miconv.passes.frame import unit
 from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import ceil_div
@@ -17,9 +14,9 @@ from torch_miconv.solvers.merged.base import (
     OCTET,
     Group,
     GroupProgram,
-    Member,
     MergingSolver,
 )
+from torch_miconv.solvers.merged.block import ACTIVATIONS, Block, block_of, emit_block
 
 _WIDTH, _STRIPS, _PIECE_BYTES, _WARP_CHANNELS = 7, 4, 16, 16
 _STRIPS_BYTES, _AFFINE_BYTES = 128, 8
@@ -59,38 +56,8 @@ class InvertedConfig(NamedTuple):
     band: int  # rows between two barriers
 
 
-class _Block(NamedTuple):
-    expand: Member
-    depthwise: Member
-    project: Member | None
-    mean: Member | None
-
-    @property
-    def variant(self) -> tuple[int, ...]:
-        g = self.depthwise.problem.geometry
-        return g.filter[0], g.stride[0], int(bool(self.project))
-
-
-def _block_of(group: Group) -> _Block | None:
-    expand, depthwise, last = (*group, None)[:3]
-    if not (expand and expand.is_pointwise and depthwise and depthwise.problem) or expand.is_seen:
-        return None
-    g, mean = depthwise.problem.geometry, last if last and last.kind == "mean" else None
-    square = len(g.filter) == 2 and len(set(g.filter)) == len(set(g.stride)) == math.prod(g.dilation) == 1
-    if not (square and g.groups == g.c == g.k and all(0 <= low < g.filter[0] for low in g.pad_low)):
-        return None
-    project = None if mean else last
-    if project and (depthwise.is_seen or not project.is_pointwise or project.activation != "identity"):
-        return None
-    # Padding goes through the activation, which must leave it zero.
-    if any("residual" in each.tensors or each.scalars.alpha < 0 for each in (expand, depthwise)):
-        return None
-    fits = expand.activation == depthwise.activation and expand.activation in _ACTIVATION_INSTRUCTIONS
-    return _Block(expand, depthwise, project, mean) if fits else None
-
-
 class _InvertedPlan:
-    def __init__(self, block: _Block, device: Device, config: InvertedConfig) -> None:
+    def __init__(self, block: Block, device: Device, config: InvertedConfig) -> None:
         g = block.depthwise.problem.geometry
         self.block, self.device, self.config, self.g = block, device, config, g
         self.filter, self.stride = g.filter[0], g.stride[0]
@@ -146,10 +113,10 @@ class _InvertedPlan:
 
 class InvertedResidual(MergingSolver):
     name = "inverted_residual"
-    source, activations = "gpu/merged/inverted.cu", tuple(_ACTIVATION_INSTRUCTIONS)
+    source, activations = "gpu/merged/inverted.cu", ACTIVATIONS
 
     def estimates(self, group: Group, device: Device) -> dict[Any, float]:
-        if not (block := _block_of(group)):
+        if not (block := block_of(group)):
             return {}
         g = block.depthwise.problem.geometry
         all_warps, height = ceil_div(g.c, _WARP_CHANNELS), g.output[0]
@@ -172,47 +139,25 @@ class InvertedResidual(MergingSolver):
         return group[1].problem.geometry.filter[0] == 3 or not group[-1].is_pointwise
 
     def program(self, group: Group, device: Device, config: InvertedConfig) -> GroupProgram:
-        block, program = _block_of(group), GroupProgram()
+        block, program = block_of(group), GroupProgram()
         assert block
-        plan, dtype = _InvertedPlan(block, device, config), block.depthwise.layout[0]
-        g, arguments = plan.g, dict[str, Any](source=program.source(group[0]))
-        for name, layer in zip(_Block._fields[:3], block, strict=False):
-            arguments |= program.layer(name, layer) if layer else {}
-        # Among moments, the means are every other row. Nothing reads the rest.
-        sums_pitch = math.prod(block.mean.layout[1][1:]) if block.mean else 0
-        sums = program.scratch(torch.float32, (plan.strips, sums_pitch // g.c, g.c)) if block.mean else None
-        program.step(
-            self.unit(device, dtype, block.depthwise.activation),
-            "_".join(map(str, ("inverted", *block.variant, config.most_warps))),
-            result=program.result(block.project or block.depthwise),
-            sums=sums,
-            sums_pitch=sums_pitch,
-            **arguments,
+        plan = _InvertedPlan(block, device, config)
+        unit = self.unit(device, block.depthwise.layout[0], block.depthwise.activation)
+        emit_block(
+            program,
+            block,
+            device,
+            (unit, "_".join(map(str, ("inverted", *block.variant, config.most_warps)))),
+            plan.strips,
             **plan.starts,
             **{name: getattr(plan, name) for name in _PLANNED},
-            hidden=g.c,
-            source_size=g.input,
-            result_size=g.output,
-            padding=g.pad_low,
+            source_size=plan.g.input,
+            result_size=plan.g.output,
             rows=config.rows,
             band=config.band,
             warps=config.warps,
             most_shared_bytes=architecture_of(device).shared_kib << 10,
         )
-        if block.mean:
-            pixels = math.prod(g.output)
-            program.step(
-                unit("statistics", device),
-                "sample_sums",
-                partials=sums,
-                sums=program.result(block.mean),
-                adjacent=1,
-                doubles=False,
-                channels=g.c,
-                samples=g.n,
-                count=g.n * pixels,
-                divisor=pixels,
-            )
         return program
 
 

@@ -1,42 +1,12 @@
-// One of the layers that a merged kernel computes. solvers/merged/base.py writes what is read here.
+// What the merged GPU kernels do to a layer's sums.
 #pragma once
 
-#include "common/epilogue.h"
+#include "common/merged_layer.h"
 #include "gpu/common/fields.h"
 #include "gpu/common/pack.h"
 #include "gpu/common/runtime.h"
 
 namespace miconv::merged {
-
-using T = MICONV_ELEMENT;
-
-// Its arguments have a prefix. A call has room for one layer's scalars only, so they are among these too.
-class LayerArguments {
- public:
-  LayerArguments(const Arguments& all, const std::string& prefix)
-      : epilogue_(Arguments(own(all, prefix))), weights_(all.view(prefix + "weights")) {
-    if (all.has(prefix + "scalars")) read_into<int64_t>(all, prefix + "scalars", scalars_);
-  }
-
-  const T* weights(const Call& call) const { return weights_.data<T>(call); }
-
-  Epilogue<float> epilogue(Call call) const {
-    std::memcpy(call.scalars, scalars_, sizeof scalars_);
-    return epilogue_.bind<float>(call);
-  }
-
- private:
-  static Arguments::Values own(const Arguments& all, const std::string& prefix) {
-    Arguments::Values values;
-    for (const char* name : {"bias", "scale", "shift", "mean", "variance", "residual", "activation"})
-      if (all.has(prefix + name)) values[name] = all.list(prefix + name);
-    return values;
-  }
-
-  EpilogueArguments epilogue_;
-  View weights_;
-  int64_t scalars_[kMaxScalars] = {};
-};
 
 #if defined(MICONV_ACTIVATION)
 // The unit's activation, of values that have been multiplied by kGain. It leaves zero as it is.
