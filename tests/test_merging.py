@@ -26,7 +26,7 @@ from torch_miconv.native import extension
 from torch_miconv.problem.architectures import gpu_named
 from torch_miconv.problem.device import Device
 from torch_miconv.selection import merging
-from torch_miconv.selection.options import default_solvers
+from torch_miconv.selection.options import Options, default_solvers
 from torch_miconv.solvers.registry import solvers_for, units_for
 
 INVERTED, PAIR = "inverted_residual", "pointwise_pair"
@@ -109,6 +109,15 @@ def test_other_dtypes_cards_and_names_leave_the_layers_apart():
     assert offers(Inverted(16, 40, 24), torch.float32) == set()
     assert offers(Inverted(16, 40, 24), card=gpu_named("sm_80", 108)) == set()
     assert offers(Inverted(16, 40, 24), solvers=others) == set()
+
+
+@pytest.mark.parametrize(("dtype", "sizes"), [(torch.bfloat16, [3, 2]), (torch.float16, [2])], ids=str)
+def test_a_shortcut_merges_by_default_only_in_the_dtype_that_has_run(dtype, sizes):
+    ((_, launches, results),) = recordings(*prepared(Seam(16, 64, 16), 2, (9, 10), dtype, "cpu"))
+    first = launches[0].launch
+    unnamed = first._replace(subject=first.subject._replace(options=Options()))
+    found = merging.mergers([launches[0]._replace(launch=unnamed), *launches[1:]], results)
+    assert [len(merger.group) for merger in found] == sizes
 
 
 def test_only_a_group_that_pays_is_chosen_and_no_layer_twice(monkeypatch):

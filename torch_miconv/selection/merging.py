@@ -81,17 +81,14 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
     for (places, whole), solver in itertools.product(
         groups_in(launches, results) if solvers else (), solvers
     ):
-        if not (estimates := solver.estimates(whole, device)):
+        estimates = solver.estimates(whole, device)
+        if not estimates or not (options.solvers or solver.is_proven(whole)):
             continue
         folds, group = _within_slots(whole, solver.folding_unit(device, whole), numbers)
-        if not options.solvers and (folds or not solver.is_proven(whole)):  # folds have not been timed
-            continue
         config, limit = min(estimates, key=estimates.__getitem__), options.workspace_limit
         if limit is None or solver.program(group, device, config).workspace_bytes <= limit:
-            seconds, separate = (
-                estimates[config] + len(folds) * LAUNCH_SECONDS,
-                sum(each.seconds() for each in group),
-            )
+            seconds = estimates[config] + len(folds) * LAUNCH_SECONDS
+            separate = sum(each.seconds() for each in group)
             yield Merger(places, group, solver, device, config, folds, seconds, separate)
 
 

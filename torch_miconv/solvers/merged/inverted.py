@@ -135,9 +135,6 @@ class InvertedResidual(MergingSolver):
         plans = (_InvertedPlan(block, device, config) for config in configs)
         return {plan.config: plan.seconds() for plan in plans if plan.resident}
 
-    def is_proven(self, group: Group) -> bool:
-        return group[1].problem.geometry.filter[0] == 3 or not group[-1].is_pointwise
-
     def program(self, group: Group, device: Device, config: InvertedConfig) -> GroupProgram:
         block, program = block_of(group), GroupProgram()
         assert block

@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from torch_miconv.native import extension
 from torch_miconv.native.program import Argument, View
 from torch_miconv.problem.architectures import architecture_of
@@ -140,7 +142,7 @@ class PointwisePair(MergingSolver):
         return {plan.config: plan.seconds() for plan in plans if plan.stages >= 2}
 
     def is_proven(self, group: Group) -> bool:
-        return len(group) == 2
+        return len(group) == 2 or group[0].layout[0] is torch.bfloat16
 
     def program(self, group: Group, device: Device, config: PairConfig) -> GroupProgram:
         pair, program = _pair_of(group), GroupProgram()
