@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from routes import condition
 from torch import Tensor, nn
 
 
@@ -78,8 +79,9 @@ def _yolo() -> nn.Module:
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # or it sets this to 1
     from ultralytics.nn.tasks import DetectionModel
 
-    model = DetectionModel("yolo11m.yaml", verbose=False).eval()
-    return _Called(model.fuse(verbose=False), lambda detector, images: detector(images)[0])
+    model = DetectionModel("yolo11m.yaml", verbose=False)
+    condition(model, torch.randn(2, 3, 128, 128))  # before its norms are folded, or its values all vanish
+    return _Called(model.eval().fuse(verbose=False), lambda detector, images: detector(images)[0])
 
 
 class _DenseBlock(nn.Module):

@@ -89,10 +89,9 @@ class _ContiguousGradient(torch.autograd.Function):
 
 
 def entering(x: Tensor) -> Tensor:
-    """For what goes into a moved result. If it is not moved itself, neither is its gradient."""
-    return (
-        _ContiguousGradient.apply(x) if x.requires_grad and torch.is_grad_enabled() and not is_moved(x) else x
-    )
+    """For what goes into a moved result. Unless it is channels-last itself, neither is its gradient."""
+    learns = x.requires_grad and torch.is_grad_enabled()
+    return _ContiguousGradient.apply(x) if learns and not (is_moved(x) or is_channels_last(x)) else x
 
 
 def restored(value: Any) -> Any:

@@ -120,7 +120,7 @@ class GatherPlan:
         )
         whole_lines = line >= min(problem.shapes[0][1] * problem.dtype.itemsize, ring.LINES[-1])
         memory = common.traffic_seconds(problem) * (
-            ring.STREAMING if whole_lines and self.column_tiles == 1 else 1
+            ring.streaming(problem) if whole_lines and self.column_tiles == 1 else 1
         )
         seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, memory)
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)

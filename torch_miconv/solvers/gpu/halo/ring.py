@@ -7,6 +7,7 @@ import torch
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.passes.frame import enriched
+from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.gpu.common import FAST_MATH
@@ -20,6 +21,7 @@ SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 8
 CYCLES_PER_SECOND = 1.65e9
 FEW_STAGES = 0.15  # over their number squared, the time that is lost to waiting
 STREAMING = 0.9  # the share of the usual time that traffic takes when TMA reads whole lines
+_ONE_TAP = 1.2  # the same for a 1×1 layer that is not narrow
 CYCLES_PER_LINE = {32: 1.5, 64: 1.6, 128: 2.2}  # that TMA takes to bring one from L2
 
 
@@ -46,3 +48,10 @@ def halo_unit(device: Device, dtype: torch.dtype, weights: bool, moments: bool) 
     flags = (f"-DMICONV_BACKWARD_WEIGHTS={weights:d}", f"-DMICONV_MOMENTS={moments:d}", *FAST_MATH)
     unit = Unit.of("gpu/sm90/halo.cu", device, dtype, flags)
     return enriched(unit._replace(name=unit.name + "_weights" * weights + "_moments" * moments), not weights)
+
+
+def streaming(problem: Problem) -> float:
+    """With one tap there is no halo to reuse, and only a very narrow layer streams better than in the GEMM."""
+    g = problem.geometry
+    narrow = g.c * g.k <= 32**2 if problem.direction is Direction.BACKWARD_WEIGHTS else min(g.c, g.k) <= 32
+    return STREAMING if g.taps > 1 or narrow else _ONE_TAP

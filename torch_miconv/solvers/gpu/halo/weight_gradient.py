@@ -149,7 +149,7 @@ class GradientPlan:
         cycles = waves * ceil_div(self.tiles, self.shares) * common.overlapped(products, loading)
         busy = cycles * (1 + ring.FEW_STAGES / self.stages**2) / ring.CYCLES_PER_SECOND
         joining = common.LAUNCH_SECONDS / 2 + 2 * self.partial_bytes / common.MEMORY_BYTES_PER_SECOND
-        memory = common.memory_seconds(problem) * (ring.STREAMING if self.parts[1:] == (1, 1) else 1)
+        memory = common.memory_seconds(problem) * max(ring.streaming(problem), self.parts[1:] != (1, 1))
         return common.LAUNCH_SECONDS + joining + common.overlapped(busy, memory)
 
     def emit(self, program: Program, x: View, y: View, result: View) -> None:
