@@ -76,7 +76,7 @@ SECTIONS = {
         _resnet_layers("float32, igemm_tiled", "--dtype float32 --solvers igemm_tiled", 0.9),
         _resnet_layers("igemm_triton", "--solvers igemm_triton", 0.6),
     ],
-    "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model --tuned", _AWKWARD)],
+    "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model", _AWKWARD)],
     "gpu-norm": [
         Run("Batches", "norm.py"),
         Run("One image", "norm.py --activation silu --shape 1,128,1024,1024 --shape 1,32,2048,2048"),
