@@ -38,7 +38,9 @@ def repeats_another(unit: Unit) -> bool:
         return not unit.name.endswith(("clipped_relu", "sm_90"))
     if re.match(r"igemm_mma.*backward_data", unit.name):
         return True
-    return "_rich" in unit.name and not re.match(r"norm|thin|igemm_sm90(?!.*banded)", unit.name)
+    return "_rich" in unit.name and not re.match(
+        r"norm|thin|halo(?!.*moments)|igemm_sm90(?!.*banded)", unit.name
+    )
 
 
 def chosen_units(arguments: argparse.Namespace) -> list[Unit]:
