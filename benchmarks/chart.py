@@ -7,9 +7,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 PANELS = {
-    "gpu-models": "GPU models, over the fastest stock route",
+    "gpu-workloads": "GPU models, over the fastest stock route",
     "cpu-models": "CPU models, over the fastest stock route",
-    "gpu-layers": "GPU layers, over cuDNN",
+    "gpu-awkward": "Awkward GPU layers, over cuDNN",
     "avx2-layers": "CPU layers, over oneDNN",
 }
 _GAIN, _LOSS = "#2a7ab0", "#c8553d"
