@@ -51,7 +51,7 @@ def halo_unit(device: Device, dtype: torch.dtype, weights: bool, moments: bool) 
 
 
 def streaming(problem: Problem) -> float:
-    """With one tap there is no halo to reuse, and only a very narrow layer streams better than in the GEMM."""
+    """One tap has no halo to reuse, so only a very narrow layer streams better than in the GEMM."""
     g = problem.geometry
     narrow = g.c * g.k <= 32**2 if problem.direction is Direction.BACKWARD_WEIGHTS else min(g.c, g.k) <= 32
     return STREAMING if g.taps > 1 or narrow else _ONE_TAP
