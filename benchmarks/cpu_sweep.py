@@ -1,4 +1,4 @@
-"""Looks for cliffs: times random float32 layers on the CPU, awkward ones included, against stock PyTorch.
+"""Looks for cliffs: times random layers on the CPU, awkward ones included, against stock PyTorch.
 
 Each figure is stock's least time over ours. With one thread the clock is the thread's own, which other work
 on the machine disturbs less. The exit status is 1 if a result is wrong or a figure stays under --least.
@@ -69,7 +69,7 @@ def _draw(rng: random.Random, kind: str) -> Geometry:
     return conv(rng.choice((1, 1, 2, 4, 8, 32)), c, k, size, filter_, stride, padding, dilation, groups)
 
 
-def problems(count: int, seed: int) -> Iterator[tuple[str, Problem]]:
+def problems(count: int, seed: int, dtype: torch.dtype) -> Iterator[tuple[str, Problem]]:
     """Each of `count` shapes in one layout and all three directions."""
     rng = random.Random(seed)
     for index in range(count):
@@ -81,7 +81,7 @@ def problems(count: int, seed: int) -> Iterator[tuple[str, Problem]]:
                 break
         last = rng.random() < 0.5
         for direction in Direction:
-            yield kind, Problem.dense(direction, g, torch.float32, Device.of(CPU), last)
+            yield kind, Problem.dense(direction, g, dtype, Device.of(CPU), last)
 
 
 def _speed(stock: Callable[[], object], ours: Callable[[], object], rounds: int) -> tuple[float, float]:
@@ -114,13 +114,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.add_argument("--least", type=float, default=0.7, help="list the layers under this figure")
     arguments = parser.parse_args()
     if arguments.shapes < 1:
         parser.error("--shapes must be at least 1")
     speeds: dict[str, list[float]] = {}
     with database.ignored():
-        for kind, problem in problems(arguments.shapes, arguments.seed):
+        for kind, problem in problems(arguments.shapes, arguments.seed, getattr(torch, arguments.dtype)):
             speed, seconds = measure(problem, arguments.least)
             speeds.setdefault(kind, []).append(speed)
             if not speed or speed < arguments.least:

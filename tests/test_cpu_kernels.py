@@ -8,7 +8,7 @@ import dataclasses
 import pytest
 import torch
 from forcing import Trials, assert_equal, exact, sample
-from geometries import FEW_COLUMNS, FEW_PIXELS, MOSTLY_PADDING, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, MOSTLY_PADDING, RAGGED_DEPTHWISE, TOOM_COOK
 from reference import assert_close
 from solver_checks import check_shapes
 
@@ -34,7 +34,13 @@ WIDE = {
     "grouped": conv(2, 272, 272, (19, 21), 3, padding=1, groups=68),
     "planar": conv(2, 210, 21, (40, 70), 3, padding=1, groups=3),
 }
-SPECIAL = {"winograd": TOOM_COOK, "planar": FEW_COLUMNS, "pointwise": FEW_PIXELS, "igemm": MOSTLY_PADDING}
+SPECIAL = {
+    "winograd": TOOM_COOK,
+    "planar": FEW_COLUMNS,
+    "pointwise": FEW_PIXELS,
+    "igemm": MOSTLY_PADDING,
+    "depthwise": RAGGED_DEPTHWISE,
+}
 
 
 def problem_for(direction, geometry, dtype="float32", last=True, cores=2, **fields):
@@ -91,6 +97,8 @@ def test_packed_weights_give_the_same_bits(name, dtype, direction):
             continue
         first, weight = laid_out(problem, *sample(direction, geometry, "cpu", False)[:2])
         for config in solver.configs(problem):
+            if solver.kernel_for(problem, config)[1] == "few_pixels":  # which packs nothing
+                continue
             with trials(solver, problem, config):
                 expected = solver.prepare(problem, config)((first, weight))[0]
                 frozen = solver.packing(problem, config).bind(weight, {})

@@ -1,4 +1,4 @@
-"""The CPU's kernel for an inverted residual block."""
+"""The CPU's kernels for an inverted residual block, and for a gate with the 1×1 layer behind it."""
 
 import copy
 
@@ -10,6 +10,7 @@ from merged_layers import (
     all_tensors,
     case,
     merged_results,
+    normed,
     prepared,
     recordings,
     worst_error,
@@ -22,24 +23,29 @@ from torch_miconv.problem.device import Device
 from torch_miconv.selection import merging
 from torch_miconv.solvers.merged.cpu_inverted import BandConfig
 
-BLOCKS = [name for name in CASES if not name.startswith(("perceptron", "seam"))]
+BLOCKS = [name for name in CASES if not name.startswith(("perceptron", "seam", "projected", "stem"))]
 
 
-def offered(model, x):
+def offered(model, x, solver="inverted_residual"):
     for given, launches, results in recordings(model, x, card=Device.of(x.device)):
         tensors = all_tensors(given, launches)
-        yield from ((merger, tensors) for merger in merging.mergers(launches, results))
+        yield from (
+            (each, tensors) for each in merging.mergers(launches, results) if each.solver.name == solver
+        )
 
 
 @pytest.mark.parametrize("cores", [1, 3])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_any_band_agrees_with_the_separate_layers(name, cores):
     errors = [
-        worst_error(merger._replace(device=merger.device._replace(cores=cores)), BandConfig(rows), tensors)
+        worst_error(
+            merger._replace(device=merger.device._replace(cores=cores)), BandConfig(rows, by_rows), tensors
+        )
         for merger, tensors in offered(*case(name, torch.float32, "cpu"))
         for rows in (1, 2, 5, 100)
+        for by_rows in (True, False)
     ]
-    assert len(errors) == 8  # with the third layer or the mean, and without
+    assert len(errors) == 16  # with the third layer or the mean, and without
     assert all(error <= 16 for error in errors), errors
 
 
@@ -69,5 +75,32 @@ def test_a_wide_block_is_merged_unasked_and_follows_its_weights(freeze, excites)
         assert torch.equal(y, model(x))
         assert_close(y, exact(x.double()), 1e-5)
         assert "inverted_residual" in mc.report(model)
+        assert ("pointwise_pair" in mc.report(model)) == excites
         for each in (model, exact):
             each.layers[0][0].weight.mul_(-0.5), each.layers[1][1].running_mean.add_(1)
+
+
+@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name.startswith("excited")])
+def test_a_gate_reaches_its_own_sample_in_any_box_and_chunk(name, samples):
+    make, _, pixels = CASES[name]
+    [(merger, tensors)] = offered(*prepared(make(), samples, pixels, torch.float32, "cpu"), "pointwise_pair")
+    for box, chunk in ((5, 32), (48, 4096), (1000, 48)):
+        chunk = min(chunk, merger.group[1].problem.geometry.c)
+        assert worst_error(merger, merger.config._replace(box=box, chunk=chunk), tensors) <= 16
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("channels", "size", "padding"), [(3, 3, 1), (1, 5, 4), (3, 4, 0), (2, 1, 0)])
+def test_a_stem_begins_a_block_in_either_layout(channels, size, padding, last):
+    block = Inverted(channels, 40, 16)
+    block.layers[0] = normed(channels, 40, nn.ReLU6, size, stride=2, padding=padding)
+    model, x = prepared(block, 2, (17, 30), torch.float32, "cpu")
+    layout = torch.channels_last if last else torch.contiguous_format
+    errors = [
+        worst_error(merger, BandConfig(rows), tensors)
+        for merger, tensors in offered(model.to(memory_format=layout), x.contiguous(memory_format=layout))
+        for rows in (2, 100)
+    ]
+    assert len(errors) >= 2  # a contiguous result keeps the last layer out
+    assert all(error <= 16 for error in errors), errors

@@ -8,7 +8,8 @@ import emulator
 import pytest
 import torch
 from forcing import Trials, make_problem
-from geometries import FEW_COLUMNS, FEW_PIXELS, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, RAGGED_DEPTHWISE, TOOM_COOK
+from merged_layers import all_tensors, case, recordings, worst_error
 from solver_checks import LAST, check_shapes
 
 from torch_miconv.native import extension
@@ -17,8 +18,10 @@ from torch_miconv.problem import Direction
 from torch_miconv.problem import device as devices
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.edge_shapes import DENSE, EDGES, GROUPED, POINTWISE, STEM, conv
+from torch_miconv.selection import merging
 from torch_miconv.selection.candidates import offers
 from torch_miconv.selection.options import Options, check_environment
+from torch_miconv.solvers.merged.cpu_inverted import BandConfig
 from torch_miconv.solvers.registry import solvers_for, units_for
 
 AVX512 = Device("cpu", "", "x86_64", 2, "avx512")
@@ -70,16 +73,16 @@ def test_amx_assembles():
 
 @pytest.mark.parametrize(
     ("setting", "granted", "used"),
-    [("", True, False), ("0", True, False), ("1", False, False), ("1", True, True)],
+    [("", True, True), ("0", True, False), ("", False, False), ("1", True, True)],
 )
-def test_amx_needs_the_setting_and_the_permission(setting, granted, used, monkeypatch):
+def test_amx_needs_the_permission_and_can_be_switched_off(setting, granted, used, monkeypatch):
     requests = []
     monkeypatch.setattr(devices, "cpu_isa", lambda: "avx512")
     monkeypatch.setattr(devices, "has_bf16_dot", lambda: True)
     monkeypatch.setattr(devices, "request_amx", lambda: requests.append(1) or granted)
     monkeypatch.setenv("MICONV_CPU_AMX", setting)
     cpu = Device.of(torch.device("cpu"))
-    assert bool(requests) == (setting == "1")
+    assert bool(requests) == (setting != "0")
     assert any(unit.source == "cpu/amx.cpp" for unit in units_for(cpu)) == used
     for direction in Direction:
         for geometry in (conv(16, 256, 512, (14, 14), 1), conv(16, 128, 128, (28, 28), 3, padding=1)):
@@ -112,5 +115,28 @@ def test_the_tile_sizes_of_avx512(stand_in, name, shapes, direction):
 )
 def test_arm_under_emulation(arm, name, precision, direction, monkeypatch):
     monkeypatch.setattr(Program, "load", lambda program, label: arm.load(program, label))
-    shapes = EDGES + {"winograd": TOOM_COOK, "planar": FEW_COLUMNS, "pointwise": FEW_PIXELS}.get(name, [])
+    own = {
+        "winograd": TOOM_COOK,
+        "planar": FEW_COLUMNS,
+        "pointwise": FEW_PIXELS,
+        "depthwise": RAGGED_DEPTHWISE,
+    }
+    shapes = EDGES + own.get(name, [])
     check(name, ARM, direction, precision, shapes[:: 1 if precision == "float32" else 4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["plain", "strided", "plain_5", "strided_5"])
+def test_a_whole_block_with_the_sizes_of_avx512(name, request):
+    model, x = case(name, torch.float32, "cpu")
+    [(given, launches, results)] = recordings(model, x, card=Device.of(x.device))
+    tensors, mergers = all_tensors(given, launches), list(merging.mergers(launches, results))
+    request.getfixturevalue("stand_in")
+    errors = [
+        worst_error(merger._replace(device=AVX512), BandConfig(rows, by_rows), tensors)
+        for merger in mergers
+        for rows in (2, 100)
+        for by_rows in (True, False)
+    ]
+    assert len(errors) == 8
+    assert all(error <= 16 for error in errors), errors

@@ -69,6 +69,8 @@ struct AmxWorker {
   __attribute__((noinline)) void stage(const Element* data, const Box& box, int64_t channels) const {
     Element* slab = reinterpret_cast<Element*>(scratch + plan.slab_at);
     const int64_t plane = 2 * plan.plane, vectors = ceil_div(channels, kLanes);
+    if (has_adjacent_channels(plan.source))
+      return plan.slab.copy<kTermsAtOnce>(data, box, channels, slab, plane);
     const auto put = [=](int64_t pixel, uint64_t v, Floats values) {
       store(slab + v / 2 * plane + (2 * pixel + v % 2) * kLanes, values);
     };

@@ -28,15 +28,15 @@ struct Convolve {
     const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
     for (int64_t v = 0; v < work.vectors; ++v) {
       const int64_t column = v * work.lanes;
-      const int lanes = lanes_of(work.columns - column, work.lanes);
+      const int lanes = lanes_of(work.columns - column, work.lanes), early = mixed ? 0 : work.early(v);
       Floats sums[cells][1], weights[taps];
 #pragma GCC unroll 8
       for (int i = 0; i < cells; ++i)
-        sums[i][0] = work.accumulate ? load(work.sums + column + i * work.sums_step) : Floats{};
+        sums[i][0] = work.accumulate ? load(work.sums + column - early + i * work.sums_step) : Floats{};
       for (const Reach* reach = work.begin; reach != work.end; ++reach) {
-        const float* piece = work.weights + v * work.weights_plane + reach->slot * tap_floats;
+        const float* piece = work.weights + v * work.weights_plane + reach->slot * tap_floats - early;
         slide<taps, step, cells, mixed>(
-            work.source + v * work.vector_step, *reach, work, work.groups,
+            work.source + v * work.vector_step - early, *reach, work, work.groups,
             [&](int64_t c) __attribute__((always_inline)) {
 #pragma GCC unroll 8
               for (int tap = 0; tap < taps; ++tap) weights[tap] = load(piece + tap * tap_floats + c * kLanes);
@@ -45,6 +45,11 @@ struct Convolve {
                 __attribute__((always_inline)) { sums[i][0] = multiply_add(x, weights[tap], sums[i][0]); },
             [](int64_t) {});
       }
+      if (early) {
+#pragma GCC unroll 8
+        for (int i = 0; i < cells; ++i)
+          sums[i][0] = permute(sums[i][0], (kLaneNumbers + early) & (kLanes - 1));
+      }
       if (work.shortcut) {
         const int64_t first = work.result, result_step = work.result_step;
         if (work.result_ahead)
@@ -52,7 +57,8 @@ struct Convolve {
         work.shortcut->put(sums, work.cells, column, lanes, [=](int i) { return first + i * result_step; });
       } else {
 #pragma GCC unroll 8
-        for (int i = 0; i < cells; ++i) store(work.sums + column + i * work.sums_step, sums[i][0], lanes);
+        for (int i = 0; i < cells; ++i)
+          store(work.sums + column + i * work.sums_step, sums[i][0], work.lanes);
       }
     }
   }
@@ -61,6 +67,7 @@ struct Convolve {
 struct DepthwisePlan : GatherPlan {
   LaneGroups groups;
   Vectors vectors;
+  int64_t spread;  // of a tile's cells; if over 1, the width has a stride of 1 and a single phase
   int64_t tile, strip_rows, strip_cells;
   int64_t pitch, row_pitch, weights_at, sums_at;
   std::vector<Pieces<Convolve>> pieces;  // of each phase
@@ -70,17 +77,19 @@ struct DepthwisePlan : GatherPlan {
         groups(filter.channels, columns.per_group / arguments.geometry().groups, columns.lanes),
         vectors(source, axes, grid, groups.source_lanes, columns.block_vectors, arguments.integer("in_place"),
                 scratch),
+        spread(arguments.integer("spread")),
         tile(arguments.integer("tile")),
         strip_rows(arguments.list("strip")[0]),
         strip_cells(arguments.list("strip")[1]),
         pitch(columns.block_vectors * kLanes),
         row_pitch(strip_cells * axes[2].phases * pitch),
-        weights_at(scratch.reserve(columns.block_vectors * filter.plane)),
+        weights_at(scratch.reserve(kLanes + columns.block_vectors * filter.plane) +
+                   kLanes),  // for an early load
         sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch + kLanes)) {
     for (const Filter::FilterPhase& phase : filter.phases) {
       const auto first = filter.taps.begin() + phase.first_slot;
       pieces.emplace_back(std::vector(first, first + phase.slots), phase.first_slot, axes, vectors.addressing,
-                          tile, groups.mixed);
+                          tile, groups.mixed, spread);
     }
   }
 };
@@ -91,7 +100,7 @@ struct DepthwiseWorker {
   float* scratch;
   Writer& writer;
   const float* weights = nullptr;
-  std::vector<Reach> reaches = std::vector<Reach>(plan.filter.taps.size());
+  std::vector<Reach> reaches = std::vector<Reach>(2 * plan.filter.taps.size());
 
   void compute(const Item& item) {
     const Block& block = item.block;
@@ -103,7 +112,7 @@ struct DepthwiseWorker {
     const Element* source =
         plan.vectors.read(source_of(block), box, plan.groups.source_channels(block.count), scratch);
 
-    const int64_t phases = plan.axes[2].phases;
+    const int64_t apart = plan.axes[2].phases * plan.spread;
     DepthwiseWork work{
         {source, 0, plan.vectors.vector_step, ceil_div(block.count, plan.columns.lanes), plan.vectors.ahead},
         plan.groups,
@@ -111,8 +120,9 @@ struct DepthwiseWorker {
         plan.filter.plane,
         block.count,
         plan.columns.lanes,
-        phases * plan.pitch,
-        phases * result.stride[4]};
+        apart * plan.pitch,
+        apart * result.stride[4]};
+    work.early_lanes = plan.vectors.early_lanes(plan.groups.source_channels(block.count));
     work.result_ahead = is_far(result) ? plan.axes[1].phases * result.stride[3] : 0;
     const Box results = result_box(box, plan.axes, result);
     for_each_position({results.size[0], results.size[1], ceil_div(box.size[2], plan.strip_rows),
@@ -136,21 +146,22 @@ struct DepthwiseWorker {
     const int64_t offset =
         offset_of(result, results) + offset_of(result, n, d, h * axes[1].phases, w * axes[2].phases);
     const int64_t depth = d / axes[0].phases, depth_phase = d % axes[0].phases;
+    const int64_t phases = axes[2].phases, apart = phases * plan.spread;
     const Shortcut shortcut = writer.shortcut(offset, 0);
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t height = h + row / axes[1].phases;
       const auto* pieces =
           &plan.pieces[(depth_phase * axes[1].phases + row % axes[1].phases) * axes[2].phases];
-      for (int64_t cell = 0; cell * axes[2].phases < columns; cell += plan.tile) {
-        const int64_t position[3] = {(box.first[1] + depth) * axes[0].stride,
-                                     (box.first[2] + height) * axes[1].stride,
-                                     (box.first[3] + w + cell) * axes[2].stride};
-        const int64_t pixel =
-            plan.vectors.origin(box) + plan.vectors.addressing.at(n, depth, height, w + cell);
-        for (int64_t phase = 0, column = cell * axes[2].phases; phase < axes[2].phases && column < columns;
-             ++phase, ++column) {
-          const int64_t left = columns - column;
-          work.cells = left >= plan.tile * axes[2].phases ? plan.tile : ceil_div(left, axes[2].phases);
+      // A stretch of the row takes one tile for each phase, or for each step of the spread.
+      for (int64_t cell = 0; cell * phases < columns; cell += plan.tile * plan.spread) {
+        int64_t position[3] = {(box.first[1] + depth) * axes[0].stride,
+                               (box.first[2] + height) * axes[1].stride,
+                               (box.first[3] + w + cell) * axes[2].stride};
+        int64_t pixel = plan.vectors.origin(box) + plan.vectors.addressing.at(n, depth, height, w + cell);
+        for (int64_t turn = 0, column = cell * phases; turn < apart && column < columns; ++turn, ++column) {
+          const int64_t left = columns - column, phase = plan.spread > 1 ? 0 : turn;
+          if (turn > phase) ++position[2], pixel += plan.vectors.addressing.cell[3];
+          work.cells = left > (plan.tile - 1) * apart ? plan.tile : apart == 1 ? left : ceil_div(left, apart);
           work.sums = scratch + plan.sums_at + row * plan.row_pitch + column * plan.pitch;
           work.result = offset_of(result, 0, 0, row, column);
           pieces[phase].for_each(plan.source, position, pixel, work.cells, reaches.data(), work,

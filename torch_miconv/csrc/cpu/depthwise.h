@@ -3,7 +3,8 @@
 // Each lane multiplies its own weight by a channel of its own group. With one channel per group that channel
 // is in the same lane of the source's vector; otherwise a permutation brings it there. A kernel takes a tile
 // of cells along a row. Taps that are adjacent form a piece, along which each pixel is loaded once for all of
-// them. Padding is skipped, so a channels-last tensor of whole vectors is read in place.
+// them. Padding is skipped, so a channels-last tensor is read in place. Where the channels end within a
+// vector, that one is loaded from earlier on, and so holds them in its last lanes.
 #pragma once
 
 #include "cpu/window.h"
@@ -61,6 +62,9 @@ class Vectors {
     return room;
   }
 
+  // By how many lanes the last vector of these channels is loaded early.
+  int early_lanes(int64_t channels) const { return in_place ? int(-channels & (kLanes - 1)) : 0; }
+
   int64_t origin(const Box& box) const { return in_place ? addressing.at(box) : 0; }
 
  private:
@@ -83,18 +87,22 @@ struct SourceTile {
   int64_t ahead;  // from a pixel to the one that is prefetched with it
   const Reach *begin, *end;
   int64_t origin;  // of the reaches' offsets
+  int early_lanes;
+
+  int early(int64_t vector) const { return vector == vectors - 1 ? early_lanes : 0; }
 };
 
 // Taps cut into pieces. Family<taps, step, cells, mixed>::run is the kernel for pieces of one length.
 template <template <int, int, int, bool> class Family>
 class Pieces {
  public:
-  // `taps` are in the filter's numbering, and fill the slots from `first_slot` on.
+  // `taps` are in the filter's numbering, and fill the slots from `first_slot` on. A tile's cells lie
+  // `spread` apart, so that taps of that dilation are adjacent to it.
   Pieces(const std::vector<int64_t>& taps, int64_t first_slot, const Axes& axes, const Addressing& addressing,
-         int64_t tile, bool mixed, bool singly = false)
-      : stride_(axes[2].stride), cell_step_(addressing.cell[3]), tile_(tile) {
+         int64_t tile, bool mixed, int64_t spread, bool singly = false)
+      : stride_(axes[2].stride), spread_(spread), cell_step_(addressing.cell[3] * spread), tile_(tile) {
     for (int a = 0; a < 3; ++a) lowest_[a] = axes[a].lowest(), highest_[a] = axes[a].highest();
-    highest_[2] += (tile - 1) * stride_;
+    highest_[2] += (tile - 1) * stride_ * spread;
     std::vector<Piece> left;
     for (int64_t tap : taps) {
       const int64_t s = tap % axes[2].taps(), r = tap / axes[2].taps() % axes[1].taps(),
@@ -105,11 +113,8 @@ class Pieces {
            {axes[0].shift[t], axes[1].shift[r], axes[2].shift[s]},
            axes[0].shift[t] == axes[0].highest() && axes[1].shift[r] + axes[1].stride > axes[1].highest()});
     }
-#define VARIANT(length, step)                                                                          \
-  if (!step || (step == stride_ && !singly))                                                           \
-    cut(left, length, step,                                                                            \
-        tile == 7 ? (mixed ? Family<length, step, 7, true>::run : Family<length, step, 7, false>::run) \
-                  : (mixed ? Family<length, step, 8, true>::run : Family<length, step, 8, false>::run));
+#define VARIANT(length, step) \
+  if (!step || (step == stride_ && !singly)) cut(left, length, step, kernel_of<length, step>(mixed));
 #include "cpu/depthwise_pieces.inc"
 #undef VARIANT
   }
@@ -134,34 +139,52 @@ class Pieces {
  private:
   using Kernel = decltype(&Family<1, 0, 8, false>::run);
 
+  // As _TILES in solvers/cpu/depthwise.py.
+  template <int length, int step>
+  Kernel kernel_of(bool mixed) const {
+    if (mixed) return tile_ == 7 ? Family<length, step, 7, true>::run : Family<length, step, 8, true>::run;
+    return tile_ == 4   ? Family<length, step, 4, false>::run
+           : tile_ == 7 ? Family<length, step, 7, false>::run
+                        : Family<length, step, 8, false>::run;
+  }
+
   struct Piece {
     int64_t offset, slot, shift[3];
     bool leads;
+    int64_t column = 0;  // which of its pass's columns it starts in
   };
 
   struct RowPass {
     Kernel kernel;
     int64_t length, step, pixel_step;
     std::vector<Piece> pieces;
-    std::vector<Reach> whole;  // as a tile meets them that reads no padding
+    std::vector<Reach> whole;      // as a tile meets them that reads no padding
+    std::vector<int64_t> columns;  // the shifts along the width that the pieces have
 
     int64_t pixels(int64_t cells) const { return step ? (cells - 1) * step + length : cells; }
   };
 
-  // The pieces that reach the source from a tile at its edge. Returns their end.
+  // The pieces that reach the source from a tile at its edge. Returns their end. The room is for two lists.
   MICONV_INLINE Reach* list(const RowPass& pass, const View& source, const int64_t (&position)[3],
                             int64_t cells, Reach* end) const {
-    const int64_t pixels = pass.pixels(cells), gap = pass.step ? 1 : stride_;
-    for (const Piece& piece : pass.pieces) {
-      if (uint64_t(position[0] + piece.shift[0]) >= uint64_t(source.size[2]) ||
-          uint64_t(position[1] + piece.shift[1]) >= uint64_t(source.size[3]))
-        continue;
-      const auto below = [&, start = position[2] + piece.shift[2]](int64_t w) {
-        return 1u << std::clamp<int64_t>(gap == 1 || w <= start ? w - start : ceil_div(w - start, gap), 0,
-                                         pixels);
+    const int64_t pixels = pass.pixels(cells), gap = spread_ * (pass.step ? 1 : stride_),
+                  width = source.size[4];
+    Reach* const columns = end + pass.pieces.size();
+    for (size_t i = 0; i < pass.columns.size(); ++i) {
+      const auto below = [&, start = position[2] + pass.columns[i]](int64_t w) {
+        return 1u << (w <= start                       ? 0
+                      : w > start + (pixels - 1) * gap ? pixels
+                      : gap == 1                       ? w - start
+                                                       : ceil_div(w - start, gap));
       };
-      *end = {piece.offset, piece.slot, below(source.size[4]) - below(0), piece.leads};
-      end += end->inside != 0;
+      columns[i].inside = below(width) - below(0);
+    }
+    const int64_t d = position[0], h = position[1];
+    const uint64_t depth = source.size[2], height = source.size[3];
+    for (const Piece& piece : pass.pieces) {
+      *end = {piece.offset, piece.slot, columns[piece.column].inside, piece.leads};
+      end += (end->inside != 0) & (uint64_t(d + piece.shift[0]) < depth) &
+             (uint64_t(h + piece.shift[1]) < height);
     }
     return end;
   }
@@ -176,7 +199,7 @@ class Pieces {
         const Piece& tap = left[first + i];
         return tap.slot == head.slot + i && tap.offset == head.offset + i * pass.pixel_step &&
                tap.shift[0] == head.shift[0] && tap.shift[1] == head.shift[1] &&
-               tap.shift[2] == head.shift[2] + i;
+               tap.shift[2] == head.shift[2] + i * spread_;
       };
       size_t run = 1;
       while (run < length && first + run < left.size() && follows(run)) ++run;
@@ -184,12 +207,16 @@ class Pieces {
       first += run == length ? length : 1;
     }
     left = rest;
-    for (const Piece& piece : pass.pieces)
+    std::map<int64_t, int64_t> numbers;
+    for (Piece& piece : pass.pieces) {
       pass.whole.push_back({piece.offset, piece.slot, (1u << pass.pixels(tile_)) - 1, piece.leads});
+      if (numbers.emplace(piece.shift[2], numbers.size()).second) pass.columns.push_back(piece.shift[2]);
+      piece.column = numbers[piece.shift[2]];
+    }
     if (!pass.pieces.empty() || (!step && passes_.empty())) passes_.push_back(pass);
   }
 
-  int64_t stride_, cell_step_, tile_;
+  int64_t stride_, spread_, cell_step_, tile_;
   int64_t lowest_[3], highest_[3];  // of the positions that a tile reads, from its first cell's
   std::vector<RowPass> passes_;
 };
@@ -239,6 +266,29 @@ MICONV_INLINE void slide(const Element* source, const Reach& reach, const Source
       for (int i = 0; i < pixels; ++i) spread(i, permute(row[i], lanes));
       end(c);
     }
+  } else if (taps == 1 && inside == (1u << pixels) - 1) {  // a test would take as long as the one product
+    begin(0);
+    // Each address is then one of two bases, plus one of two steps times 1 or 2.
+    int64_t one = pixel_step * sizeof(Element), three = 3 * one;
+    const char *first = reinterpret_cast<const char*>(source + offset), *fifth = first + 4 * one;
+    asm("" : "+r"(first), "+r"(fifth), "+r"(one), "+r"(three));
+#pragma GCC unroll 32
+    for (int i = 0; i < pixels; ++i) {
+      const char* from = (i < 4 ? first : fifth) + (i % 4 == 3 ? three : i % 4 * one);
+      use(i, 0, load(reinterpret_cast<const Element*>(from)));
+    }
+    end(0);
+  } else if (taps == 1) {
+    static constexpr Element kZeros[kLanes] = {};
+    begin(0);
+    source += offset;
+#pragma GCC unroll 32
+    for (int i = 0; i < pixels; ++i) {
+      const Element *from = source + i * pixel_step, *zeros = kZeros;
+      asm("" : "+r"(from), "+r"(zeros));  // so that it chooses between them with no branch
+      use(i, 0, load(inside >> i & 1 ? from : zeros));
+    }
+    end(0);
   } else {
     begin(0);
 #pragma GCC unroll 32

@@ -19,17 +19,18 @@ struct Correlate {
   static void run(const DepthwiseWeightsWork& work) {
     const int64_t tap_floats = (mixed ? work.groups.channels : 1) * kLanes;
     for (int64_t v = 0; v < work.vectors; ++v) {
+      const int early = mixed ? 0 : work.early(v);
+      const Element* y_first = work.y + v * work.y_vector_step - early;
       Floats y[cells], sums[taps];
       if (work.y_ahead)
         prefetch_lines<cells>(work.y, v * work.y_vector_step + work.y_ahead, work.y_cell_step);
 #pragma GCC unroll 8
       for (int i = 0; i < cells; ++i)
-        y[i] =
-            step || i < work.cells ? load(work.y + v * work.y_vector_step + i * work.y_cell_step) : Floats{};
+        y[i] = step || i < work.cells ? load(y_first + i * work.y_cell_step) : Floats{};
       for (const Reach* reach = work.begin; reach != work.end; ++reach) {
         float* piece = work.sums + v * work.sums_plane + reach->slot * tap_floats;
         slide<taps, step, cells, mixed>(
-            work.source + v * work.vector_step, *reach, work, work.groups,
+            work.source + v * work.vector_step - early, *reach, work, work.groups,
             [&](int64_t c) __attribute__((always_inline)) {
 #pragma GCC unroll 8
               for (int tap = 0; tap < taps; ++tap) sums[tap] = load(piece + tap * tap_floats + c * kLanes);
@@ -61,9 +62,9 @@ struct DepthwiseWeightsPlan : GradientPlan {
         y_vectors(y, pixel_axes(), grid, columns.lanes, columns.block_vectors, arguments.list("in_place")[1],
                   scratch),
         tile(arguments.integer("tile")),
-        box_sums_at(scratch.reserve(task_sums)),
-        pieces(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed),
-        single_taps(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed, true) {}
+        box_sums_at(scratch.reserve(task_sums + kLanes)),
+        pieces(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed, 1),
+        single_taps(multiples(taps, 1), 0, axes, x_vectors.addressing, tile, groups.mixed, 1, true) {}
 };
 
 struct DepthwiseWeightsWorker {
@@ -71,7 +72,7 @@ struct DepthwiseWeightsWorker {
   const Call& call;
   float* scratch;
 
-  std::vector<Reach> reaches = std::vector<Reach>(plan.taps);
+  std::vector<Reach> reaches = std::vector<Reach>(2 * plan.taps);
 
   void accumulate(const Task& task, const Box& box, const Box&, float* sums) {
     const Block& block = task.block;
@@ -87,6 +88,7 @@ struct DepthwiseWeightsWorker {
                               ys.vector_step,
                               ys.addressing.cell[3],
                               ys.ahead};
+    work.early_lanes = xs.early_lanes(plan.groups.source_channels(block.count));
     std::fill_n(work.sums, plan.task_sums, 0.f);
     for_each_position({box.size[0], box.size[1], box.size[2], ceil_div(box.size[3], plan.tile)},
                       [&](int64_t n, int64_t d, int64_t h, int64_t w) {
@@ -101,7 +103,8 @@ struct DepthwiseWeightsWorker {
                                       work.cells, reaches.data(), work,
                                       [&](auto kernel, bool, bool) { kernel(work); });
                       });
-    add_to(sums, work.sums, plan.task_sums);
+    for (int64_t v = 0; v < work.vectors; ++v)
+      add_to(sums + v * plan.panel_sums, work.sums + v * plan.panel_sums + work.early(v), plan.panel_sums);
   }
 };
 

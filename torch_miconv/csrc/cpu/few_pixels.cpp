@@ -1,5 +1,5 @@
-// 1×1 layers on so few pixels that packing the weights, or transposing their gradient, would take longer than
-// the sums. The weights are read and written as they lie.
+// Layers on so few pixels that packing the weights, or transposing their gradient, would take longer than the
+// sums. The weights are read and written as they lie. With several taps there is only the forward direction.
 #include "cpu/gather.h"
 
 namespace miconv {
@@ -17,15 +17,16 @@ void stage_pixels(const View& view, const Element* data, int64_t channels, float
 // One box holds all the pixels.
 struct FewPixelsPlan : GatherPlan {
   View w;
-  int64_t column_stride, channel_stride, source_pitch, pitch, source_at, sums_at;
+  int64_t terms, column_stride, channel_stride, source_pitch, pitch, source_at, sums_at;
   std::vector<Pixel> pixels;
 
   explicit FewPixelsPlan(const Arguments& arguments)
       : GatherPlan(arguments),
         w(arguments.view("w")),
+        terms(filter.channels * filter.taps.size()),
         column_stride(w.stride[arguments.integer("backward")]),
-        channel_stride(w.stride[!arguments.integer("backward")]),
-        source_pitch(ceil_div(filter.channels, kLanes) * kLanes),
+        channel_stride(filter.taps.size() > 1 ? 1 : w.stride[!arguments.integer("backward")]),
+        source_pitch(ceil_div(terms, kLanes) * kLanes),
         pitch(columns.block_vectors * kLanes),
         source_at(scratch.reserve(grid.full.cells() * source_pitch)),
         sums_at(scratch.reserve(grid.full.cells() * pitch)) {
@@ -46,18 +47,38 @@ struct FewPixelsWorker {
   void compute(const Item& item) {
     float *source = scratch + plan.source_at, *sums = scratch + plan.sums_at;
     if (!std::exchange(staged, true))
-      stage_pixels(plan.source, plan.source_channel(call, 0), plan.filter.channels, source,
-                   plan.source_pitch);
+      plan.filter.taps.size() > 1
+          ? stage_patches(source)
+          : stage_pixels(plan.source, plan.source_channel(call, 0), plan.terms, source, plan.source_pitch);
     const Element* w = plan.w.data<Element>(call) + item.block.first * plan.column_stride;
     plan.channel_stride == 1 ? along_channels(source, w, item.block.count, sums)
                              : along_columns(source, w, item.block.count, sums);
     writer.write({sums, plan.pixels.data(), int64_t(plan.pixels.size()), item.block.count, 0}, 0);
   }
 
+  // What each pixel reads, in the order of a column's weights.
+  void stage_patches(float* to) const {
+    const View &x = plan.source, &w = plan.w;
+    const Axes& axes = plan.axes;
+    std::fill_n(to, plan.pixels.size() * plan.source_pitch, 0.f);
+    for_each_position(plan.grid.full.size, [&](int64_t n, int64_t d, int64_t h, int64_t i) {
+      for_each_tap(axes, [&](int64_t t, int64_t r, int64_t s) {
+        const int64_t at[3] = {d * axes[0].stride + axes[0].shift[t], h * axes[1].stride + axes[1].shift[r],
+                               i * axes[2].stride + axes[2].shift[s]};
+        for (int a = 0; a < 3; ++a)
+          if (at[a] < 0 || at[a] >= x.size[a + 2]) return;
+        const Element* from = plan.source_channel(call, 0) + offset_of(x, n, at[0], at[1], at[2]);
+        float* terms = to + offset_of(w, 0, t, r, s);
+        for (int64_t c = 0; c < x.size[1]; ++c) terms[c * w.stride[1]] = widen(from[c * x.stride[1]]);
+      });
+      to += plan.source_pitch;
+    });
+  }
+
   // A dot product for each column, a few columns at a time.
   void along_channels(const float* source, const Element* w, int64_t columns, float* sums) const {
     constexpr int kAtOnce = std::min(kLanes, 8);
-    const int64_t channels = plan.filter.channels;
+    const int64_t channels = plan.terms;
     for (int64_t column = 0; column < columns; column += kAtOnce) {
       const Element* rows[kAtOnce];
       for (int i = 0; i < kAtOnce; ++i) rows[i] = w + std::min(column + i, columns - 1) * plan.column_stride;

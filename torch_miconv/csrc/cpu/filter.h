@@ -95,11 +95,20 @@ class Filter {
         }
       }
     } else {
+      // Whole squares of adjacent channels are transposed straight into their place.
+      const int64_t direct = kTermsPerLane == 1 && channel_stride_ == 1 ? rows - rows % kLanes : 0;
       for (int64_t tap = 0; tap < slots; ++tap) {
-        read_matrix(
-            {w + column_offset(column) + tap_offsets_[tap], rows, channel_stride_, count, column_stride_},
-            lanes,
-            [=, slot = slot_of[tap]](int64_t c, int64_t v, Floats values) { put(slot, c, v, values); });
+        const Element* from = w + column_offset(column) + tap_offsets_[tap];
+        for (int64_t v = 0; v * lanes < count; ++v) {
+          Floats* square = reinterpret_cast<Floats*>(to + v * plane + slot_of[tap] * slot_floats);
+          for (int64_t c = 0; c < direct; c += kLanes)
+            load_transposed(from + v * lanes * column_stride_ + c, lanes_of(count - v * lanes, lanes),
+                            column_stride_, kLanes, square + c);
+        }
+        read_matrix({from + direct, rows - direct, channel_stride_, count, column_stride_}, lanes,
+                    [=, slot = slot_of[tap]](int64_t c, int64_t v, Floats values) {
+                      put(slot, direct + c, v, values);
+                    });
       }
     }
   }

@@ -82,12 +82,8 @@ struct GradientPlan {
     const int64_t count = std::min(panel_vectors * columns.lanes, task.block.count - skipped);
     Element* to =
         w.data<Element>(call) + (task.block.first + skipped) * w.stride[0] + task.channel * w.stride[1];
-    for_each_square(
-        {sums, list.data(), int64_t(list.size()), count, 0}, [](int64_t, Floats v) { return v; },
-        [=, stride = w.stride[0]](const Floats* square, int64_t k, int64_t offset, int length) {
-          for (int i = 0; i < lanes_of(count - k); ++i)
-            store(to + (k + i) * stride + offset, square[i], length);
-        });
+    store_transposed({sums, list.data(), int64_t(list.size()), count, 0}, to, w.stride[0],
+                     [](int64_t, Floats v) { return v; });
   }
 
   // Worker task * splits + split holds the sums of one split.

@@ -6,6 +6,8 @@
 //
 // Where most taps would read padding, the product goes tap by tap instead, over just the rows that each
 // reaches.
+//
+// A 1×1 layer may have a gate [N, C], which multiplies its dense, channels-last source as that is staged.
 #include "cpu/gather.h"
 #include "cpu/gemm.h"
 #include "cpu/operand.h"
@@ -40,8 +42,10 @@ struct WritingProduct : Product {
 
 struct IgemmPlan : GatherPlan {
   Operand<kTermsPerLane> operand;
+  View gate;
   bool keep;  // whether a worker packs its block's weights once, or each panel anew for every box
   bool by_tap;
+  bool far;  // whether the tensors are large enough for prefetching to pay for its bookkeeping
   int64_t panel_vectors, pitch;
   std::vector<int64_t> steps[2];  // of a whole chunk and of the last one
   int64_t panel_sums, weights_at, sums_at;
@@ -49,8 +53,11 @@ struct IgemmPlan : GatherPlan {
   explicit IgemmPlan(const Arguments& arguments)
       : GatherPlan(arguments),
         operand(arguments, source, axes, grid, filter.chunk, scratch),
+        gate(arguments.view("gate")),
         keep(arguments.integer("keep")),
         by_tap(arguments.integer("tile")),
+        far((source.numel() + output.result.numel() + arguments.view("w").numel()) * sizeof(Element) >
+            192 << 10),
         panel_vectors(arguments.integer("panel")),
         pitch(panel_vectors * kLanes) {
     for (int last = 0; last < 2; ++last) {
@@ -78,6 +85,7 @@ struct IgemmWorker {
   std::vector<int64_t> rows, phase_starts;
   std::vector<Pixel> pixels;  // in the rows' order if the result is channels-last, and else in the result's
   // By tap: the rows that read the source, slot after slot, and their sums.
+  Box tap_box{};
   std::vector<int64_t> tap_rows, tap_starts;
   std::vector<Pixel> tap_pixels;
   // While a block's weights are cached, the next item's source and result are prefetched. Until then, the
@@ -97,16 +105,18 @@ struct IgemmWorker {
     for (int64_t chunk = 0; chunk < filter.chunks; ++chunk) {
       const bool last = chunk == filter.chunks - 1;
       WritingProduct product{};
-      product.a = plan.operand.read(source_of(block, chunk), item.box, filter.channels_in(chunk), scratch);
+      product.a = plan.gate ? stage_gated(item.box, chunk)
+                            : plan.operand.read(source_of(block, chunk), item.box, filter.channels_in(chunk),
+                                                scratch);
       product.b_plane = filter.plane;
       product.c_pitch = plan.pitch;
       product.accumulate = chunk > 0;
 
       for_chunk.start(ticks * panels, steps);
-
-      for_chunk.add(last ? source_region(item.next_block, item.next_box, 0)
-                         : source_region(block, item.box, chunk + 1));
-      if (last && cached)
+      if (plan.far)
+        for_chunk.add(last ? source_region(item.next_block, item.next_box, 0)
+                           : source_region(block, item.box, chunk + 1));
+      if (plan.far && last && cached)
         writer.prefetch(for_chunk, result_box(item.next_box, plan.axes, plan.output.result), 0, block.count);
       for (int64_t vector = 0; vector < vectors; vector += plan.panel_vectors) {
         const int64_t width = std::min(plan.panel_vectors, vectors - vector);
@@ -116,7 +126,7 @@ struct IgemmWorker {
                         ? room
                         : filter.planes(call, chunk, plan.columns, block, vector, width, room);
         for_panel.start(ticks, steps);
-        if (!cached) {
+        if (plan.far && !cached) {
           const bool more = vector + width < vectors;
           for_panel.add(more || !last
                             ? filter.region(call, chunk + !more, plan.columns, block,
@@ -140,53 +150,89 @@ struct IgemmWorker {
     return plan.operand.slab.region(source_of(block, chunk), box, plan.filter.channels_in(chunk));
   }
 
+  // The box is a part of the one row that all pixels form.
+  __attribute__((noinline)) const float* stage_gated(const Box& box, int64_t chunk) const {
+    const int64_t all = plan.filter.channels, first = chunk * plan.filter.chunk,
+                  channels = plan.filter.channels_in(chunk);
+    const int64_t sample_pixels = plan.source.size[4] * all / plan.gate.numel(), plane = plan.operand.plane;
+    const Element *from = plan.source_channel(call, first) + box.first[3] * all,
+                  *gate = plan.gate.data<Element>(call) + box.first[3] / sample_pixels * all + first;
+    float* to = plan.operand.room(scratch);
+    for (int64_t i = 0, end = sample_pixels - box.first[3] % sample_pixels; i < box.size[3];
+         ++i, from += all, to += kLanes) {
+      if (i == end) end += sample_pixels, gate += all;
+      float* line = to;
+      along_row(channels, [&](int64_t c, auto... lanes) MICONV_LAMBDA {
+        store(line, load(from + c, lanes...) * load(gate + c, lanes...));
+        line += plane;
+      });
+    }
+    return plan.operand.room(scratch);
+  }
+
   void list_rows(const Box& box) {
     const bool listed = box.same_size(results);
     results = box;
     if (listed) return;
-    rows.clear();
     phase_starts.assign(1, 0);
-    pixels.resize(box.cells());
+    rows.resize(box.cells()), pixels.resize(box.cells());
+    const int64_t phases = plan.axes[2].phases, cell_step = plan.operand.addressing.cell[3],
+                  pitch = plan.pitch, result_step = phases * plan.output.result.stride[4],
+                  place_step = writer.channels_last ? 1 : phases;
+    int64_t row = 0;
     for (const Filter::FilterPhase& phase : plan.filter.phases) {
-      int64_t cells[4] = {box.size[0]};
-      for (int a = 0; a < 3; ++a) cells[a + 1] = ceil_div(box.size[a + 1] - phase.at[a], plan.axes[a].phases);
-      for_each_position(cells, [&](int64_t n, int64_t d, int64_t h, int64_t w) {
-        const int64_t row = rows.size();
-        rows.push_back(plan.operand.addressing.at(n, d, h, w));
+      int64_t cells[3];
+      for (int a = 0; a < 3; ++a) cells[a] = ceil_div(box.size[a + 1] - phase.at[a], plan.axes[a].phases);
+      for_each_position({1, box.size[0], cells[0], cells[1]}, [&](int64_t, int64_t n, int64_t d, int64_t h) {
+        int64_t source = plan.operand.addressing.at(n, d, h, 0);
         d = d * plan.axes[0].phases + phase.at[0];
         h = h * plan.axes[1].phases + phase.at[1];
-        w = w * plan.axes[2].phases + phase.at[2];
-        const int64_t place =
-            writer.channels_last ? row : ((n * box.size[1] + d) * box.size[2] + h) * box.size[3] + w;
-        pixels[place] = {row * plan.pitch, offset_of(plan.output.result, n, d, h, w)};
+        int64_t result = offset_of(plan.output.result, n, d, h, phase.at[2]);
+        int64_t place = writer.channels_last
+                            ? row
+                            : ((n * box.size[1] + d) * box.size[2] + h) * box.size[3] + phase.at[2];
+        for (const int64_t end = row + cells[2]; row < end;
+             source += cell_step, result += result_step, place += place_step)
+          pixels[place] = {row * pitch, result}, rows[row++] = source;
       });
-      phase_starts.push_back(rows.size());
+      phase_starts.push_back(row);
     }
   }
 
+  // The lists are the same at any place along the batch.
   void list_taps(const Box& box) {
-    tap_rows.clear(), tap_pixels.clear(), tap_starts.assign(1, 0);
+    const Box before = std::exchange(tap_box, box);
+    if (box.same_size(before) && std::equal(box.first + 1, box.first + 4, before.first + 1)) return;
+    tap_starts.assign(1, 0);
+    size_t listed = 0;
     for (size_t index = 0; index < plan.filter.phases.size(); ++index) {
       const Filter::FilterPhase& phase = plan.filter.phases[index];
+      int64_t cells[3];
+      for (int a = 0; a < 3; ++a) cells[a] = ceil_div(results.size[a + 1] - phase.at[a], plan.axes[a].phases);
       for (int64_t slot = phase.first_slot; slot < phase.first_slot + phase.slots; ++slot) {
-        int64_t cells[3], first[3], count[4] = {box.size[0]}, tap = plan.filter.taps[slot];
+        int64_t first[3], count[3], tap = plan.filter.taps[slot];
         for (int a = 2; a >= 0; tap /= plan.axes[a--].taps()) {
           const Axis& axis = plan.axes[a];
           const int64_t start = box.first[a + 1] * axis.stride + axis.shift[tap % axis.taps()];
-          cells[a] = ceil_div(results.size[a + 1] - phase.at[a], axis.phases);
           const auto below = [&](int64_t at) {
-            return std::clamp<int64_t>(ceil_div(at - start, axis.stride), 0, cells[a]);
+            return std::clamp<int64_t>(axis.stride == 1 ? at - start : ceil_div(at - start, axis.stride), 0,
+                                       cells[a]);
           };
-          first[a] = below(0), count[a + 1] = below(plan.source.size[a + 2]) - first[a];
+          first[a] = below(0), count[a] = below(plan.source.size[a + 2]) - first[a];
         }
-        for_each_position(count, [&](int64_t n, int64_t d, int64_t h, int64_t w) {
+        const size_t end = listed + box.size[0] * count[0] * count[1] * count[2];
+        if (end > tap_rows.size()) tap_rows.resize(end), tap_pixels.resize(end);
+        for_each_position({count[2] > 0, box.size[0], count[0], count[1]}, [&](int64_t, int64_t n, int64_t d,
+                                                                               int64_t h) {
           const int64_t row = phase_starts[index] +
-                              ((n * cells[0] + first[0] + d) * cells[1] + first[1] + h) * cells[2] +
-                              first[2] + w;
-          tap_rows.push_back(rows[row]);
-          tap_pixels.push_back({row * plan.pitch, 0});
+                              ((n * cells[0] + first[0] + d) * cells[1] + first[1] + h) * cells[2] + first[2];
+          const int64_t *from = &rows[row], pitch = plan.pitch, length = count[2];
+          int64_t* to = &tap_rows[listed];
+          Pixel* places = &tap_pixels[listed];
+          for (int64_t w = 0; w < length; ++w) to[w] = from[w], places[w].sums = (row + w) * pitch;
+          listed += length;
         });
-        tap_starts.push_back(tap_rows.size());
+        tap_starts.push_back(listed);
       }
     }
   }

@@ -37,13 +37,6 @@ MICONV_INLINE void store_term(float* to, Floats v, int64_t index) {
   store(to, v);
 }
 
-// Keeps the compiler from loading a value again at each of its uses.
-MICONV_INLINE void in_register([[maybe_unused]] Floats& v) {
-#if defined(__AVX2__)
-  asm("" : "+v"(v));
-#endif
-}
-
 // Room for `vectors` vectors, in floats. An odd count spreads planes of this size over the cache's sets.
 constexpr int64_t plane_floats(int64_t vectors) { return (vectors | 1) * kLanes; }
 
@@ -67,6 +60,25 @@ struct Matrix {
 // Reads `count` adjacent elements from each of `lines` lines; vector i of the result holds every i-th.
 __attribute__((noinline)) inline void load_transposed(const Element* from, int lines, int64_t line_stride,
                                                       int count, Floats* to) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Loading half vectors saves the shuffles across halves, and the second half may not be needed.
+  for (int first = 0; sizeof(Element) == 4 && lines == kLanes; first += 4) {
+    if (first >= count) return;
+    const auto quads = [&](auto read) MICONV_LAMBDA {
+      const float* line = reinterpret_cast<const float*>(from) + first;
+      Floats rows[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i, line += line_stride)
+        rows[i] = _mm256_set_m128(read(line + 4 * line_stride), read(line));
+      transpose_quads(rows, std::make_integer_sequence<int, kLanes>{});
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) to[first + i] = rows[i];
+    };
+    const __m128i mask = _mm256_castsi256_si128(__m256i(kLaneNumbers < count - first));
+    count - first < 4 ? quads([=](const float* at) { return _mm_maskload_ps(at, mask); })
+                      : quads([](const float* at) { return _mm_loadu_ps(at); });
+  }
+#endif
   if (lines == kLanes) return transpose([&](int i) { return load(from + i * line_stride, count); }, to);
   transpose([&](int i) { return i < lines ? load(from + i * line_stride, count) : Floats{}; }, to);
 }
@@ -95,7 +107,7 @@ MICONV_INLINE void read_matrix(const Matrix m, int lanes, Put put) {
     const Element* from = m.data + v * lanes * m.column_stride;
     const int columns = lanes_of(m.columns - v * lanes, lanes);
     if (m.row_stride > 0 && m.row_stride <= kLargestTransposedStride) {
-      const int step = int(m.row_stride), per_square = (kLanes - 1) / step + 1;
+      const int step = int(m.row_stride), per_square = step == 1 ? kLanes : (kLanes - 1) / step + 1;
       for (int64_t row = 0; row < m.rows; row += per_square) {
         const int rows = lanes_of(m.rows - row, per_square);
         Floats square[kLanes];

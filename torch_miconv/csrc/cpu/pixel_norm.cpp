@@ -1,5 +1,5 @@
 // Norms over the channels on the CPU, for one element type. A team is one thread, with a run of pixels.
-#include "common/pixel_norm.h"
+#include "cpu/pixel_norm.h"
 
 #include "cpu/access.h"
 #include "cpu/pages.h"
@@ -46,7 +46,7 @@ struct Team {
 Step pixel_norm(const Arguments& arguments) {
   return [bind = PixelNorm<Access>::prepare(arguments), x = arguments.view("x"),
           teams = arguments.integer("teams"), partials = arguments.view("partials")](const Call& call) {
-    const PixelNorm<Access> norm = bind(call);
+    const PixelNorm<Access> norm{bind(call)};
     const int channels = int(x.size[1]);
     const int64_t pixels = x.numel() / channels;
     if (norm.result) prefer_huge_pages(norm.result, x.numel() * sizeof *norm.result);

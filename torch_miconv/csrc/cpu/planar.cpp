@@ -10,13 +10,13 @@
 namespace miconv {
 namespace {
 
-// sums[row][span] (+)= sum over s of weights[s][row] * (the vector at source + spans[span] + steps[s])
+// sums[row][span] (+)= sum over s of weights[s, row] * (the vector at source + spans[span] + steps[s])
 struct PlanarProduct {
   const float* source;
   const int64_t *spans, *steps;
   int64_t depth;
   const float* weights;
-  int64_t weights_pitch;
+  int64_t weights_pitch, weights_step;  // between steps, and between rows
   float* sums;
   const int64_t* row_sums;
   bool accumulate;
@@ -35,11 +35,11 @@ void multiply_spans(const PlanarProduct& p) {
     for (int i = 0; i < rows; ++i) sums[i][j] = Floats{};
   }
   const float* w = p.weights;
-  const int64_t pitch = p.weights_pitch;
+  const int64_t pitch = p.weights_pitch, row_step = p.weights_step;
   for (const int64_t *step = p.steps, *end = step + p.depth; step != end; ++step, w += pitch) {
     Floats weights[rows];
 #pragma GCC unroll 4
-    for (int i = 0; i < rows; ++i) weights[i] = broadcast(w[i]);
+    for (int i = 0; i < rows; ++i) weights[i] = broadcast(w[i * row_step]);
 #pragma GCC unroll 8
     for (int j = 0; j < spans; ++j) {
       Floats x = load(from[j] + *step);
@@ -48,13 +48,15 @@ void multiply_spans(const PlanarProduct& p) {
       for (int i = 0; i < rows; ++i) sums[i][j] = multiply_add(x, weights[i], sums[i][j]);
     }
   }
+  const auto each = [&, first = p.sums, places = p.row_sums](auto visit) MICONV_LAMBDA {
 #pragma GCC unroll 4
-  for (int i = 0; i < rows; ++i) {
-    float* to = p.sums + p.row_sums[i];
+    for (int i = 0; i < rows; ++i) {
 #pragma GCC unroll 8
-    for (int j = 0; j < spans; ++j, to += kLanes)
-      store(to, p.accumulate ? sums[i][j] + load(to) : sums[i][j]);
-  }
+      for (int j = 0; j < spans; ++j) visit(first + places[i] + j * kLanes, sums[i][j]);
+    }
+  };
+  if (p.accumulate) each([](float* total, Floats& sum) MICONV_LAMBDA { sum += load(total); });
+  each([](float* total, Floats sum) MICONV_LAMBDA { store(total, sum); });
 }
 
 // As _product_cycles in solvers/cpu/planar.py.
@@ -93,9 +95,12 @@ struct PlanarPlan : GatherPlan {
   bool keep;           // whether a worker packs its block's weights once, or anew for every box
   bool in_place;       // whether a box of whole vectors is one run of floats in each plane of the source
   std::vector<int64_t> channel_steps;  // there
+  bool streams;  // whether a tile's rows are written at once, so that all tiles take turns in the same room
+  bool far;      // whether the tensors outgrow the second-level cache, and so are worth prefetching
   int64_t group_columns, block_columns, group_stride, column_stride, channel_stride;
   int64_t plane, phase_sums, column_sums, chunk_weights = 0;
   std::vector<Kin> kins;
+  int64_t unpacked_pitch = 0;  // if the weights serve as they lie: from a step's to the next one's
   int64_t slab_at, weights_at, sums_at, turned_at;
 
   explicit PlanarPlan(const Arguments& arguments)
@@ -106,6 +111,8 @@ struct PlanarPlan : GatherPlan {
         keep(arguments.integer("keep")),
         in_place(arguments.integer("in_place")),
         channel_steps(multiples(filter.chunk, source.stride[1])),
+        streams(arguments.integer("streams")),
+        far((source.numel() + output.result.numel()) * sizeof(Element) > 1 << 20),
         group_columns(output.result.size[1] / arguments.geometry().groups),
         block_columns(std::min(columns.block_vectors * columns.lanes, columns.per_group)),
         group_stride(w.size[0] / arguments.geometry().groups * w.stride[0]),
@@ -129,14 +136,25 @@ struct PlanarPlan : GatherPlan {
           for (int64_t tap : kin.taps) kin.steps[last].push_back(c * plane + tap);
       }
     }
+    find_unpacked_pitch();
     const int64_t groups = ceil_div(block_columns, group_columns);
     slab_at = scratch.reserve((filter.chunks > 1 ? 1 : groups) * filter.chunk * plane);
     weights_at = scratch.reserve((keep ? groups * filter.chunks : 1) * chunk_weights);
-    sums_at = scratch.reserve(block_columns * column_sums + kLanes);
+    sums_at = scratch.reserve(
+        (streams ? std::min<int64_t>(kMostRows, block_columns) : block_columns) * column_sums + kLanes);
     turned_at = scratch.reserve(column_sums * kLanes);
   }
 
  private:
+  void find_unpacked_pitch() {
+    if (sizeof(Element) != 4 || filter.phases.size() > 1) return;
+    const auto& slots = kins[0].weights;
+    const int64_t count = slots.size(), pitch = count > 1 ? slots[1][0] - slots[0][0] : channel_stride;
+    for (int64_t slot = 0; slot < count; ++slot)
+      if (slots[slot][0] != slots[0][0] + slot * pitch) return;
+    if (filter.channels == 1 || channel_stride == count * pitch) unpacked_pitch = pitch;
+  }
+
   void sort_phases() {
     std::map<std::vector<int64_t>, size_t> numbers;
     for (size_t index = 0; index < filter.phases.size(); ++index) {
@@ -173,7 +191,9 @@ struct PlanarWorker {
   const bool by_runs = writer.takes_runs() &&
                        (plan.output.result.stride[4] == 1 || plan.output.result.size[4] == 1) &&
                        (!writer.channels_last || plan.output.result.size[1] == 1);
+  const bool streams = plan.streams;
   Spans spans;
+  Box results;
   Region next;      // what will be staged next
   int64_t columns;  // of a group, in this block
   bool in_place;    // for this box
@@ -191,7 +211,8 @@ struct PlanarWorker {
       if (in_place) return;
       const int64_t first = first_group * filter.channels + channel;
       plan.slab.stage_planes(plan.source_channel(call, first), item.box, channels, scratch + plan.slab_at,
-                             plan.plane);
+                             plan.plane, !channel);
+      if (!plan.far) return;
       next =
           channel + channels < groups * filter.channels
               ? region(first + channels, item.box, channels)
@@ -199,72 +220,91 @@ struct PlanarWorker {
       next.pace(ceil_div(spans.starts.size() * columns * filter.phases.size(), 12) * (whole ? groups : 1));
     };
     if (whole) stage(0, groups * filter.channels);
-    if (whole && plan.group_columns > filter.channels) {  // the result is the larger side
-      const View& result = plan.output.result;
-      const Box box = result_box(item.box, plan.axes, result);
-      next = {result.data<Element>(call) + offset_of(result, box) + block.first * result.stride[1],
-              {box.size[0], block.count, box.size[1], box.size[2], box.size[3]},
-              result.stride};
-      next.pace(ceil_div(spans.starts.size() * block.count * filter.phases.size(), 12));
-    }
-    float* weights = scratch + plan.weights_at;
+    results = result_box(item.box, plan.axes, plan.output.result);
+    if (whole && !streams) prefetch_results(block.first, block.count);
+    float* packed = scratch + plan.weights_at;
     for (int64_t group = 0; group < groups; ++group) {
-      for (int64_t chunk = 0; chunk < filter.chunks; ++chunk, weights += plan.keep * plan.chunk_weights) {
+      for (int64_t chunk = 0; chunk < filter.chunks; ++chunk, packed += plan.keep * plan.chunk_weights) {
         if (!whole) stage(group * filter.channels + chunk * filter.chunk, filter.channels_in(chunk));
-        if (item.fresh || !plan.keep)
-          pack(first_group + group, block.first % plan.group_columns, chunk, weights);
+        const Element* weights = plan.w.data<Element>(call) + (first_group + group) * plan.group_stride +
+                                 block.first % plan.group_columns * plan.column_stride +
+                                 chunk * filter.chunk * plan.channel_stride;
+        if (!plan.unpacked_pitch && (item.fresh || !plan.keep)) pack(weights, chunk, packed);
         const Element* unstaged =
             plan.source_channel(call, (first_group + group) * filter.channels + chunk * filter.chunk);
         multiply(in_place ? reinterpret_cast<const float*>(unstaged) + offset_of(plan.source, item.box)
                           : scratch + plan.slab_at + whole * group * filter.channels * plan.plane,
-                 weights, chunk, scratch + plan.sums_at + group * columns * plan.column_sums);
+                 plan.unpacked_pitch ? reinterpret_cast<const float*>(weights) : packed, chunk, block,
+                 group * columns);
       }
     }
-    for (int64_t column = 0; column < block.count; column += by_runs ? 1 : kLanes) {
+    for (int64_t column = 0; !streams && column < block.count; column += by_runs ? 1 : kLanes) {
       const float* sums = scratch + plan.sums_at + column * plan.column_sums;
       by_runs ? write_runs(sums, column) : write_pixels(sums, column, lanes_of(block.count - column));
     }
+  }
+
+  // In place of the next source, where the result is the larger side.
+  void prefetch_results(int64_t column, int64_t count) {
+    if (plan.group_columns <= plan.filter.channels || !plan.far) return;
+    const View& result = plan.output.result;
+    next = {result.data<Element>(call) + offset_of(result, results) + column * result.stride[1],
+            {results.size[0], count, results.size[1], results.size[2], results.size[3]},
+            result.stride};
+    next.pace(ceil_div(spans.starts.size() * count * plan.filter.phases.size(), 12));
   }
 
   Region region(int64_t channel, const Box& box, int64_t channels) const {
     return plan.unsplit.region(plan.source_channel(call, channel), box, channels);
   }
 
-  void pack(int64_t group, int64_t column, int64_t chunk, float* weights) const {
+  void pack(const Element* first, int64_t chunk, float* weights) const {
     for (const Kin& kin : plan.kins) {
-      const Element* from = plan.w.data<Element>(call) + group * plan.group_stride +
-                            column * plan.column_stride + chunk * plan.filter.chunk * plan.channel_stride;
-      const int64_t count = columns * kin.phases.size();
-      float* to = weights + kin.weights_at;
-      for (int64_t c = 0; c < plan.filter.channels_in(chunk); ++c, from += plan.channel_stride) {
-        for (const std::vector<int64_t>& offsets : kin.weights) {
-          int64_t row = 0;
-          for (; kin.adjacent && row + kLanes <= count; row += kLanes)
-            store(to + row, load(from + offsets[row]));
-          for (; row < count; ++row) to[row] = widen(from[offsets[row]]);
-          to += kin.pitch;
+      const int64_t count = columns * kin.phases.size(), channels = plan.filter.channels_in(chunk),
+                    stride = plan.channel_stride, pitch = kin.weights.size() * kin.pitch;
+      float* slot = weights + kin.weights_at;
+      for (const std::vector<int64_t>& offsets : kin.weights) {
+        for (int64_t row = 0; row < count;) {
+          const Element* from = first + offsets[row];
+          if (kin.adjacent && row + kLanes <= count) {
+            for (int64_t c = 0; c < channels; ++c) store(slot + row + c * pitch, load(from + c * stride));
+            row += kLanes;
+          } else {
+#pragma GCC unroll 4
+            for (int64_t c = 0; c < channels; ++c) slot[row + c * pitch] = widen(from[c * stride]);
+            ++row;
+          }
         }
+        slot += kin.pitch;
       }
     }
   }
 
-  void multiply(const float* source, const float* weights, int64_t chunk, float* sums) {
+  // `column` is the group's first, within the block.
+  void multiply(const float* source, const float* weights, int64_t chunk, const Block& block,
+                int64_t column) {
+    float* sums = scratch + plan.sums_at + !streams * column * plan.column_sums;
+    const bool packed = !plan.unpacked_pitch;
     for (const Kin& kin : plan.kins) {
       const std::vector<int64_t>& steps = kin.steps[chunk == plan.filter.chunks - 1];
       for_each_part(columns * kin.phases.size(), kMostRows, [&](int64_t row, int64_t count) {
+        if (const int64_t later = row + count; streams && later < columns)  // the next tile's
+          prefetch_results(block.first + column + later, std::min(count, columns - later));
         const PlanarProduct product{source,
                                     spans.starts.data(),
                                     (in_place ? plan.channel_steps : steps).data(),
                                     int64_t(steps.size()),
-                                    weights + kin.weights_at + row,
-                                    kin.pitch,
+                                    weights + (packed ? kin.weights_at + row : kin.weights[0][row]),
+                                    packed ? kin.pitch : plan.unpacked_pitch,
+                                    packed ? 1 : plan.column_stride,
                                     sums,
-                                    &kin.row_sums[row],
+                                    &kin.row_sums[streams ? 0 : row],
                                     chunk > 0,
                                     &next};
         (count == 1   ? multiply_rows<1>
          : count == 2 ? multiply_rows<2>
                       : multiply_rows<3>)(product, spans.starts.size());
+        for (int64_t i = 0; streams && i < count; ++i) write_runs(sums + kin.row_sums[i], column + row + i);
       });
     }
   }
@@ -278,23 +318,44 @@ struct PlanarWorker {
       rows.resize(runs.count);
       for (int64_t i = 0; i < runs.count; ++i) {
         rows[i] = {i * length, runs.pixels[i].result};
-        for (int64_t phase = 0; phase < phases; ++phase) {
-          const float* from = sums + runs.pixels[i].sums + phase * plan.phase_sums;
-          for (int64_t w = phase; w < length; w += phases) turned[i * length + w] = *from++;
-        }
+        const float* first = sums + runs.pixels[i].sums;
+        for (int64_t w = 0; phases == 2 && w < length; w += 2 * kLanes)
+          interleave(load(first + w / 2), load(first + plan.phase_sums + w / 2), turned + i * length + w,
+                     std::make_integer_sequence<int, kLanes>{});
+        if (phases > 2) interleave_phases(first, length, turned + i * length);
       }
       runs.data = turned, runs.pixels = rows.data();
     }
     writer.write_runs(runs, column);
   }
 
+  // Four at a time. The last few go first, since they run into the next cell.
+  void interleave_phases(const float* sums, int64_t length, float* row) const {
+    const int64_t phases = plan.axes[2].phases, pitch = plan.phase_sums, cells = ceil_div(length, phases);
+    for (int64_t first = (phases - 1) / 4 * 4; first >= 0; first -= 4) {
+      for (int64_t cell = 0; cell < cells; cell += kLanes) {
+        Floats quads[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i) quads[i] = load(sums + std::min(first + i, phases - 1) * pitch + cell);
+        transpose_quads(quads, std::make_integer_sequence<int, kLanes>{});
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          if (i % 4 == 0 && cell + i >= cells) break;
+          memcpy(row + (cell + i) * phases + first, reinterpret_cast<const float*>(quads + i % 4) + i / 4 * 4,
+                 4 * sizeof(float));
+        }
+      }
+    }
+  }
+
   // A vector of columns, which are turned into the lanes first.
   void write_pixels(const float* sums, int64_t column, int count) const {
     float* turned = scratch + plan.turned_at;
+    const int64_t pitch = plan.column_sums;
     for (size_t phase = 0; phase < plan.filter.phases.size(); ++phase) {
       for (size_t span = 0; span < spans.starts.size(); ++span) {
         const int64_t at = phase * plan.phase_sums + span * kLanes;
-        transpose([&](int i) { return i < count ? load(sums + i * plan.column_sums + at) : Floats{}; },
+        transpose([=](int i) MICONV_LAMBDA { return i < count ? load(sums + i * pitch + at) : Floats{}; },
                   reinterpret_cast<Floats*>(turned) + at);
       }
     }

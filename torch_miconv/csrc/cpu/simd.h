@@ -64,6 +64,13 @@ MICONV_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// Keeps the compiler from loading a value again, or from putting off its arithmetic, until it is used.
+MICONV_INLINE void in_register([[maybe_unused]] Floats& v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#endif
+}
+
 // The elements of one Vector<T> as they lie in memory.
 template <class T>
 using Stored = std::conditional_t<sizeof(T) == 2, HalfWords, Vector<T>>;
@@ -166,11 +173,15 @@ MICONV_INLINE Vector<T> load(const T* from, int count) {
 
 #if defined(__AVX2__) && !defined(__AVX512F__)
 // In pieces, since AMD's cores take long over a masked store.
-__attribute__((noinline)) inline void store_part(float* to, Floats v, int count) {
+MICONV_INLINE void store_pieces(float* to, Floats v, int count) {
   __m128 part = _mm256_castps256_ps128(v);
   if (count & 4) _mm_storeu_ps(to, part), part = _mm256_extractf128_ps(v, 1), to += 4;
   if (count & 2) _mm_storeu_si64(to, __m128i(part)), part = _mm_movehl_ps(part, part), to += 2;
   if (count & 1) _mm_storeu_si32(to, __m128i(part));
+}
+
+__attribute__((noinline)) inline void store_part(float* to, Floats v, int count) {
+  store_pieces(to, v, count);
 }
 #endif
 
@@ -189,6 +200,15 @@ MICONV_INLINE void store(T* to, Vector<T> v, int count) {
   const Stored<T> stored = narrow_lanes<T>(v);
   memcpy(to, &stored, count * sizeof(T));
 #endif
+}
+
+// For a loop that stores only parts of vectors, which is worth the longer code.
+template <class T>
+MICONV_INLINE void store_ragged(T* to, Vector<T> v, int count) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) return store_pieces(to, v, count);
+#endif
+  store(to, v, count);
 }
 
 // The sum of a vector's lanes, taken pairwise.

@@ -18,6 +18,30 @@ MICONV_INLINE Floats clamp_lanes(Floats v, float low, float high) {
 #endif
 }
 
+// Vectors that take each step of a long formula in turn. The core then finds enough to do while one waits.
+template <int n>
+struct Several {
+  Floats values[n];
+
+  MICONV_INLINE Floats operator[](int i) const { return values[i]; }
+
+  template <class Value>
+  static MICONV_INLINE Several of(Value value) {
+    return of(value, std::make_integer_sequence<int, n>{});
+  }
+
+ private:
+  template <class Value, int... i>
+  static MICONV_INLINE Several of(Value value, std::integer_sequence<int, i...>) {
+    return {{now(value(i))...}};
+  }
+
+  static MICONV_INLINE Floats now(Floats v) {
+    if constexpr (n > 1) in_register(v);
+    return v;
+  }
+};
+
 // The C library's functions, one lane at a time.
 template <class V>
 struct LaneMath {
@@ -81,23 +105,40 @@ struct Math<Floats> : LaneMath<Floats> {
     return e / (e + 2.f);
   }
 
+  static MICONV_INLINE Floats logistic(Floats x) { return logistic(Several<1>{x})[0]; }
+  static MICONV_INLINE Floats normal_cdf(Floats x) { return normal_cdf(Several<1>{x})[0]; }
+
   // Within 2e-7 of its value, plus 1.4e-8 |x| for the rounding of log2(e). It is 0 below -88.
-  static MICONV_INLINE Floats logistic(Floats x) {
-    x = clamp_lanes(x, -88.8f, 80.f);
-    const Floats shifted = multiply_add(x, broadcast(-kLog2E), broadcast(kBiasedRounder));
-    const Floats rest = multiply_add(x, broadcast(-kLog2E), kBiasedRounder - shifted);
-    return 1.f / multiply_add(exp2_of_rest(rest), Floats(Words(shifted) << 23), broadcast(1.f));
+  template <int n>
+  static MICONV_INLINE Several<n> logistic(const Several<n>& given) {
+    using Each = Several<n>;
+    const Floats slope = broadcast(-kLog2E);
+    const Each x = Each::of([&](int i) MICONV_LAMBDA { return clamp_lanes(given[i], -88.8f, 80.f); });
+    const Each shifted =
+        Each::of([&](int i) MICONV_LAMBDA { return multiply_add(x[i], slope, broadcast(kBiasedRounder)); });
+    const Each power = exp2_of_rest(Each::of(
+        [&](int i) MICONV_LAMBDA { return multiply_add(x[i], slope, kBiasedRounder - shifted[i]); }));
+    return Each::of([&](int i) MICONV_LAMBDA {
+      return 1.f / multiply_add(power[i], Floats(Words(shifted[i]) << 23), broadcast(1.f));
+    });
   }
 
   // Within 1.5e-7. The polynomial is a minimax fit to the tail's logarithm, and falls without end.
-  static MICONV_INLINE Floats normal_cdf(Floats x) {
-    const Floats size = Floats(Words(x) & 0x7fffffff);
-    Floats log = polynomial(size, -1.f, -1.15110779f, -0.459177941f, -0.0526075698f, 0.00724836253f,
-                            -0.000294057711f, -0.000115638009f, 2.35330062e-05f, -1.43933278e-06f);
-    log = clamp_lanes(log, -127.f, 0.f);
-    const Floats shifted = log + kBiasedRounder;
-    const Floats tail = exp2_of_rest(log + (kBiasedRounder - shifted)) * Floats(Words(shifted) << 23);
-    return x < 0.f ? tail : 1.f - tail;
+  template <int n>
+  static MICONV_INLINE Several<n> normal_cdf(const Several<n>& x) {
+    using Each = Several<n>;
+    const Each fit =
+        polynomial(Each::of([&](int i) MICONV_LAMBDA { return Floats(Words(x[i]) & 0x7fffffff); }), -1.f,
+                   -1.15110779f, -0.459177941f, -0.0526075698f, 0.00724836253f, -0.000294057711f,
+                   -0.000115638009f, 2.35330062e-05f, -1.43933278e-06f);
+    const Each log = Each::of([&](int i) MICONV_LAMBDA { return clamp_lanes(fit[i], -127.f, 0.f); });
+    const Each shifted = Each::of([&](int i) MICONV_LAMBDA { return log[i] + kBiasedRounder; });
+    const Each power =
+        exp2_of_rest(Each::of([&](int i) MICONV_LAMBDA { return log[i] + (kBiasedRounder - shifted[i]); }));
+    return Each::of([&](int i) MICONV_LAMBDA {
+      const Floats tail = power[i] * Floats(Words(shifted[i]) << 23);
+      return x[i] < 0.f ? tail : 1.f - tail;
+    });
   }
 
  private:
@@ -106,18 +147,27 @@ struct Math<Floats> : LaneMath<Floats> {
   static constexpr float kBiasedRounder = 0x1.8p23f + 127;
 
   // A minimax fit to 2^r for |r| <= 1/2.
-  static MICONV_INLINE Floats exp2_of_rest(Floats r) {
+  template <int n>
+  static MICONV_INLINE Several<n> exp2_of_rest(const Several<n>& r) {
     return polynomial(r, 1.f, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151672f, 0.00132647390f);
   }
 
   // The coefficients start with the constant one.
-  template <class... Rest>
-  static MICONV_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  template <int n, class... Rest>
+  static MICONV_INLINE Several<n> polynomial(const Several<n>& x, float first, float second, Rest... rest) {
     if constexpr (sizeof...(rest) == 0) {
-      return broadcast(first);
+      return Several<n>::of(
+          [&](int i) MICONV_LAMBDA { return multiply_add(broadcast(second), x[i], broadcast(first)); });
     } else {
-      return multiply_add(polynomial(x, rest...), x, broadcast(first));
+      const Several<n> inner = polynomial(x, second, rest...);
+      return Several<n>::of([&](int i)
+                                MICONV_LAMBDA { return multiply_add(inner[i], x[i], broadcast(first)); });
     }
+  }
+
+  template <class... Coefficients>
+  static MICONV_INLINE Floats polynomial(Floats x, Coefficients... coefficients) {
+    return polynomial(Several<1>{x}, coefficients...)[0];
   }
 
   static MICONV_INLINE Floats power_of_two(Integers n) { return Floats((Words(n) + 127) << 23); }
@@ -135,5 +185,15 @@ struct Math<Floats> : LaneMath<Floats> {
                         r);
   }
 };
+
+// The activations that are worth taking several vectors at a time.
+constexpr bool has_long_gate(Activation mode) { return mode == Activation::silu || mode == Activation::gelu; }
+
+template <Activation mode, int n>
+MICONV_INLINE Several<n> times_gate(const Several<n>& x) {
+  static_assert(has_long_gate(mode));
+  const Several<n> gate = mode == Activation::silu ? Math<Floats>::logistic(x) : Math<Floats>::normal_cdf(x);
+  return Several<n>::of([&](int i) MICONV_LAMBDA { return x[i] * gate[i]; });
+}
 
 }  // namespace miconv

@@ -19,23 +19,29 @@ class Spans {
     const Box box = result_box(cells, axes, plan.output.result);
     offset_ = offset_of(plan.output.result, box);
     if (box.same_size(results_)) return;
-    // Whole boxes and the last of each row alternate, so the lists before these are kept.
-    std::swap(results_, before_.results), std::swap(starts, before_.starts),
-        std::swap(pixels_, before_.pixels);
+    // Whole boxes alternate with those at the edges, so the lists of a few other sizes are kept.
+    const auto found = std::find_if(std::begin(others_), std::end(others_),
+                                    [&](const Lists& lists) { return box.same_size(lists.results); });
+    Lists& other = found == std::end(others_) ? others_[replaced_++ % std::size(others_)] : *found;
+    std::swap(results_, other.results), std::swap(starts, other.starts), std::swap(pixels_, other.pixels);
     if (box.same_size(std::exchange(results_, box))) return;
     const std::vector<int64_t> firsts = place_rows(cells, slab);
-    const int64_t width = by_rows ? 1 : box.size[3];
-    pixels_.clear();
+    const int64_t width = by_rows ? 1 : box.size[3], phases = axes[2].phases,
+                  step = plan.output.result.stride[4];
+    pixels_.resize(box.size[0] * box.size[1] * box.size[2] * width);
+    Pixel* row = pixels_.data();
     for_each_position(
         {1, box.size[0], box.size[1], box.size[2]}, [&](int64_t, int64_t n, int64_t d, int64_t h) {
-          int64_t place =
+          const int64_t place =
               firsts[(n * cells.size[1] + d / axes[0].phases) * cells.size[2] + h / axes[1].phases] +
-              (d % axes[0].phases * axes[1].phases + h % axes[1].phases) * axes[2].phases * phase_pixels;
-          for (int64_t w = 0; w < width; ++place) {
-            for (int64_t phase = 0; phase < axes[2].phases && w < width; ++phase, ++w)
-              pixels_.push_back(
-                  {(place + phase * phase_pixels) * pitch, offset_of(plan.output.result, n, d, h, w)});
+              (d % axes[0].phases * axes[1].phases + h % axes[1].phases) * phases * phase_pixels;
+          const int64_t offset = offset_of(plan.output.result, n, d, h, 0);
+          for (int64_t phase = 0; phase < std::min(phases, width); ++phase) {
+            for (int64_t w = phase, at = (place + phase * phase_pixels) * pitch; w < width;
+                 w += phases, at += pitch)
+              row[w] = {at, offset + w * step};
           }
+          row += width;
         });
   }
 
@@ -64,11 +70,12 @@ class Spans {
   Box results_{};
   int64_t offset_ = 0;
   std::vector<Pixel> pixels_;  // in the result's order
-  struct {
+  struct Lists {
     Box results{};
     std::vector<int64_t> starts;
     std::vector<Pixel> pixels;
-  } before_;
+  } others_[3];
+  size_t replaced_ = 0;
 };
 
 }  // namespace miconv

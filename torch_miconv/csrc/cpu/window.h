@@ -144,21 +144,24 @@ class Slab {
   // Calls put(pixel, vector, values) for `channels` channels from `data` on, `lanes` to a vector.
   template <class Put>
   MICONV_INLINE void read(const Element* data, const Box& box, int64_t channels, int lanes, Put put) const {
-    // Both orders follow the source's memory.
-    const int64_t at_once = has_adjacent_channels(source_) ? channels : lanes;
-    for (int64_t first = 0; first < channels; first += at_once) {
-      const int64_t count = std::min(at_once, channels - first), vectors = ceil_div(count, lanes);
-      const auto pad = [&](int64_t begin, int64_t end) {
-        for (int64_t v = first / lanes; v < first / lanes + vectors; ++v)
-          for (int64_t pixel = begin; pixel < end; ++pixel) put(pixel, v, Floats{});
+    // Both orders follow the source's memory, unless its planes are so small that the order does not matter.
+    const int64_t at_once = has_adjacent_channels(source_) || source_.stride[1] <= 64 ? channels : lanes;
+    const int64_t channel_stride = source_.stride[1];
+    for (int64_t first = 0, vector = 0; first < channels; first += at_once, ++vector) {
+      const int64_t count = std::min(at_once, channels - first),
+                    vectors = count > lanes ? ceil_div(count, lanes) : 1;
+      const auto pad = [=](int64_t begin, int64_t end) MICONV_LAMBDA {
+        for (int64_t pixel = begin; pixel < end; ++pixel)
+          for (int64_t v = 0; v < vectors; ++v) put(pixel, vector + v, Floats{});
       };
-      for_each_run(box, [&](const Run& run) {
+      for_each_run(box, [=](const Run run) {
         pad(run.pixel, run.pixel + run.begin);
-        read_matrix({data + first * source_.stride[1] + run.offset, run.end - run.begin, run.stride, count,
-                     source_.stride[1]},
+        read_matrix({data + first * channel_stride + run.offset, run.end - run.begin, run.stride, count,
+                     channel_stride},
                     lanes,
-                    [put, pixel = run.pixel + run.begin, vector = first / lanes](
-                        int64_t row, int64_t v, Floats values) { put(pixel + row, vector + v, values); });
+                    [put, pixel = run.pixel + run.begin, vector](int64_t row, int64_t v, Floats values) {
+                      put(pixel + row, vector + v, values);
+                    });
         pad(run.pixel + run.end, run.pixel + run.length);
       });
     }
@@ -170,6 +173,28 @@ class Slab {
                                        T* to, int64_t plane) const {
     read(data, box, channels, lanes,
          [=](int64_t pixel, int64_t v, Floats values) { store(to + v * plane + pixel * kLanes, values); });
+  }
+
+  // Copies a channels-last source unconverted, with a plane for each `width` channels. Zeros fill the last.
+  template <int64_t width>
+  __attribute__((noinline)) void copy(const Element* data, const Box& box, int64_t channels, Element* to,
+                                      int64_t plane) const {
+    constexpr int64_t kBytes = width * sizeof(Element);
+    const int64_t whole = channels / width, rest = channels % width;
+    for_each_run(box, [&](const Run run) {
+      for (int64_t i = 0; i < run.length; ++i) {
+        Element* room = to + (run.pixel + i) * width;
+        if (i < run.begin || i >= run.end) {
+          for (int64_t v = 0; v < whole + (rest > 0); ++v) memset(room + v * plane, 0, kBytes);
+          continue;
+        }
+        const Element* from = data + run.offset + (i - run.begin) * run.stride;
+        for (int64_t v = 0, count = whole, step = plane; v < count; ++v, room += step, from += width)
+          memcpy(room, from, kBytes);
+        for (int64_t c = 0; rest && c < width; c += kLanes)
+          store(room + c, c < rest ? load(from + c, lanes_of(rest - c)) : Floats{});
+      }
+    });
   }
 
   // Stages a source whose rows have no gaps as it lies: in one plane, or in one per channel if those lie
@@ -190,24 +215,46 @@ class Slab {
     }
   }
 
-  // Stages a plane of floats for each channel. Each needs a vector's room after its last pixel.
+  // Stages a plane of floats for each channel. Each needs a vector's room after its last pixel. The padding
+  // is still there if the room was last used for the same box.
   __attribute__((noinline)) void stage_planes(const Element* data, const Box& box, int64_t channels,
-                                              float* to, int64_t plane) const {
-    for_each_run(box, [&](const Run& run) {
-      const auto pad = [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; i += kLanes)
+                                              float* to, int64_t plane, bool pads = true) const {
+    const int64_t channel_stride = source_.stride[1];
+    for_each_run(box, [=](const Run run) {
+      const auto pad = [&](int64_t begin, int64_t end) MICONV_LAMBDA {
+        for (int64_t i = begin; pads && i < end; i += kLanes)
           for (int64_t c = 0; c < channels; ++c) store(to + c * plane + run.pixel + i, Floats{});
       };
       pad(0, run.begin);
       const int64_t count = run.end - run.begin;
+      const Element* from = data + run.offset;
       float* row = to + run.pixel + run.begin;
-      if (run.stride == 1 || run.stride == 2) {
-        for (int64_t c = 0; c < channels; ++c)
-          copy_row(data + run.offset + c * source_.stride[1], count, run.stride, row + c * plane);
+      if (run.stride == 1) {
+        along_channels(channels, from, channel_stride, row, plane,
+                       [=](const Element* line, float* copy) MICONV_LAMBDA {
+                         along_row(count, [=](int64_t i, auto... lanes)
+                                              MICONV_LAMBDA { store(copy + i, load(line + i, lanes...)); });
+                       });
+      } else if (run.stride == 2) {
+        along_channels(channels, from, channel_stride, row, plane,
+                       [=](const Element* line, float* copy)
+                           MICONV_LAMBDA { copy_evens(line, count, copy); });
+      } else if (channels > 1 && channel_stride == 1) {
+        for (int64_t i = 0; i < count; i += kLanes) {
+          for (int64_t c = 0; c < channels; c += kLanes) {
+            Floats square[kLanes];
+            const int rows = lanes_of(channels - c);
+            load_transposed(from + i * run.stride + c, lanes_of(count - i), run.stride, rows, square);
+            for (int j = 0; j < rows; ++j) store(row + (c + j) * plane + i, square[j]);
+          }
+        }
       } else {
-        read_matrix(
-            {data + run.offset, channels, source_.stride[1], count, run.stride}, kLanes,
-            [=](int64_t c, int64_t v, Floats values) { store(row + c * plane + v * kLanes, values); });
+        along_channels(channels, from, channel_stride, row, plane,
+                       [=](const Element* line, float* copy) MICONV_LAMBDA {
+#pragma GCC unroll 4
+                         for (int64_t i = 0; i < count; ++i) copy[i] = widen(line[i * run.stride]);
+                         store(copy + count, Floats{});
+                       });
       }
       pad(run.end, run.length);
     });
@@ -247,15 +294,21 @@ class Slab {
     int64_t pixel, length, begin, end, offset, stride;
   };
 
-  // With a stride of 1 or 2. Fills the last vector up with zeros.
-  static MICONV_INLINE void copy_row(const Element* from, int64_t count, int64_t stride, float* to) {
-    if (stride == 1)
-      return along_row(
-          count, [=](int64_t i, auto... lanes) MICONV_LAMBDA { store(to + i, load(from + i, lanes...)); });
-    for (int64_t left = 2 * count - 1; left > 0; left -= 2 * kLanes, from += 2 * kLanes, to += kLanes) {
-      const Floats high = left > kLanes ? load(from + kLanes, lanes_of(left - kLanes)) : Floats{};
-      store(to, even_lanes(load(from, lanes_of(left)), high, std::make_integer_sequence<int, kLanes>{}));
-    }
+  template <class Copy>
+  static MICONV_INLINE void along_channels(int64_t channels, const Element* from, int64_t stride, float* to,
+                                           int64_t plane, Copy copy) {
+    for (; channels > 0; --channels, from += stride, to += plane) copy(from, to);
+  }
+
+  // Fills the last vector up with zeros.
+  static MICONV_INLINE void copy_evens(const Element* from, int64_t count, float* to) {
+    constexpr std::make_integer_sequence<int, kLanes> lanes{};
+    int64_t left = 2 * count - 1;
+    for (; left >= 2 * kLanes; left -= 2 * kLanes, from += 2 * kLanes, to += kLanes)
+      store(to, even_lanes(load(from), load(from + kLanes), lanes));
+    if (left <= 0) return;
+    const Floats high = left > kLanes ? load(from + kLanes, int(left - kLanes)) : Floats{};
+    store(to, even_lanes(load(from, lanes_of(left)), high, lanes));
   }
 
   // Calls visit(pixel, source offset or -1) for each entry along the depth or the height.
@@ -276,22 +329,27 @@ class Slab {
   MICONV_INLINE void for_each_run(const Box& box, Visit visit) const {
     const Line& line = lines_[2];
     const int64_t length = line.length(box.size[3]);
+    // A segment's entries lie inside the source in every row or in none.
+    const auto bounds = [&](size_t segment) {
+      const int64_t start = box.first[3] * line.stride + line.origins[segment];
+      const auto entries_below = [&](int64_t at) {
+        return std::clamp<int64_t>(line.step == 1 ? at - start : ceil_div(at - start, line.step), 0, length);
+      };
+      Run run{int64_t(segment) * line.segment_pitch, length, entries_below(0),
+              entries_below(source_.size[4]),        0,      0};
+      if (run.end > run.begin) run.offset = (start + run.begin * line.step) * source_.stride[4];
+      run.stride = run.end > run.begin + 1 ? line.step * source_.stride[4] : 1;
+      return run;
+    };
+    constexpr size_t kKept = 8;
+    const size_t segments = line.origins.size();
+    Run kept[kKept];
+    for (size_t segment = 0; segment < std::min(segments, kKept); ++segment) kept[segment] = bounds(segment);
     const auto row = [&](int64_t pixel, int64_t offset) {
-      for (size_t segment = 0; segment < line.origins.size(); ++segment) {
-        const int64_t start = box.first[3] * line.stride + line.origins[segment];
-        const auto entries_below = [&](int64_t at) {
-          return std::clamp<int64_t>(line.step == 1 ? at - start : ceil_div(at - start, line.step), 0,
-                                     length);
-        };
-        Run run{pixel + int64_t(segment) * line.segment_pitch,
-                length,
-                entries_below(0),
-                entries_below(source_.size[4]),
-                0,
-                0};
-        if (offset < 0) run.end = run.begin;
-        if (run.end > run.begin) run.offset = offset + (start + run.begin * line.step) * source_.stride[4];
-        run.stride = run.end > run.begin + 1 ? line.step * source_.stride[4] : 1;
+      for (size_t segment = 0; segment < segments; ++segment) {
+        Run run = segment < kKept ? kept[segment] : bounds(segment);
+        run.pixel += pixel;
+        offset < 0 ? run.end = run.begin, run.offset = 0 : run.offset += offset;
         visit(run);
       }
     };

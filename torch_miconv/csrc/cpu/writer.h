@@ -19,22 +19,43 @@ struct PixelSums {
 };
 
 // For a result whose pixels are adjacent. Calls put(square, first channel, result offset, pixels), where row
-// i of the square holds map(first channel, sums) for the i-th channel along a run of adjacent pixels.
-template <class Map, class Put>
-MICONV_INLINE void for_each_square(const PixelSums& sums, Map map, Put put) {
+// i of the square holds map(first channel, sums) for the i-th channel along a run of adjacent pixels. With
+// `repeats`, the last square of a long run is whole too, and so overlaps the one before.
+template <bool repeats, class Map, class Put>
+MICONV_INLINE void for_each_square(const PixelSums sums, Map map, Put put) {
   for (int64_t c = 0; c < sums.channels; c += kLanes) {
+    const float* data = sums.data + (c - sums.pixels[0].sums);
     for (int64_t i = 0; i < sums.count;) {
       const Pixel* run = sums.pixels + i;
       int length = lanes_of(sums.count - i);
       while (run[length - 1].result != run[0].result + length - 1) --length;
+      i += length;
+      if (repeats && i >= kLanes && run[length - kLanes].result == run[length - 1].result - (kLanes - 1))
+        run += length - kLanes, length = kLanes;
       Floats square[kLanes];
-      const int64_t origin = c - sums.pixels[0].sums;
-      transpose([&](int j) { return map(c, load(sums.data + (origin + run[j < length ? j : 0].sums))); },
+      if (repeats && length == kLanes) {
+        transpose([&](int j) MICONV_LAMBDA { return map(c, load(data + run[j].sums)); }, square);
+        put(square, c, sums.offset + run[0].result, kLanes);
+        continue;
+      }
+      transpose([&](int j) MICONV_LAMBDA { return map(c, load(data + run[j < length ? j : 0].sums)); },
                 square);
       put(square, c, sums.offset + run[0].result, length);
-      i += length;
     }
   }
+}
+
+// Stores map(first channel, sums) for such a result, whose channels are `stride` apart.
+template <class Map>
+MICONV_INLINE void store_transposed(const PixelSums& sums, Element* to, int64_t stride, Map map) {
+  for_each_square<true>(sums, map,
+                        [=, channels = sums.channels](const Floats* square, int64_t c, int64_t offset,
+                                                      int length) MICONV_LAMBDA {
+                          Element* row = to + offset + c * stride;
+#pragma GCC unroll 16
+                          for (int i = 0; i < kLanes; ++i, row += stride)
+                            if (c + i < channels) store(row, square[i], length);
+                        });
 }
 
 // The result and the epilogue of a prepared step.
@@ -64,34 +85,61 @@ struct Shortcut {
   template <int rows, int vectors, class OffsetOf>
   MICONV_INLINE void put(const Floats (&sums)[rows][vectors], int64_t count, int64_t channel, int last_lanes,
                          OffsetOf offset_of) const {
-    const auto each = [&](auto finish, auto... last) MICONV_LAMBDA {
+    const auto each = [&](auto finish) MICONV_LAMBDA {
 #pragma GCC unroll 16
       for (int i = 0; i < rows; ++i) {
         if (i >= count) break;
-        const int64_t row = offset_of(i);
+        const int64_t row = offset_of(i) + channel;
 #pragma GCC unroll 4
-        for (int j = 0; j < vectors - 1; ++j) finish(sums[i][j], row, j * kLanes);
-        finish(sums[i][vectors - 1], row, (vectors - 1) * kLanes, last...);
+        for (int j = 0; j < vectors; ++j) finish(sums[i][j], row + j * kLanes, channel + j * kLanes, i, j);
       }
     };
-    Element* const to = result + channel;
-    if (is_identity && last_lanes == kLanes)
-      return each([&](Floats sum, int64_t row, int column) MICONV_LAMBDA { store(to + row + column, sum); });
+    if (last_lanes < kLanes) {
+      Floats kept[rows][vectors];
+      int64_t offsets[rows];
+      each([&](Floats sum, int64_t at, int64_t, int i, int j) MICONV_LAMBDA {
+        kept[i][j] = sum;
+        if (!j) offsets[i] = at;
+      });
+      return put_ragged(kept[0], offsets, std::min<int64_t>(count, rows), channel, vectors, last_lanes);
+    }
+    if (is_identity)
+      return each([to = result](Floats sum, int64_t at, auto...) MICONV_LAMBDA { store(to + at, sum); });
     const Shortcut way = *this;
-    each([&](Floats sum, int64_t row, int column, auto... lanes)
-             MICONV_LAMBDA { way.put_vector(sum, row, channel + column, to + row + column, lanes...); },
-         last_lanes);
+    if (residual)
+      return each([&](Floats sum, int64_t at, int64_t c, auto...)
+                      MICONV_LAMBDA { way.put_vector(true, sum, at, c); });
+    each([&](Floats sum, int64_t at, int64_t c, auto...)
+             MICONV_LAMBDA { way.put_vector(false, sum, at, c); });
+  }
+
+  __attribute__((noinline)) void put_ragged(const Floats* sums, const int64_t* offsets, int64_t rows,
+                                            int64_t channel, int vectors, int last_lanes) const {
+    const Shortcut way = *this;
+    const int64_t last = (vectors - 1) * kLanes;
+    for (int64_t i = 0; last && i < rows; ++i) {
+      for (int64_t c = 0; c < last; c += kLanes)
+        way.put_vector(way.residual, sums[i * vectors + c / kLanes], offsets[i] + c, channel + c);
+    }
+    for (int64_t i = 0; i < rows; ++i)
+      way.put_vector(way.residual, sums[(i + 1) * vectors - 1], offsets[i] + last, channel + last,
+                     last_lanes);
   }
 
   // Apart from `put`, so that it is compiled once and not for each shape of tile.
   template <class... Count>
-  MICONV_INLINE void put_vector(Floats sum, int64_t row, int64_t c, Element* to, Count... lanes) const {
+  MICONV_INLINE void put_vector(bool adds, Floats sum, int64_t at, int64_t c, Count... lanes) const {
     apply_epilogue(
-        Recipe<Floats>{kActivation, true, residual != nullptr, false, broadcast(residual_scale)}, sum,
+        Recipe<Floats>{kActivation, true, adds, false, broadcast(residual_scale)}, sum,
         Affine<Floats>{load(scale + c), load(shift + c)},
-        [&](bool) MICONV_LAMBDA { return load(residual + row + c, lanes...); },
+        [&](bool) MICONV_LAMBDA { return load(residual + at, lanes...); },
         [&](Floats v, bool) MICONV_LAMBDA { return clamp_lanes(v, low, high); },
-        [&](int, Floats v) MICONV_LAMBDA { store(to, v, lanes...); });
+        [&](int, Floats v) MICONV_LAMBDA {
+          if constexpr (sizeof...(lanes))
+            store_ragged(result + at, v, lanes...);
+          else
+            store(result + at, v);
+        });
   }
 };
 
@@ -117,6 +165,8 @@ class Writer {
     epilogue_.activation.with([&](auto activate) {
       using Activator = decltype(activate);
       finish_ = has_parameters() ? finish<Activator, Activator::kHasParameters> : finish<Activator>;
+      if constexpr (has_long_gate(Activator::kMode))
+        if (!epilogue_.residual && !early_) finish_ = finish_gated<Activator>;
     });
     const auto [mode, alpha, beta, gamma] = epilogue_.activation;
     const bool rectifies = mode == Activation::relu || mode == Activation::clipped_relu;
@@ -126,6 +176,7 @@ class Writer {
                         !(epilogue_.residual && epilogue_.add_after);
     has_shortcut =
         channels_last && !moments_ && !epilogue_.sums && !early_ && (clamps || mode == Activation::identity);
+    only_clamps_ = !epilogue_.residual && !early_ && (clamps || mode == Activation::identity);
     for (int i = 0; i < kLanes; ++i) square_rows_[i] = {i * kLanes, i * view_.stride[1]};
   }
 
@@ -190,6 +241,7 @@ class Writer {
     if (moments_)
       moments_.add(sums.data, sums.pixels, sums.count, channel, sums.channels, line, line + room_);
     if (epilogue_.sums) keep(sums);
+    if (only_clamps_) return channels_last ? clamp_pixels(sums, line) : clamp_planes(sums, line);
     write(sums, {line, line + room_, line + 4 * room_, line + 5 * room_, early_}, finish_, epilogue_,
           result_);
   }
@@ -212,6 +264,7 @@ class Writer {
   bool takes_runs() const { return !moments_ && !epilogue_.sums; }
   void write_runs(PixelSums runs, int64_t channel) {
     runs.offset += (block_.first + channel) * view_.stride[1];
+    if (only_clamps_) return clamp_runs(runs, &lines_[channel]);
     constexpr int64_t kPiece = 16 * kLanes;
     alignas(kVectorBytes) float lines[4][kPiece];
     for (int i = 0; i < (has_parameters() ? 4 : 2); ++i) {
@@ -274,6 +327,88 @@ class Writer {
     }
   }
 
+  // The same with no residual and one result, a few rows at a time.
+  template <class Activator>
+  static void finish_gated(const PixelSums& sums, const Lines& lines, const Epilogue<float>& epilogue,
+                           Element* result) {
+    constexpr Activation mode = Activator::kMode;
+    const int64_t whole = sums.count < 4 ? 0 : sums.channels - sums.channels % kLanes;
+    for (int64_t first = 0, rows; whole && first < sums.count; first += rows) {
+      // A row is done twice only if there are seven.
+      const int64_t left = sums.count - first;
+      rows = left == 5 || left == 9 ? 5 : left >= 6 && left != 7 && left != 8 ? 6 : 4;
+      first = std::min(first, sums.count - rows);
+      (rows == 6   ? gate_rows<mode, 6>
+       : rows == 5 ? gate_rows<mode, 5>
+                   : gate_rows<mode, 4>)(sums.data - sums.pixels[0].sums, sums.pixels + first, whole, lines,
+                                         result + sums.offset);
+    }
+    if (whole < sums.channels)
+      finish<Activator>(
+          {sums.data + whole, sums.pixels, sums.count, sums.channels - whole, sums.offset + whole},
+          {lines.scale + whole, lines.shift + whole}, epilogue, result);
+  }
+
+  template <Activation mode, int rows>
+  static void gate_rows(const float* data, const Pixel* pixels, int64_t channels, const Lines& lines,
+                        Element* result) {
+    for (int64_t c = 0; c < channels; c += kLanes) {
+      const Affine<Floats> line{load(lines.scale + c), load(lines.shift + c)};
+      const Several<rows> values = times_gate<mode>(
+          Several<rows>::of([&](int i) MICONV_LAMBDA { return line(load(data + pixels[i].sums + c)); }));
+#pragma GCC unroll 8
+      for (int i = 0; i < rows; ++i) store(result + pixels[i].result + c, values[i]);
+    }
+  }
+
+  // The next three have only the affine map and a clamp, so they may store a result twice.
+  __attribute__((noinline)) void clamp_pixels(const PixelSums& sums, const float* scale) const {
+    const Pixel* pixels = sums.pixels;
+    const int64_t count = sums.count, channels = sums.channels, offset = sums.offset;
+    const float *data = sums.data - pixels[0].sums, *shift = scale + room_, low = low_, high = high_;
+    const auto value = [=](const float* from, int64_t c) MICONV_LAMBDA {
+      return clamp_lanes(Affine<Floats>{load(scale + c), load(shift + c)}(load(from + c)), low, high);
+    };
+    const int rest = int(channels % kLanes);
+    const int64_t whole = channels - rest;
+    Element* const result = result_ + offset;
+    const Affine<Floats> last{load(scale + whole), load(shift + whole)};
+    const auto ragged = [=](const Pixel pixel) MICONV_LAMBDA {
+      store_ragged(result + whole + pixel.result,
+                   clamp_lanes(last(load(data + whole + pixel.sums)), low, high), rest);
+    };
+    if (!whole) return void(std::for_each(pixels, pixels + count, ragged));
+    for (int64_t i = 0; i < count; ++i) {
+      const Pixel pixel = pixels[i];
+      for (int64_t c = 0; c < whole; c += kLanes)
+        store(result + pixel.result + c, value(data + pixel.sums, c));
+      if (rest) ragged(pixel);
+    }
+  }
+
+  __attribute__((noinline)) void clamp_planes(const PixelSums& sums, const float* scale) const {
+    store_transposed(sums, result_, view_.stride[1],
+                     [scale, shift = scale + room_, low = low_, high = high_](int64_t c, Floats v)
+                         MICONV_LAMBDA {
+                           return clamp_lanes(Affine<Floats>{load(scale + c), load(shift + c)}(v), low, high);
+                         });
+  }
+
+  void clamp_runs(const PixelSums& runs, const float* scale) const {
+    const auto [data, pixels, count, length, offset] = runs;
+    const Affine<Floats> line{broadcast(*scale), broadcast(scale[room_])};
+    const float low = low_, high = high_;
+    for (int64_t i = 0; i < count; ++i) {
+      const float* from = data + (pixels[i].sums - pixels[0].sums);
+      Element* to = result_ + offset + pixels[i].result;
+      const auto one = [&](int64_t at, auto... lanes) MICONV_LAMBDA {
+        store(to + at, clamp_lanes(line(load(from + at)), low, high), lanes...);
+      };
+      for (int64_t at = 0; at + kLanes < length; at += kLanes) one(at);
+      length < kLanes ? one(0, int(length)) : one(length - kLanes);
+    }
+  }
+
   MICONV_INLINE void write(const PixelSums& sums, const Lines& lines, Finish finish,
                            const Epilogue<float>& epilogue, Element* to) const {
     channels_last ? finish(sums, lines, epilogue, to) : write_planes(sums, lines, finish, epilogue, to);
@@ -282,7 +417,7 @@ class Writer {
   // The affine map goes before the transpose, while the channels still lie along the lanes.
   __attribute__((noinline)) void write_planes(const PixelSums& sums, const Lines lines, Finish finish,
                                               const Epilogue<float>& epilogue, Element* to) const {
-    for_each_square(
+    for_each_square<false>(
         sums,
         [&](int64_t c, Floats v) { return Affine<Floats>{load(lines.scale + c), load(lines.shift + c)}(v); },
         [&](const Floats* square, int64_t c, int64_t offset, int length) {
@@ -309,7 +444,8 @@ class Writer {
   std::vector<float> lines_;  // the block's scales and shifts, ones, zeros, alphas and betas; room_ of each
   MomentTally moments_;
   Finish finish_;
-  float low_, high_;  // of the shortcut
+  bool only_clamps_;  // after the affine map
+  float low_, high_;
   Block block_;
   Pixel square_rows_[kLanes];
   std::vector<Pixel> rectangle_;

@@ -13,9 +13,12 @@ from torch_miconv.native.program import Argument
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import Sizes, ceil_div, even_part, is_dense
+from torch_miconv.solvers.base import Packing
+from torch_miconv.solvers.cpu import few_pixels
 from torch_miconv.solvers.cpu.layer import Layer, uses_dot_product
 from torch_miconv.solvers.cpu.tiled import (
     CACHE_BYTES,
+    DTYPES,
     Boxes,
     Columns,
     TiledSolver,
@@ -73,23 +76,42 @@ class Igemm(TiledSolver):
 
     def units(self, device: Device) -> Sequence[Unit]:
         kernels = ("igemm", "igemm_weights") if device.bf16_dot else ()
-        return [*super().units(device), *(unit_of(kernel, device, torch.bfloat16, 2) for kernel in kernels)]
+        return [
+            *super().units(device),
+            *(unit_of(kernel, device, torch.bfloat16, 2) for kernel in kernels),
+            *(unit_of("few_pixels", device, dtype, 1) for dtype in DTYPES),
+        ]
+
+    def kernel_for(self, problem: Problem, config: Tiling) -> tuple[Unit, str]:
+        if config.tile != few_pixels.TILE:
+            return super().kernel_for(problem, config)
+        suffix = "_weights" * (problem.direction is Direction.BACKWARD_WEIGHTS)
+        return unit_of("few_pixels", problem.device, problem.dtype, 1), f"few_pixels{suffix}"
+
+    def packing(self, problem: Problem, config: Tiling) -> Packing | None:
+        return None if config.tile == few_pixels.TILE else super().packing(problem, config)
 
     def tilings(self, problem: Problem, layer: Layer) -> Iterable[Tiling]:
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             return _gradient_tilings(layer, self.terms(problem))
-        tilings = list(_gather_tilings(layer, self.terms(problem)))
-        if layer.overhangs and _unpadded_share(layer) < 0.8:
+        tilings = list(gather_tilings(layer, self.terms(problem)))
+        # One vector of columns does not pay for a padded copy of many channels.
+        narrow = layer.first_last and layer.columns <= layer.lanes < layer.channels
+        if layer.overhangs and (narrow or _unpadded_share(layer) < 0.8):
             chunk = even_part(layer.channels, max(64, 4 * _DEPTH // layer.geometry.taps), layer.lanes)
             tilings += [each._replace(chunk=chunk, tile=_BY_TAP) for each in tilings]
-        return tilings
+            if (image := math.prod(layer.cells[1:])) <= 1024 and layer.cells[0] > layer.cores:
+                tilings.append(tilings[-1]._replace(box=max(image, tilings[-1].box)))
+        return [*tilings, *(few_pixels.tilings(problem, layer) if layer.geometry.taps > 1 else ())]
 
     def plan(self, problem: Problem, layer: Layer, tiling: Tiling) -> WorkPlan:
+        if tiling.tile == few_pixels.TILE:
+            return few_pixels.plan(layer, tiling)
         terms = self.terms(problem)
         reading = _reading(problem, layer, terms, layer.overhangs and tiling.tile != _BY_TAP)
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             return _gradient_plan(layer, terms, reading, _y_in_place(problem, layer), tiling)
-        return _gather_plan(layer, terms, reading, tiling)
+        return gather_plan(layer, terms, reading, tiling)
 
 
 class Reading(enum.IntEnum):
@@ -137,6 +159,14 @@ def _staged_vectors(layer: Layer, reading: Reading, box: Sizes, channels: int, t
     return ceil_div(channels, layer.lanes) * (ceil_div(layer.slab_pixels(box), terms) | 1)
 
 
+def _staging_cycles(layer: Layer, reading: Reading, channels: int) -> float:
+    """For each vector. A short piece of a channels-last pixel costs its loop, or whole cache lines."""
+    if not layer.first_last or reading is not Reading.VECTORS:
+        return copy_cycles(layer.first_last)
+    cut = channels < min(layer.channels, 32)
+    return copy_cycles(True) * (3 if 2 * channels < layer.lanes else 2 if cut else 1)
+
+
 def _widest(layer: Layer, terms: int = 1) -> int:
     """A squarer box stages fewer pixels twice. That counts with few columns, or with a stem's pairs."""
     costly = layer.columns <= layer.lanes < layer.channels or (terms == 2 and layer.channels <= 4)
@@ -154,7 +184,7 @@ def _unpadded_share(layer: Layer) -> float:
     return share
 
 
-def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
+def gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     """Either a block's weights stay in the cache while small boxes pass, or a large box's sums do."""
     g, lanes = layer.geometry, layer.lanes
     vectors, cells, phases = ceil_div(layer.columns, lanes), math.prod(layer.cells), math.prod(layer.phases)
@@ -186,14 +216,14 @@ def _gather_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
                 panel_for(block, layer),
                 block,
                 chunk,
-                shared_evenly(layer, cells, max(target // phases, 24), blocks),
+                shared_evenly(layer, cells, max(target // phases, 32 if phases > 1 else 24), blocks),
             )
 
 
-def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> WorkPlan:
+def gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> WorkPlan:
     g, lanes = layer.geometry, layer.lanes
     panel, block, chunk = tiling[:3]
-    boxes = Boxes.of(layer.cells, tiling.box, _widest(layer, terms))
+    boxes = Boxes.of(layer.cells, tiling.box, 0 if reading is Reading.IN_PLACE else _widest(layer, terms))
     vectors, chunks, phases = (
         ceil_div(layer.columns, lanes),
         ceil_div(layer.channels, chunk),
@@ -213,16 +243,23 @@ def _gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> 
         full = product_cycles(
             tile_rows(layer.registers, lanes)[panel], width, depth * phases / g.taps + 4, panel, layer
         )
-        cycles = g.taps * (chunks * tiles * full + 6 * rows + 100)
+        listings = 1 / boxes_per_worker if boxes.box[1:] == layer.cells[1:] else 1  # whole images share one
+        cycles = g.taps * (chunks * tiles * full + (4 * rows + 100) * listings + 20)
     else:
         cycles = chunks * phases * product_cycles(boxes.mean_size, width, depth, panel, layer)
-    cycles += chunks * slab * terms * copy_cycles(layer.first_last)
+    cycles += chunks * slab * terms * _staging_cycles(layer, reading, chunk)
+    if slab and boxes.box[3] == 1 and g.dilation[2] > 1:  # then each pixel is staged as a run of its own
+        cycles += chunks * layer.slab_pixels(boxes.box) * 60
     # Each panel reads the source again, and only a small box of it stays near. Where a group takes just a few
     # lines of each pixel, a narrow core also feels the pixels that a stride puts between the cells.
     scattered = layer.narrow_core and layer.first_last and g.groups > 1 and layer.channels <= 4 * lanes
     spread = math.prod(map(min, layer.strides, g.filter)) if scattered else 1
     far = boxes.size * spread * chunk > 1 << 15
     cycles += boxes.mean_size * layer.channels / lanes * ((2 + width / panel) * spread if far else 1)
+    # A result that is prefetched a whole box ahead would push that box's sums out of the cache.
+    cycles += (
+        2 * boxes.mean_size * width * (chunks == 1 and boxes.size * block * 4 * lanes > CACHE_BYTES // 4)
+    )
     # A transposed result passes through the writer twice, and a part of a vector is stored in pieces.
     extra = 8 * (layer.columns % lanes > 0) / blocks if layer.other_last else 6 * width
     cycles += boxes.mean_size * phases * (width * copy_cycles(layer.other_last) + extra)
@@ -308,7 +345,8 @@ def _gradient_plan(layer: Layer, terms: int, reading: Reading, y_in_place: bool,
         block * (1 if y_in_place else boxes.size | 1),
     )
     cycles = product_cycles(g.taps * channels, width, boxes.mean_size, panel, layer)
-    cycles += terms * (x_slab * copy_cycles(layer.first_last) + y_slab * copy_cycles(layer.other_last))
+    cycles += terms * x_slab * _staging_cycles(layer, reading, chunk)
+    cycles += terms * y_slab * copy_cycles(layer.other_last) * (2 if 2 * layer.columns < lanes else 1)
     return gradient_plan(
         layer,
         tiling,

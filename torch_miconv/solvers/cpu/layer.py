@@ -80,9 +80,12 @@ def _merge_pixels(g: Geometry, strides: tuple[Sizes, Sizes], merge_batch: bool) 
 
 
 def uses_dot_product(problem: Problem) -> bool:
-    """A stem with a small filter would spend more time on staging pairs than they save, and is widened."""
+    """A stem with a small filter would spend more time on staging pairs than they save, and is widened.
+
+    So is every layer on a core with AMX, whose dot product is slower than its float32 multiply-adds.
+    """
     g = problem.geometry
-    worthwhile = g.c // g.groups > 4 or g.taps > 16
+    worthwhile = (g.c // g.groups > 4 or g.taps > 16) and not problem.device.amx
     return problem.dtype == torch.bfloat16 and problem.device.bf16_dot and worthwhile
 
 

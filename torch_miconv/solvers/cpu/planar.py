@@ -22,10 +22,13 @@ from torch_miconv.solvers.cpu.tiled import (
 
 _MOST_ROWS = 3  # of a register tile
 _MOST_VECTORS = 8  # of columns in a block, at three quarters of the lanes each
+_STREAMED_VECTORS = 64  # the same, where a tile is written at once
+_PIXEL_CHANNELS = 32  # of neighbouring groups, which share the cache lines of a channels-last pixel
+_NEAR_FLOATS = 12288  # of a source that every tile reads again
 _DEPTH = 256  # steps per product
 _SHALLOW = 64  # steps, beyond which the transposes of the other solvers cost little
 _TILE_CYCLES = 40
-_RUN_CYCLES = 30  # to begin a row of the slab
+_RUN_CYCLES = 60  # to begin a row of the slab
 _GROUP_CYCLES = 150
 
 
@@ -55,11 +58,15 @@ class Planar(TiledSolver):
         )
         if not gradient and _in_place(problem, layer):  # each channel is a stream of its own
             chunk = even_part(layer.channels, 8)
-        columns, block = _blocks(layer)
+        streams = _streams(problem, layer, chunk)
+        columns, block = _blocks(layer, streams)
         tasks = g.groups * ceil_div(layer.channels, chunk)
         blocks = tasks if gradient else columns.groups * ceil_div(columns.per_group, block * columns.lanes)
         most = 1024 // math.prod(layer.strides) if phases == 1 else max(2048 // phases, 16 * lanes)
-        for target in (most, most // 4)[block > 2 :]:
+        targets = (most, most // 4)[block > 2 :]
+        if streams and block > 2:
+            targets = (max(min(_NEAR_FLOATS // layer.channels, 2048), 64 * lanes),)
+        for target in targets:
             box = shared_evenly(layer, cells, max(target, 4 * lanes), blocks)
             splits = min(max(1, layer.cores // tasks), cells // box) if gradient else 1
             for widest in (0, 4 * lanes)[: 1 + (layer.reach[1] > 1 and layer.cells[3] > 4 * lanes)]:
@@ -71,15 +78,30 @@ class Planar(TiledSolver):
         return (_gradient_plan if gradient else _gather_plan)(problem, layer, tiling, boxes)
 
 
-def _blocks(layer: Layer) -> tuple[Columns, int]:
-    """A block is whole groups that fit in a vector, or a part of one group. Also returns its vectors."""
+def _by_runs(problem: Problem, layer: Layer) -> bool:
+    """Whether the sums go to the result as they lie."""
+    epilogue = problem.epilogue
+    return not ((layer.other_last and problem.shapes[2][1] > 1) or epilogue.statistics or epilogue.keep_sums)
+
+
+def _streams(problem: Problem, layer: Layer, chunk: int) -> bool:
+    adjacent = problem.result_strides[-1] == 1 and problem.epilogue.destination_strides is None
+    return _by_runs(problem, layer) and adjacent and chunk >= layer.channels and max(layer.phases) == 1
+
+
+def _blocks(layer: Layer, streams: bool = False) -> tuple[Columns, int]:
+    """A block is whole groups, or a part of one. Also returns its vectors."""
     groups = layer.geometry.groups
+    together = min(groups, _PIXEL_CHANNELS // max(layer.columns, layer.channels))
+    if layer.other_last and together > 1 and together * layer.columns > layer.lanes:
+        return Columns(1, groups * layer.columns, 1), even_part(groups, together) * layer.columns
     if layer.columns <= layer.lanes:
         return Columns(
             1, groups * layer.columns, even_part(groups, layer.lanes // layer.columns) * layer.columns
         ), 1
     lanes = layer.lanes * 3 // 4
-    return Columns(groups, layer.columns, lanes), even_part(ceil_div(layer.columns, lanes), _MOST_VECTORS)
+    most = _STREAMED_VECTORS if streams else _MOST_VECTORS
+    return Columns(groups, layer.columns, lanes), even_part(ceil_div(layer.columns, lanes), most)
 
 
 def _in_place(problem: Problem, layer: Layer) -> bool:
@@ -110,6 +132,9 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
     kins = math.prod(u if d > 1 else min(u, 1 + (r % u > 0) + (low % u > 0)) for u, d, r, low in axes)
     depth = g.taps * layer.channels / (phases * chunks)
     cycles = kins * chunks * _product_cycles(layer, phases * rows / kins, spans, depth) + _GROUP_CYCLES
+    packs = (
+        phases > 1 or layer.dtype.itemsize < 4 or (g.taps > 1 and layer.direction is not Direction.FORWARD)
+    )
     at_once = chunk if chunks > 1 else groups * chunk
     in_place = _in_place(problem, layer) and boxes.size == boxes.box[3]
     cycles += (
@@ -117,22 +142,24 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
         * layer.channels
         * _staging_cycles(layer, problem.first_strides, layer.strides[2], runs, length, at_once)
     )
-    cycles += g.taps * layer.channels * rows * 1.5 / (boxes_per_worker if keep else 1)
-    pixels, epilogue = boxes.size * phases, problem.epilogue
-    if (layer.other_last and problem.shapes[2][1] > 1) or epilogue.statistics or epilogue.keep_sums:
+    cycles += g.taps * layer.channels * rows * 1.5 * packs / (boxes_per_worker if keep else 1)
+    pixels = boxes.size * phases
+    if not _by_runs(problem, layer):
         write: float = pixels * ceil_div(width, lanes) * (12 if layer.other_last else 18)
     else:
         lines = pixels / (boxes.box[3] * layer.phases[2])
         write = width * (
-            pixels * (4 / lanes + 1.5 * (layer.phases[2] > 1)) + lines * 15 * layer.phases[2] + _TILE_CYCLES
+            pixels * (2.5 / lanes + 1.5 * (layer.phases[2] > 1)) + lines * 15 * layer.phases[2] + _TILE_CYCLES
         )
     cycles = (groups * cycles + write) * boxes.mean_size / boxes.size
 
     scratch = (
         at_once * _plane_vectors(layer, runs * length) * lanes + (groups * chunks if keep else 1) * weights
     )
-    scratch += (width + lanes) * (phases * spans | 1) * lanes + 2 * lanes
+    held = min(width, _MOST_ROWS) if _streams(problem, layer, chunk) else width
+    scratch += (held + lanes) * (phases * spans | 1) * lanes + 2 * lanes
     arguments: dict[str, Argument] = {"keep": keep, "spans": spans, "in_place": in_place}
+    arguments["streams"] = _streams(problem, layer, chunk)
     return WorkPlan(*share(layer, items, cycles, scratch), columns, boxes, arguments)
 
 
@@ -162,7 +189,7 @@ def _staging_cycles(layer: Layer, strides: Sizes, step: int, runs: int, length: 
         each = 3.0 * apart
     else:  # by transposed squares, or an element at a time
         each = ceil_div(at_once, lanes) * 6 * lanes / at_once if strides[1] == 1 else 3 * lanes
-    return runs * (_RUN_CYCLES / at_once + 4 + vectors * each)
+    return runs * (_RUN_CYCLES / at_once + 8 + vectors * each)
 
 
 def _product_cycles(layer: Layer, rows: float, vectors: int, depth: float) -> float:

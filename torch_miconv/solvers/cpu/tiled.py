@@ -110,6 +110,19 @@ def share(
     return cycles + (workers > 1) * _LEAST_WORKER_CYCLES / 2, workers, scratch_floats
 
 
+def plan_arguments(program: Program, layer: Layer, tiling: Tiling, plan: WorkPlan) -> dict[str, Argument]:
+    """All that a step needs, but the problem's tensors."""
+    return {
+        **tiling._asdict(),
+        "geometry": layer.geometry,
+        "scratch": program.scratch(torch.float32, (plan.workers, plan.scratch_floats)),
+        "columns": plan.columns,
+        "cells": plan.boxes.cells,
+        "box": plan.boxes.box,
+        **plan.arguments,
+    }
+
+
 class TiledSolver(NativeSolver[Tiling]):
     device_types = ("cpu",)
 
@@ -179,16 +192,7 @@ class TiledSolver(NativeSolver[Tiling]):
         self, program: Program, operands: Operands, problem: Problem, config: Tiling, packed: bool = False
     ) -> None:
         layer, plan = layer_of(problem), self._plan_for(problem, config)
-        arguments = {
-            **config._asdict(),
-            "geometry": layer.geometry,
-            "w": operands.w,
-            "scratch": program.scratch(torch.float32, (plan.workers, plan.scratch_floats)),
-            "columns": plan.columns,
-            "cells": plan.boxes.cells,
-            "box": plan.boxes.box,
-            **plan.arguments,
-        }
+        arguments = plan_arguments(program, layer, config, plan) | {"w": operands.w}
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             arguments.update(x=layer.shaped(operands.x), y=layer.shaped(operands.y))
         else:

@@ -141,6 +141,9 @@ def tilings(layer: Layer) -> Iterable[Tiling]:
         least = small * max(
             1 + (cells.depth_positions > 1 or not layer.first_last), 2048 // (positions * layer.channels)
         )
+        kept = _weight_sets(layer, cells) * cells.rules.weights * layer.channels * min(fitting, vectors)
+        if kept * 4 * layer.lanes > 8 * CACHE_BYTES:
+            least = max(least, 16)  # so many weights cannot stream as fast as fewer tiles would use them
         for most, tiles, depth in (
             (fitting, least, _KEPT_DEPTH),
             (vectors, 96, 1024 // layer.lanes // widest * (1 + (positions < 16))),

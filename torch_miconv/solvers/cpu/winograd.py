@@ -160,9 +160,8 @@ def _gather_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
 def _gradient_tilings(layer: Layer, tile: int) -> Iterable[Tiling]:
     lanes = layer.lanes
     panel = panel_for(ceil_div(layer.columns, lanes), layer)
-    return gradient_tilings(
-        layer, panel, (256 // lanes,), 5 * CACHE_BYTES // (4 * lanes), math.prod(_tiles(layer, tile)), 64
-    )
+    tiles, depth = math.prod(_tiles(layer, tile)), 128 if lanes == 8 else 64
+    return gradient_tilings(layer, panel, (256 // lanes,), 5 * CACHE_BYTES // (4 * lanes), tiles, depth)
 
 
 def _gradient_plan(layer: Layer, tiling: Tiling) -> WorkPlan:
