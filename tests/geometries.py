@@ -52,6 +52,17 @@ FEW_COLUMNS = [
     depthwise(2, 19, (2500,), 12, stride=2),
     conv(2, 5, 59, (37, 41), 1),
     conv(1, 4, 26, (300,), 4, stride=2, padding=1, groups=2),
+    conv(1, 45, 30, (14, 41), 5, stride=2, padding=2, groups=5),
+    conv(1, 3, 410, (11, 30), 1),
+    conv(1, 70, 2, (9, 50), 7, stride=3, padding=3),
+]
+# For `depthwise`: a last vector that is loaded early, spread cells, short rows, and tiny planes.
+RAGGED_DEPTHWISE = [
+    depthwise(2, 41, (5, 6, 11), 3, stride=3, padding=1),
+    depthwise(1, 291, (9, 20), (4, 6), padding=3),
+    depthwise(2, 29, (12, 30), 3, padding=2, dilation=2),
+    depthwise(1, 16, (1500,), 7, padding=9, dilation=5),
+    depthwise(5, 236, (4, 5), 3, stride=2, padding=1),
 ]
 # For `pointwise`, which reads the weights in place, and for `igemm`, which skips the padding.
 FEW_PIXELS = [conv(1, 77, 301, (1, 1), 1), conv(4, 130, 19, (1,), 1), conv(1, 3, 5, (1, 3, 1), 1)]
@@ -59,6 +70,9 @@ MOSTLY_PADDING = [
     conv(3, 40, 150, (4, 4), 4),
     conv(2, 300, 36, (17, 19), 3, padding=12, dilation=12),
     conv(2, 20, 24, (3, 4, 5), 5, stride=(1, 2, 3), padding=3, groups=2),
+    conv(1, 33, 97, (4, 4), 3, stride=2, padding=(0, 1)),
+    conv(2, 1, 9, (3, 5, 4), (3, 2, 5), stride=3, padding=(1, 0, 1), dilation=(2, 3, 1)),
+    conv(7, 1, 27, (25, 25), 5, padding=(0, 12), dilation=6),
 ]
 
 FAMILIES = ("pointwise", "three_by_three", "dense", "grouped", "depthwise", "square_depthwise", "stem")

@@ -82,6 +82,45 @@ class Seam(nn.Module):
         return self.first(hidden), hidden
 
 
+class Narrowing(Seam):
+    """What else reads the hidden tensor has a stride."""
+
+    def __init__(self, *sizes, size=1, stride=2):
+        super().__init__(*sizes)
+        self.other = normed(sizes[1], 16, size=size, stride=stride)
+
+    def forward(self, x):
+        first, hidden = super().forward(x)
+        return first, self.other(hidden)
+
+
+class Projected(nn.Module):
+    """A bottleneck's last layer and its shortcut, in either order."""
+
+    def __init__(self, channels, narrow, made, stride=2, activation=nn.ReLU, shortcut_first=False):
+        super().__init__()
+        self.channels, self.activation, self.shortcut_first = channels, activation(), shortcut_first
+        self.middle, self.last = normed(channels, narrow, nn.ReLU, 3, stride=stride), normed(narrow, made)
+        self.shortcut = normed(channels, made, stride=stride)
+
+    def forward(self, x):
+        if self.shortcut_first:
+            return self.activation(self.shortcut(x) + self.last(self.middle(x)))
+        return self.activation(self.last(self.middle(x)) + self.shortcut(x))
+
+
+class PooledImage(nn.Sequential):
+    def __init__(self, channels, made, size, padding, pool_padding, activation=nn.ReLU, planar=False, **pool):
+        stem = normed(channels, made, activation, size, stride=2, padding=padding)
+        stem[1].weight.data[::3] *= -1
+        super().__init__(
+            stem,
+            nn.MaxPool2d(**{"kernel_size": 3, "stride": 2, "padding": pool_padding} | pool),
+            normed(made, 8, size=3),
+        )
+        self.channels, self.planar = channels, planar
+
+
 def with_biases(block):
     for layer in block.modules():
         if isinstance(layer, nn.Conv2d):
@@ -91,7 +130,7 @@ def with_biases(block):
 
 def prepared(block, samples, pixels, dtype, device):
     x = torch.randn(samples, *pixels, block.channels, device=device, dtype=dtype).permute(0, 3, 1, 2)
-    return block.eval().to(device, dtype), x
+    return block.eval().to(device, dtype), x.contiguous() if getattr(block, "planar", False) else x
 
 
 def as_on(card, each):
@@ -142,6 +181,9 @@ def worst_error(merger, config, tensors):
         assert (output.shape, output.stride()) == (expected.shape, expected.stride())
         if output.dim() == 3:  # moments, of which only the means are wanted
             output, expected = output[:, 0], expected[:, 0]
+        step = next(layer.seen_stride for layer in merger.group if layer.result == number)
+        if step > 1:
+            output, expected = output[..., ::step, ::step], expected[..., ::step, ::step]
         errors.append((output - expected).abs().max().float() / expected.abs().max())
         output.fill_(torch.nan)  # the next run is likely to get this memory
     return torch.stack(errors).max() / torch.finfo(output.dtype).eps
@@ -167,6 +209,12 @@ CASES = {
     "biased": (lambda: with_biases(Inverted(16, 48, 16)), 2, (8, 9)),
     "seam": (lambda: Seam(64, 256, 64, 64), 3, (11, 13)),
     "seam_wide": (lambda: Seam(72, 152, 248), 2, (9, 15)),
+    "seam_sampled": (lambda: Narrowing(32, 136, 64), 3, (11, 13)),
+    "projected": (lambda: Projected(200, 72, 264), 3, (19, 22)),
+    "projected_first": (lambda: Projected(24, 136, 40, (1, 3), nn.Identity, True), 2, (13, 16)),
+    "stem": (lambda: PooledImage(3, 64, 7, 3, 1), 2, (30, 224)),
+    "stem_planar": (lambda: PooledImage(3, 104, 7, 0, 0, planar=True, ceil_mode=True), 3, (21, 245)),
+    "stem_small": (lambda: PooledImage(1, 24, 3, 1, 1, nn.ReLU6, ceil_mode=True), 2, (12, 231)),
 }
 
 

@@ -7,7 +7,7 @@ from torch_miconv.solvers.gpu.igemm_mma import IgemmMma
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.sm90.solver import HopperSolver
-from torch_miconv.solvers.merged.base import MergingSolver
+from torch_miconv.solvers.merged.base import SeveralLayers
 
 
 def switch_hopper_off(monkeypatch):
@@ -15,5 +15,5 @@ def switch_hopper_off(monkeypatch):
         monkeypatch.setattr(kind, "refusal", lambda solver, problem: "is switched off")
     monkeypatch.setattr(IgemmMma, "tier", lambda solver, problem: 0)
     monkeypatch.setattr(HopperPointwise, "serves", lambda solver, device: False)
-    monkeypatch.setattr(MergingSolver, "serves", lambda solver, device: False)
+    monkeypatch.setattr(SeveralLayers, "serves", lambda solver, device: False)
     monkeypatch.setattr(PortablePointwise, "serves", IgemmTiled.serves)

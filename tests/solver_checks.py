@@ -23,7 +23,7 @@ from reference import BOUNDS, TF32_BOUND, assert_close
 
 from torch_miconv.problem import Direction
 from torch_miconv.problem.epilogue import ACTIVATIONS, Epilogue, Scalars
-from torch_miconv.solvers.merged.base import MergingSolver
+from torch_miconv.solvers.merged.base import SeveralLayers
 from torch_miconv.solvers.registry import SOLVERS
 
 LAST, FIRST = ("last",) * 3, ("first",) * 3
@@ -63,7 +63,7 @@ def precisions(device):
 
 
 def solvers_on(device):
-    ours = (solver for solver in SOLVERS if solver.name != "torch" and not isinstance(solver, MergingSolver))
+    ours = (solver for solver in SOLVERS if solver.name != "torch" and not isinstance(solver, SeveralLayers))
     return [solver for solver in ours if solver.serves(device)]
 
 

@@ -12,13 +12,14 @@ from torch_miconv.problem import Direction
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.edge_shapes import EDGES, conv, depthwise
 from torch_miconv.problem.epilogue import Epilogue
+from torch_miconv.solvers.gpu.sm90.gemm import CLUSTER_SIZES, GemmConfig
 from torch_miconv.solvers.registry import solvers_for
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 EVERYTHING = Epilogue(torch.float32, add="before", activation="relu", keep_sums=True, statistics=True)
 FOLDED = Epilogue(torch.float32, add="before", activation="clipped_relu")
-MODES = ("storing", "a_reading", "resident_steps", "partials", "run")
+MODES = ("storing", "a_reading", "resident_steps", "partials", "clustered", "c_box", "run")
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,25 @@ def test_each_kernel_once_on_cuda(name, precision):
                         check_epilogue(solver, dataclasses.replace(problem, epilogue=epilogue), config)
     if not trials.count:
         pytest.skip(f"{name} does not run on this GPU")
+    trials.verdict()
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+@pytest.mark.parametrize("direction", Direction, ids=str)
+def test_each_tile_in_each_size_of_cluster_on_cuda(direction, precision):
+    """The weights are contiguous, and so many that their gradient goes through a copy."""
+    device, trials = Device.of(torch.device("cuda")), Trials()
+    solver, geometry = solvers_for(device)["igemm_sm90"], conv(2, 200, 168, (15, 15), 3, padding=1)
+    problem = make_problem(direction, geometry, precision, device, ("last", "first", "last"))
+    if refusal := solver.refusal(problem):
+        pytest.skip(refusal)
+    tiles = dict.fromkeys(config[:4] for config in all_configs(solver, problem))
+    configs = [GemmConfig(*tile, size, 0) for tile in tiles for size in CLUSTER_SIZES]
+    check_integers(trials, solver, problem, configs)
+    for config, epilogue in zip(configs, itertools.cycle((EVERYTHING, FOLDED))):
+        if direction is not Direction.BACKWARD_WEIGHTS:
+            with trials(solver, problem, config):
+                check_epilogue(solver, dataclasses.replace(problem, epilogue=epilogue), config)
     trials.verdict()
 
 

@@ -1,10 +1,11 @@
 """What the estimates choose on Hopper, and what those programs do in one store. It needs no GPU."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
-from forcing import strides_of
+from forcing import make_problem, strides_of
 
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.architectures import gpu_named
@@ -12,6 +13,8 @@ from torch_miconv.problem.edge_shapes import conv, depthwise
 from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.selection.candidates import cheapest
 from torch_miconv.selection.options import Options
+from torch_miconv.solvers.gpu.sm90.gemm import CLUSTER_SIZES, joins_in_cluster
+from torch_miconv.solvers.registry import solvers_for
 
 CARD = gpu_named("sm_90", 132)
 LAYERS = {
@@ -59,3 +62,32 @@ def test_slices_and_second_tensors_need_no_further_pass(name):
         residual_strides=wider,
     )
     assert "finish" not in steps_of(LAYERS[name], epilogue)[1]
+
+
+def gemm_steps(problem, **fields):
+    solver = solvers_for(problem.device)["igemm_sm90"]
+    config = solver.default_config(problem)._replace(**fields)
+    return {kernel: arguments for _, kernel, arguments in solver.program(problem, config).steps}
+
+
+@pytest.mark.parametrize("direction", Direction, ids=str)
+def test_a_few_split_tiles_are_added_in_clusters_with_no_workspace(direction):
+    problem = Problem.dense(direction, conv(2, 64, 64, (20, 20), 3, padding=1), torch.bfloat16, CARD, True)
+    for splits, clustered in ((2, True), (4, True), (9, False)):
+        (arguments,) = gemm_steps(problem, splits=splits).values()
+        assert arguments["clustered"] == clustered == (arguments["partials"] is None)
+
+
+@pytest.mark.parametrize("size", CLUSTER_SIZES)
+def test_clusters_run_in_one_wave_however_the_multiprocessors_are_grouped(size):
+    layouts = itertools.combinations_with_replacement(range(0, 20, 2), 8)
+    room = min(sum(group // size for group in layout) for layout in layouts if sum(layout) == CARD.cores)
+    assert joins_in_cluster(room // 2, size, CARD.cores)
+    assert not joins_in_cluster(room + 1, size, CARD.cores)
+
+
+@pytest.mark.parametrize(("channels", "copied"), [(40, False), (200, True), (204, False)])
+def test_a_large_contiguous_weight_gradient_goes_through_a_copy(channels, copied):
+    geometry = conv(8, channels, 200, (12, 12), 3, padding=1)
+    problem = make_problem(Direction.BACKWARD_WEIGHTS, geometry, "bfloat16", CARD, ("last", "first", "last"))
+    assert ("repack_from_channels_last_16" in gemm_steps(problem)) == copied

@@ -9,7 +9,10 @@ from merged_layers import (
     CASES,
     HOPPER,
     Inverted,
+    Narrowing,
     Perceptron,
+    PooledImage,
+    Projected,
     Seam,
     all_tensors,
     case,
@@ -27,9 +30,10 @@ from torch_miconv.problem.architectures import gpu_named
 from torch_miconv.problem.device import Device
 from torch_miconv.selection import merging
 from torch_miconv.selection.options import Options, default_solvers
-from torch_miconv.solvers.registry import solvers_for, units_for
+from torch_miconv.solvers.merged.base import MergingSolver
+from torch_miconv.solvers.registry import SOLVERS, solvers_for
 
-INVERTED, PAIR = "inverted_residual", "pointwise_pair"
+INVERTED, PAIR, SUM, STEM = "inverted_residual", "pointwise_pair", "pointwise_sum", "pooled_stem"
 on_hopper = pytest.mark.skipif(
     not torch.cuda.is_available() or Device.of(torch.device("cuda")).architecture != "sm_90",
     reason="needs Hopper",
@@ -71,13 +75,33 @@ def test_a_block_is_offered_whole_and_in_part():
         (INVERTED, False, True),
         (PAIR, False),
     }
+    assert offers(Seam(16, 64, 264)) == {(SUM, False)}
     assert offers(Perceptron(16, 64)) == {(PAIR, False)}
-    assert offers(Seam(16, 64, 16)) == {(PAIR, True), (PAIR, False, True)}
+    assert offers(Seam(16, 64, 16)) == {(PAIR, True), (PAIR, False, True), (SUM, False)}
+    assert offers(Projected(16, 8, 32)) == offers(Projected(16, 8, 32, shortcut_first=True)) == {(SUM, False)}
+    assert offers(PooledImage(3, 16, 7, 3, 1, planar=True)) == {(STEM, False)}
+
+
+def test_a_shortcut_waits_past_any_convolution():
+    block = Projected(16, 8, 32, shortcut_first=True).to(memory_format=torch.channels_last)
+    assert offers(block) == {(SUM, False)}
 
 
 def test_a_result_that_something_else_reads_is_never_left_out():
     assert offers(Tapped(0)) == set()
     assert offers(Tapped(1)) == {(INVERTED, False)}
+
+
+@pytest.mark.parametrize(
+    ("reader", "stride"),
+    [({}, 2), ({"stride": (3, 6)}, 3), ({"stride": (2, 1)}, 1), ({"size": 3}, 1)],
+    ids=str,
+)
+def test_only_the_pixels_that_are_read_need_be_stored(reader, stride):
+    block, x = prepared(Narrowing(16, 64, 16, **reader), 2, (9, 10), torch.bfloat16, "cpu")
+    ((_, launches, results),) = recordings(block, x)
+    pairs = [each for each in merging.mergers(launches, results) if each.solver.name == PAIR]
+    assert {each.group[-2].seen_stride for each in pairs} == {stride}
 
 
 def test_no_layer_waits_past_another_reader_of_its_result():
@@ -97,7 +121,12 @@ def test_no_layer_waits_past_another_reader_of_its_result():
         lambda: Inverted(16, 40, 24, activation=nn.Sigmoid),
         lambda: Inverted(16, 44, 24),
         lambda: Perceptron(16, 64, nn.Tanh),
-        lambda: Seam(16, 64, 264),
+        lambda: Projected(16, 8, 32, activation=nn.SiLU),
+        lambda: PooledImage(4, 16, 7, 3, 1),
+        lambda: PooledImage(3, 16, 5, 2, 1),
+        lambda: PooledImage(3, 16, 7, 3, 1, nn.SiLU),
+        lambda: PooledImage(3, 16, 7, 3, 0, kernel_size=2),
+        lambda: PooledImage(3, 16, 7, 3, 1, stride=1),
     ],
 )
 def test_what_the_kernels_lack_stays_apart(make):
@@ -117,7 +146,7 @@ def test_a_shortcut_merges_by_default_only_in_the_dtype_that_has_run(dtype, size
     first = launches[0].launch
     unnamed = first._replace(subject=first.subject._replace(options=Options()))
     found = merging.mergers([launches[0]._replace(launch=unnamed), *launches[1:]], results)
-    assert [len(merger.group) for merger in found] == sizes
+    assert [len(merger.group) for merger in found if merger.solver.name == PAIR] == sizes
 
 
 def test_only_a_group_that_pays_is_chosen_and_no_layer_twice(monkeypatch):
@@ -143,9 +172,11 @@ def test_the_cases_reach_every_variant_and_unit():
     rows = [("inverted", *row) for row in extension.variants("gpu/merged/inverted.def")]
     rows += [("pair", row[0]) for row in extension.variants("gpu/merged/pair.def")]
     rows += [("pair", row[0], "shortcut") for row in extension.variants("gpu/merged/pair.def") if row[3]]
-    rows += [("fold",)]
+    rows += [(STEM, *row) for row in extension.variants("gpu/merged/pooled_stem.def")]
+    rows += [("fold",), ("sum",)]
     assert {kernel for _, kernel, _ in steps} == {"_".join(map(str, row)) for row in rows}
-    listed = {unit for unit in units_for(HOPPER) if "/merged/" in unit.source and "_float16" not in unit.name}
+    solvers = [each for each in SOLVERS if isinstance(each, MergingSolver) and each.serves(HOPPER)]
+    listed = {unit for each in solvers for unit in each.units(HOPPER) if "_float16" not in unit.name}
     assert {unit for unit, _, _ in steps} == listed
 
 
@@ -211,7 +242,7 @@ def test_merged_launches_serve_from_the_first_call_until_sizes_keep_changing(dev
 
 
 @on_hopper
-@pytest.mark.parametrize("name", ["plain", "strided", "tiny", "seam", "perceptron_relu"])
+@pytest.mark.parametrize("name", ["plain", "strided", "tiny", "seam", "perceptron_relu", "projected", "stem"])
 def test_a_nan_reaches_what_it_does_in_separate_layers_on_cuda(name):
     model, x = case(name, torch.bfloat16, "cuda")
     x[0, 1, 0, 0] = torch.nan

@@ -8,6 +8,7 @@ from reference import BOUNDS, DTYPES, assert_close, in_float64
 from solver_checks import FORMULAS, EpilogueCase, rich_epilogues
 from torch import nn
 
+from torch_miconv.passes import channel_walk
 from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.norm import (
     Batch,
@@ -105,6 +106,24 @@ def test_large_mean_and_small_deviation(device, channels_last):
     # The mean itself is a float32, whose rounding is up to 3e-5, or 3e-4 of the deviation.
     assert_close(Tail(norm, "identity")(x), exact_norm(x.double()), 4e-4)
     assert_close(norm.running_var, exact_norm.running_var)
+
+
+def test_blocks_that_each_take_a_span_of_rows(device, monkeypatch):
+    monkeypatch.setattr(channel_walk, "_GPU_WAVES_FOR_SPANS", 0)
+    x = randn((3, 328, 23, 29), device, channels_last=True)
+    launch = forward_launch.__wrapped__(Frame.of(x, True), Epilogue(activation="relu"), None, False)
+    assert torch.equal(run_guarded(launch, (x,), Scalars())[0], x.relu())
+
+
+@pytest.mark.parametrize("rows", [1, 37, 513, 2112])
+def test_moments_from_any_number_of_partials(device, rows):
+    x = torch.randn(2 * rows, 21, 3, device=device) + 5
+    variance, mean = torch.var_mean(x.view(rows, 2, 21, 3), (1, 3), correction=0)
+    partials = torch.stack((torch.full_like(mean, 6), mean, 6 * variance), 1)
+    launch = forward_launch(Frame.of(x, False), Epilogue(), Batch(rows), False)
+    statistics = launch((x, partials), Scalars(eps=1e-5))[1]
+    assert_close(statistics[0], x.double().mean((0, 2)))
+    assert_close(statistics[2], x.double().var((0, 2)))
 
 
 def test_long_sums_keep_their_digits(device):

@@ -68,7 +68,8 @@ def test_every_table_is_listed_here():
         path for path in extension.CSRC.rglob("*.*") if "\nVARIANT(" in path.read_text(encoding="utf-8")
     )
     elsewhere = {"cpu/toom_cook_rules.inc"}  # test_cpu_kernels.py reaches its rows with shapes of their own
-    elsewhere |= {"gpu/merged/inverted.def", "gpu/merged/pair.def"}  # as does test_merging.py
+    merged = ("inverted", "pair", "pooled_stem")  # as does test_merging.py
+    elsewhere |= {f"gpu/merged/{name}.def" for name in merged}
     assert {str(path.relative_to(extension.CSRC)) for path in tables} == {*TABLES, *elsewhere}
 
 

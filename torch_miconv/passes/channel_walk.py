@@ -21,7 +21,15 @@ _GPU_TILE_BYTES = 512  # of a row, at most
 _GPU_LEAST_ROWS = 4  # per thread: one round of loads
 _GPU_ROWS_WORTH_A_WAVE = 16  # fewer do not repay a further block's start and partials
 _GPU_SMALL_PLANE = 256
-_GPU_ROWS_FOR_ODD_PLANES = 32  # with fewer, a partial for each column costs more than narrow accesses
+_GPU_ROWS_FOR_SMALL_PLANES = 32  # with fewer, a partial for each column costs too much
+_GPU_NARROW_TILE_BYTES = (256, 128)
+_GPU_ROWS_FOR_NARROW_TILES = 32  # per thread, at most
+_GPU_SPAN_ROWS = 32  # per thread, in a light pass
+_GPU_WAVES_FOR_SPANS = 3
+_GPU_LEAST_TEAM = 2  # whose accesses fill a sector
+_GPU_TEAM = 32  # threads that share a piece of a plane, at most
+_GPU_TEAM_VECTORS = 6, 16  # per thread: enough to repay its constants and its tally, and the most
+_GPU_MOST_PLANES = 2**30  # the kernel counts their pieces in 32 bits
 
 _CPU_VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
 _CPU_PIECE_VECTORS = 64  # whose constants and tallies stay in the first-level cache
@@ -45,14 +53,16 @@ def plan_walk(
     inner: int,
     backwards: bool = False,
     samples: int = 1,
+    light: bool = False,
 ) -> Walk:
     """The walk keeps `samples` apart, which are equal parts of `outer`.
 
-    On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache.
+    On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache. A `light` pass
+    leaves no partials and computes little, so it gains from having many short blocks.
     """
     if device.type == "cpu":
         return _cpu_walk(device, dtype, samples, outer // samples, channels, inner)
-    return _gpu_walk(device, dtype, samples, outer // samples, channels, inner, backwards)
+    return _gpu_walk(device, dtype, samples, outer // samples, channels, inner, backwards, light)
 
 
 def plan_sample_walk(device: Device, dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> dict[str, int]:
@@ -116,41 +126,60 @@ def _cpu_walk(
 
 
 def _gpu_walk(
-    device: Device, dtype: torch.dtype, samples: int, outer: int, channels: int, inner: int, backwards: bool
+    device: Device,
+    dtype: torch.dtype,
+    samples: int,
+    outer: int,
+    channels: int,
+    inner: int,
+    backwards: bool,
+    light: bool,
 ) -> Walk:
     lanes = GPU_ACCESS_BYTES // dtype.itemsize
-    runs, width = _matrix(outer, channels, inner, lanes)
-    odd_planes = inner % lanes != 0
-    if inner < _GPU_SMALL_PLANE or (odd_planes and outer >= _GPU_ROWS_FOR_ODD_PLANES and width % lanes == 0):
-        lanes = 1 if width % lanes else lanes
-        columns, run, adjacent = width // lanes, 1, inner
-        widest = _GPU_TILE_BYTES // (lanes * dtype.itemsize)
-        tile_columns = even_part(columns, widest)
-    else:
-        lanes = 1 if odd_planes else lanes
-        columns, run, adjacent = channels, inner // lanes, lanes
-        tile_columns = 1
-    tiles, tile_rows = ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
-    chunks = _gpu_chunks(device, samples * tiles, ceil_div(runs * run, tile_rows))
-    run_stride = width // lanes
-    arguments = {
-        "lanes": lanes,
-        "columns": columns,
-        "rows": runs * run,
-        "run": run,
-        "origin": (runs - 1) * run_stride if backwards else 0,
-        "column_stride": run,
-        "run_stride": -run_stride if backwards else run_stride,
-        "samples": samples,
-        "sample_stride": runs * run_stride,
-        "adjacent": adjacent,
-        "channels": channels,
-        "tile_columns": tile_columns,
-        "tile_rows": tile_rows,
-        "tiles": tiles,
-        "chunks": chunks,
+    rows, width = _matrix(outer, channels, inner, lanes)
+    common = {"samples": samples, "channels": channels, "backwards": backwards}
+    suits_columns = inner < _GPU_SMALL_PLANE and outer >= _GPU_ROWS_FOR_SMALL_PLANES and width % lanes == 0
+    if inner > 1 and not suits_columns and (planes := samples * outer * channels) < _GPU_MOST_PLANES:
+        arguments = _gpu_planes(device, planes, inner, lanes)
+        return Walk(common | arguments, samples * outer * arguments["pieces"], channels, 1)
+    lanes = 1 if width % lanes else lanes
+    columns = width // lanes
+
+    def tiled(tile_bytes: int) -> dict[str, int]:
+        tile_columns = even_part(columns, tile_bytes // (lanes * dtype.itemsize))
+        tiles, tile_rows = ceil_div(columns, tile_columns), _GPU_THREADS // tile_columns
+        chunks = _gpu_chunks(device, samples * tiles, ceil_div(rows, tile_rows))
+        return {"tile_columns": tile_columns, "tile_rows": tile_rows, "tiles": tiles, "chunks": chunks}
+
+    tiling = tiled(_GPU_TILE_BYTES)
+    # Where a block has all rows of a sample, no kernel need merge the partials.
+    for narrow in map(tiled, _GPU_NARROW_TILE_BYTES) if samples > 1 else ():
+        short = rows <= narrow["tile_rows"] * _GPU_ROWS_FOR_NARROW_TILES
+        tiling = narrow if short and narrow["chunks"] == 1 < tiling["chunks"] else tiling
+    spans = ceil_div(rows, tiling["tile_rows"] * _GPU_SPAN_ROWS)
+    waves = samples * tiling["tiles"] * spans / (device.cores * _GPU_BLOCKS_PER_CORE)
+    tiling["span"] = 0
+    if light and waves >= _GPU_WAVES_FOR_SPANS:
+        span = tiling["tile_rows"] * ceil_div(rows, tiling["tile_rows"] * spans)
+        tiling |= {"span": span, "chunks": ceil_div(rows, span)}
+    sizes = {"lanes": lanes, "columns": columns, "rows": rows, "adjacent": inner}
+    return Walk(common | sizes | tiling, samples * tiling["chunks"], width, inner)
+
+
+def _gpu_planes(device: Device, planes: int, inner: int, lanes: int) -> dict[str, int]:
+    """A team takes a piece of a plane. Threads get less to do where the card would otherwise stand idle."""
+    vectors, (enough, most) = ceil_div(inner, lanes), _GPU_TEAM_VECTORS
+    share = ceil_div(planes * vectors, device.cores * _GPU_BLOCKS_PER_CORE * _GPU_THREADS)
+    team_size = min(_GPU_TEAM, 1 << max(0, (vectors // min(enough, share)).bit_length() - 1))
+    team_size = max(team_size, min(_GPU_LEAST_TEAM, 1 << vectors.bit_length() - 1))
+    piece = team_size * even_part(ceil_div(vectors, team_size), min(most, max(share, enough) * 2))
+    return {
+        "planes": planes,
+        "inner": inner,
+        "team_size": team_size,
+        "piece": piece * lanes,
+        "pieces": ceil_div(vectors, piece),
     }
-    return Walk(arguments, samples * chunks, columns * lanes, adjacent)
 
 
 def _gpu_chunks(device: Device, tiles: int, steps: int) -> int:

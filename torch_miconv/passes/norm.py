@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.native.launch_graph import run
-from torch_miconv.native.program import NativeLaunch
+from torch_miconv.native.program import NativeLaunch, View
 from torch_miconv.passes.copying import laid_out
 from torch_miconv.passes.frame import Frame, Purpose, cached_pass, is_channels_last
 from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
@@ -52,6 +52,17 @@ class Batch(NamedTuple):
     cumulative: bool = False  # whether that count, already advanced, replaces the momentum
 
 
+def finish_batch(program: PassProgram, batch: Batch, given: Arguments) -> View:
+    """Append the step from partial moments to the statistics, an output. The running ones are its inputs."""
+    vector = (program.channels,)
+    statistics = program.output(program.wide, (3, *vector))
+    for name, dtype in zip(("running_mean", "running_variance"), batch.running or (), strict=False):
+        given[name] = program.input(dtype, vector)
+    given["batches"] = program.input(torch.int64, (1,)) if batch.counted else None
+    program.reduce("finish_moments", given | {"statistics": statistics, "cumulative": batch.cumulative})
+    return statistics
+
+
 @cached_pass
 def forward_launch(
     frame: Frame, epilogue: Epilogue, batch: Batch | None, masked: bool, x_strides: Sizes | None = None
@@ -71,20 +82,14 @@ def forward_launch(
     arguments = program.epilogue(epilogue, *program.full)
     arguments["mask"] = program.output(*program.mask) if masked else None
     if batch:
-        vector = (program.channels,)
-        statistics = program.output(program.wide, (3, *vector))
         if batch.moment_rows:
-            moments = program.input(program.wide, (batch.moment_rows, 3, *vector))
+            moments = program.input(program.wide, (batch.moment_rows, 3, program.channels))
             given: Arguments = {"partials": moments, "adjacent": 1}
         elif x_strides:
             given = {"partials": finish(BARE, program.scratch), "adjacent": 1}
         else:
             given = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
-        for name, dtype in zip(("running_mean", "running_variance"), batch.running or (), strict=False):
-            given[name] = program.input(dtype, vector)
-        given["batches"] = program.input(torch.int64, (1,)) if batch.counted else None
-        given |= {"bias": arguments.get("bias"), "statistics": statistics, "cumulative": batch.cumulative}
-        program.reduce("finish_moments", given)
+        statistics = finish_batch(program, batch, given | {"bias": arguments.get("bias")})
         arguments |= program.batch_statistics(statistics)
     if x_strides or epilogue.statistics or epilogue.keep_sums:
         finish(arguments, program.output if epilogue.statistics else None)

@@ -60,10 +60,16 @@ class PassProgram(Program):
         self._plan = functools.partial(plan_walk, self.device, frame.dtype, *sizes, samples=self.samples)
 
     def walk(
-        self, library: Unit, kernel: str, arguments: Arguments, fields: int = 0, backwards: bool = False
+        self,
+        library: Unit,
+        kernel: str,
+        arguments: Arguments,
+        fields: int = 0,
+        backwards: bool = False,
+        light: bool = False,
     ) -> Arguments:
         """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
-        walk = self._plan(backwards)
+        walk = self._plan(backwards, light=light)
         partials = (
             self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
         )
@@ -77,7 +83,8 @@ class PassProgram(Program):
             finishing_pass(self, self.device, x, self._channels_last, arguments, None)
         else:
             kernel = "normalize_into_slice" if pitch else "normalize"
-            self.walk(self.norm_unit, kernel, {"x": x, "pitch": pitch, **arguments}, backwards=True)
+            light = epilogue.activation in ("identity", "relu", "clipped_relu", "leaky_relu")
+            self.walk(self.norm_unit, kernel, {"x": x, "pitch": pitch, **arguments}, 0, True, light)
 
     def _pitch(self, epilogue: Epilogue) -> int | None:
         """Between the pixels of a destination that the GPU's usual walk can write."""

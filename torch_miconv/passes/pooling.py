@@ -88,7 +88,8 @@ def forward_launch(pooling: Pooling, with_taps: bool, pitch: int = 0, pooled_pit
     kernel = "max_pool" if pooling.stride == STRIDE else "max_pool_sliding"
     if pooled_pitch:
         return _program(pooling, kernel, {"image": pitch, "pooled": pooled_pitch}, ())
-    return _program(pooling, kernel, {"image": pitch}, ("pooled", "taps") if with_taps else ("pooled",))
+    launch = _program(pooling, kernel, {"image": pitch}, ("pooled", "taps") if with_taps else ("pooled",))
+    return launch._replace(subject=None if with_taps else pooling)
 
 
 @functools.lru_cache(CACHED_PASSES)

@@ -4,7 +4,7 @@ csrc/common/sample_statistics.h has the formula. Moments are [N, 2, C]: means an
 folds them and the vectors into a table [N, TABLE_ROWS, C], which is all that the passes read.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from torch_miconv.problem.epilogue import Epilogue
 from torch_miconv.problem.layout import Sizes, dense_strides
 
 VECTORS = ("lift", "scale", "shift", "factor", "term")
+LEARNT = (*VECTORS, "alpha", "beta")
 TABLE_ROWS = 5
 _READ_ROWS = ("mean", "invstd", "scale", "shift")  # the table's first
 
@@ -43,9 +44,17 @@ class _SampleProgram(PassProgram):
     def rows(self, table: View) -> Arguments:
         return {name: self.row(table, index) for index, name in enumerate(_READ_ROWS)}
 
-    def measure(self, x: View, moments: View) -> None:
-        partials = self.walk(self.statistics_unit, "moments", {"x": x}, fields=3)
-        self.reduce("sample_moments", {**partials, "moments": moments})
+    def vectors(self, vectors: tuple[Vector, ...]) -> Arguments:
+        """Declare them as inputs, under the names by which the finishers know them."""
+        return {f"vector{VECTORS.index(each.name)}": self.input(*self.sizes_of(each)) for each in vectors}
+
+    def partial_moments(self, x: View) -> Arguments:
+        return self.walk(self.statistics_unit, "moments", {"x": x}, fields=3)
+
+    def whole(self, partials: Arguments) -> View | None:
+        """A walk's partials, if it left only one for each sample and channel."""
+        view = cast(View, partials["partials"])
+        return view if (view.sizes[0], view.sizes[-1]) == (self.samples, self.channels) else None
 
 
 @cached_pass
@@ -54,10 +63,10 @@ def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
     program = _SampleProgram(frame)
     moments = program.output(*program.table_of(2))
     if partial_rows:
-        partials = program.input(program.wide, (partial_rows, 3, program.channels))
-        program.reduce("sample_moments", {"partials": partials, "adjacent": 1, "moments": moments})
+        partials: Arguments = {"partials": program.input(program.wide, (partial_rows, 3, program.channels))}
     else:
-        program.measure(program.input(*program.full), moments)
+        partials = program.partial_moments(program.input(*program.full))
+    program.reduce("sample_moments", {"adjacent": 1, **partials, "moments": moments})
     return program.load("norm.moments")._replace(subject=Purpose("moments", frame))
 
 
@@ -84,14 +93,17 @@ def forward_launch(
     """
     program = _SampleProgram(frame, epilogue.has_parameters)
     x = program.input(*program.full)
-    given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
+    given = program.vectors(vectors) | {"divisor": 1}
     arguments = program.epilogue(epilogue, *program.full)
     table = program.output(*program.table_of(TABLE_ROWS))
     if measured:
         given["moments"] = program.input(*program.table_of(2))
     elif groups:
-        given["moments"] = moments = program.scratch(*program.table_of(2))
-        program.measure(x, moments)
+        if whole := program.whole(partials := program.partial_moments(x)):
+            given |= {"moments": program.row(whole, 1), "divisor": program.count // program.samples}
+        else:
+            given["moments"] = program.scratch(*program.table_of(2))
+            program.reduce("sample_moments", {**partials, "moments": given["moments"]})
     program.reduce("group_statistics", {**given, "groups": groups or program.channels, "table": table})
     arguments |= program.rows(table)
     program.normalize(x, arguments, epilogue)
@@ -127,7 +139,7 @@ def backward_launch(
     program, fields = _SampleProgram(frame, rich), 2 + 2 * rich
     dy, x = program.input(*program.full), program.input(*program.full)
     table = program.input(*program.table_of(TABLE_ROWS))
-    given: Arguments = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
+    given = program.vectors(vectors)
     norm = program.epilogue(epilogue, *program.full, outputs=False) | program.rows(table)
     layouts = {vector.name: program.sizes_of(vector) for vector in vectors}
     layouts |= {name: (getattr(epilogue, name), (program.channels,)) for name in ("alpha", "beta")}
@@ -138,21 +150,23 @@ def backward_launch(
 
     first = {**norm, "dy": dy, "x": x, "t": t, "dx": None if groups else made.get("x")}
     partials = program.walk(program.norm_unit, "activation_gradient", first, fields, backwards=True)
-    sums, shares = (program.scratch(*program.table_of(rows)) for rows in (fields, len(VECTORS)))
+    if not (sums := program.whole(partials)):
+        sums = program.scratch(*program.table_of(fields))
+        program.reduce("sample_sums", {**partials, "sums": sums, "divisor": 1})
     corrections = program.scratch(*program.table_of(2)) if second_pass else None
-    program.reduce("sample_sums", {**partials, "sums": sums, "divisor": 1})
-    given |= {
-        "groups": groups or program.channels,
-        "pixels": program.count // program.samples,
-        "table": table,
-    }
+    # A gradient [N, C] is written at once. One [C] is the sum of the samples' shares.
+    learnt = {name: made[name] for name in LEARNT if name in made}
+    added = [name for name in learnt if learnt[name].numel < program.samples * program.channels]
+    shares = program.scratch(*program.table_of(len(added)))
+    learnt |= {name: program.row(shares, index) for index, name in enumerate(added)}
+    given |= {f"share{LEARNT.index(name)}": view for name, view in learnt.items()}
+    given |= {"groups": groups or program.channels, "pixels": program.count // program.samples}
     program.reduce(
-        "group_gradients", {**given, "sample_sums": sums, "shares": shares, "corrections": corrections}
+        "group_gradients", {**given, "table": table, "sample_sums": sums, "corrections": corrections}
     )
-    rows = {name: program.row(shares, index) for index, name in enumerate(VECTORS)}
-    rows |= {"alpha": program.row(sums, 2), "beta": program.row(sums, 3)}
-    for name in filter(rows.__contains__, wanted):
-        program.reduce("add_shares", {"shares": rows[name], "gradient": made[name]})
+    if added:
+        gradients = {f"gradient{index}": made[name] for index, name in enumerate(added)}
+        program.reduce("add_shares", {"shares": shares, **gradients})
     if second_pass:
         source: Arguments = {"dy": t, "activation": 0} if t else {"dy": dy}
         second = {**norm, **source, "x": x, "dx": made["x"], "corrections": corrections}

@@ -56,7 +56,7 @@ def wants_amx() -> bool:
     value = os.environ.get("MICONV_CPU_AMX", "").strip()
     if value not in ("", "0", "1"):
         raise ValueError(f"MICONV_CPU_AMX={value!r}: valid are 0 and 1")
-    return value == "1"
+    return value != "0"
 
 
 @functools.cache

@@ -25,6 +25,7 @@ from torch_miconv.support import torch_state
 CACHED_LAUNCHES = 4096
 # A weight that never changes may have a dict of this name, for all that is made of it.
 PACKED = "_miconv_packed"
+_CPU = torch.device("cpu")  # a key finds the same object sooner than an equal one
 
 
 class Selection(NamedTuple):
@@ -57,11 +58,14 @@ def launch_for(
     dtype, on_gpu = first.dtype, first.is_cuda
     aligned = addresses % ALIGNMENT_BYTES == 0
     tf32 = on_gpu and dtype is torch.float32 and torch_state.tf32_allowed()
-    fields = (first.stride(), second.stride(), channels_last, aligned, tf32, epilogue)
     threads = 0 if on_gpu else torch.get_num_threads()
-    settings = (threads, torch_state.cudnn_benchmark(), torch_state.deterministic(), _epoch)
     prepared = _prepare(
-        (direction, geometry, dtype), first.device, fields, options, settings, packed is not None
+        (direction, geometry, dtype),
+        first.device if on_gpu or not first.is_cpu else _CPU,
+        (first.stride(), second.stride(), channels_last, aligned, tf32, epilogue),
+        options,
+        (threads, torch_state.cudnn_benchmark(), torch_state.deterministic(), _epoch),
+        packed is not None,
     )
     return prepared.bind(second, packed) if isinstance(prepared, Packing) else prepared
 

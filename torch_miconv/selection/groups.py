@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from torch_miconv.native.program import OWN_LAUNCHES
 from torch_miconv.native.schedule import Recorded, Viewing
 from torch_miconv.passes.frame import Frame, Purpose
+from torch_miconv.passes.pooling import Pooling
 from torch_miconv.problem.epilogue import Scalars
 from torch_miconv.selection.dispatch import Selection
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS, MEMORY_BYTES_PER_SECOND
-from torch_miconv.solvers.merged.base import Group, Member, is_plain
+from torch_miconv.solvers.merged.base import Group, Member, is_plain, is_stem
 
 _MOST_MEMBERS = 3
 
@@ -25,6 +26,14 @@ def subject_of(each: Recorded) -> object:
 def passes_on(each: Recorded) -> bool:
     """Whether it is a view or a cast."""
     return isinstance(each.launch, Viewing) or getattr(each.launch, "label", None) == "miconv::cast"
+
+
+def _only_reads(each: Recorded) -> bool:
+    """Whether it is known to leave its inputs as they are."""
+    subject = subject_of(each)
+    return passes_on(each) or (
+        isinstance(subject, Selection) and not subject.problem.epilogue.destination_strides
+    )
 
 
 def _sweep_seconds(frame: Frame) -> float:
@@ -45,10 +54,10 @@ def _convolution(each: Recorded, without_moments: bool = False) -> Member | None
         problem = dataclasses.replace(
             problem, epilogue=problem.epilogue._replace(statistics=False, per_sample=())
         )
-    if not is_plain(problem):
+    if not ((plain := is_plain(problem)) or is_stem(problem)):
         return None
     return Member(
-        "convolution",
+        "convolution" if plain else "stem",
         dict(zip(("source", "weights", *problem.epilogue.inputs), each.inputs, strict=True)),
         each.outputs[0],
         (problem.dtype, problem.shapes[2], problem.result_strides),
@@ -74,6 +83,15 @@ def _pass(each: Recorded, fresh: set[int]) -> Member | None:
     return Member(purpose.kind, tensors, each.outputs[0], (dtype, sizes, strides), lambda: seconds)
 
 
+def _pool(each: Recorded) -> Member | None:
+    if not isinstance(pooling := subject_of(each), Pooling):
+        return None
+    sizes, strides, dtype = each.launch.outputs[0]
+    seconds = LAUNCH_SECONDS + _sweep_seconds(pooling.frame)
+    tensors = {"source": each.inputs[0]}
+    return Member("pool", tensors, each.outputs[0], (dtype, sizes, strides), lambda: seconds, pooling=pooling)
+
+
 class _Readings:
     """Who reads what. The caller's own reading of the results has the place after the last."""
 
@@ -87,7 +105,7 @@ class _Readings:
             fresh.update(outputs if whole or isinstance(launch, OWN_LAUNCHES) else ())
             for number in inputs:
                 self._readers[number].append(place)
-        self.members = [*(_convolution(each) or _pass(each, fresh) for each in launches), None]
+        self.members = [*(_convolution(each) or _pass(each, fresh) or _pool(each) for each in launches), None]
         self._moments = set[int]()  # the places of those that stand for a mean, with the cast after each
         for place in range(1, len(launches) - 1):
             self._read_moments_as_mean(place)
@@ -121,6 +139,22 @@ class _Readings:
         readers[member.result].insert(0, place)
         self._moments.add(place)
 
+    def _seen(self, member: Member, places: list[int]) -> Member:
+        """With what the launches at these places read of its result."""
+        strides = set[int]()
+        for reader in map(self.members.__getitem__, places):
+            if (
+                reader
+                and reader.samples_pixels
+                and [*reader.tensors.values()].count(member.result)
+                == (reader.tensors["source"] == member.result)
+            ):
+                stride = reader.problem.geometry.stride
+                strides.add(math.gcd(*stride) if len(stride) == 2 else 1)
+            else:
+                strides.add(1)
+        return member._replace(is_seen=bool(places), seen_stride=math.gcd(*strides) or 1)
+
     def extensions(self, places: tuple[int, ...], group: list[Member]) -> Iterator[Found]:
         """The longer groups whose members can all wait until the last one's turn."""
         launches, readers = self._launches, self._readers
@@ -134,13 +168,13 @@ class _Readings:
         ):
             return
         # A launch of another kind may write to what the group reads.
-        if not all(self.members[at] or passes_on(launches[at]) for at in range(places[-1], place)):
+        if not all(self.members[at] or _only_reads(launches[at]) for at in range(places[-1], place)):
             return
         longer, others = (*places, place), [readers[each.result][1:] for each in group]
         further = (number for at in longer for number in launches[at].outputs[1:])
         if any(at <= place for each in others for at in each) or any(readers[number] for number in further):
             return
-        group = [*(each._replace(is_seen=bool(its)) for each, its in zip(group, others, strict=True)), member]
+        group = [*map(self._seen, group, others), member]
         if place + 1 not in self._moments:  # those go with their convolution
             yield (*longer, *[place + 1] * (place in self._moments)), group
         yield from self.extensions(longer, group)

@@ -14,11 +14,13 @@ from torch_miconv.native.launch_graph import LaunchGraph
 from torch_miconv.native.program import FIRST_OUTPUT_SLOT
 from torch_miconv.native.schedule import Recorded
 from torch_miconv.problem.device import Device
+from torch_miconv.problem.geometry import Geometry
 from torch_miconv.selection.dispatch import Selection
 from torch_miconv.selection.groups import groups_in, passes_on, subject_of
-from torch_miconv.selection.options import allowed_solvers
+from torch_miconv.selection.options import Options, allowed_solvers
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS
 from torch_miconv.solvers.merged.base import Group, GroupProgram, MergingSolver, folded
+from torch_miconv.solvers.merged.gram import GramNorm
 from torch_miconv.solvers.registry import solvers_for
 from torch_miconv.support import torch_state
 
@@ -141,6 +143,23 @@ class MergingGraph(LaunchGraph):
             subject = _Merged(merger.solver.name, frozenset(weights))
             found[merger.places[-1]] = merger.launches(subject)
         return list(itertools.chain.from_iterable(found))
+
+
+_GRAM_NORM = GramNorm()
+trained_by_gram = WeakIdKeyDictionary()  # the weights of the layers that it has taken
+
+
+def trains_by_gram(geometry: Geometry, x: Tensor, options: Options, weight: Tensor) -> bool:
+    """Whether `gram_norm` is to take this layer with its norm."""
+    solver, device = _GRAM_NORM, Device.of(x.device)
+    allowed = solver.name in allowed_solvers(options) and options.workspace_limit is None
+    pays = solver.serves(device) and solver.takes(geometry, x.dtype) and solver.saved_seconds(geometry) > 0
+    if not (allowed and pays):
+        return False
+    if not (toolchain.gpu_compiler("nvidia") or all(map(extension.built, solver.units(device)))):
+        return False
+    trained_by_gram[weight] = solver.name
+    return True
 
 
 def merging_solver_of(weight: Tensor) -> str | None:

@@ -25,9 +25,13 @@ from torch_miconv.solvers.gpu.long_stride import LongStride
 from torch_miconv.solvers.gpu.pointwise import HopperPointwise, PortablePointwise
 from torch_miconv.solvers.gpu.stem import Stem
 from torch_miconv.solvers.gpu.thin import Thin
+from torch_miconv.solvers.merged.cpu_gated import CpuGatedPointwise
 from torch_miconv.solvers.merged.cpu_inverted import CpuInvertedResidual
+from torch_miconv.solvers.merged.gram import GramNorm
 from torch_miconv.solvers.merged.inverted import InvertedResidual
 from torch_miconv.solvers.merged.pair import PointwisePair
+from torch_miconv.solvers.merged.pooled_stem import PooledStem
+from torch_miconv.solvers.merged.sum import PointwiseSum
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.stock import Stock
 
@@ -57,7 +61,11 @@ SOLVERS: tuple[Solver[Any], ...] = (
     IgemmTriton(),
     CpuInvertedResidual(),
     InvertedResidual(),
+    CpuGatedPointwise(),
     PointwisePair(),
+    PointwiseSum(),
+    PooledStem(),
+    GramNorm(),
 )
 
 

@@ -1,5 +1,5 @@
-// The finishers of whatever differs from sample to sample: group and instance norms, factors and terms [N,
-// C], and means over the pixels. With `centered` = x + lift - the group's mean, passes/sample_norm.py
+// The finishers of whatever differs from sample to sample: group and instance norms, factors and terms
+// [N, C], and means over the pixels. With `centered` = x + lift - the group's mean, passes/sample_norm.py
 // computes
 //
 //   (centered invstd scale + shift) factor + term
@@ -79,7 +79,8 @@ struct SampleSums {
   }
 };
 
-// For a finisher whose `channels` are all samples' groups, and whose `rows` are a group's channels.
+// For a finisher whose `channels` are all samples' groups, and whose `rows` are a group's channels. It has
+// write_row(place, total, context), so that several threads can share the writing.
 struct GroupLayout {
   struct Place {
     int64_t channel, sample;
@@ -106,15 +107,33 @@ struct GroupLayout {
 // The rows of the table that the passes read, as in passes/sample_norm.py. kGap is the mean of `centered`.
 enum TableRow : int { kMean, kInvstd, kScale, kShift, kGap, kTableRows };
 
-struct SampleVectors {
-  ChannelVector lift, scale, shift, factor, term;
+// As VECTORS and LEARNT in passes/sample_norm.py.
+enum SampleVector : int { kLift, kOwnScale, kOwnShift, kFactor, kTerm, kAlpha, kBeta };
+constexpr int kSampleVectors = kTerm + 1, kLearntVectors = kBeta + 1;
 
-  static auto prepare(const Arguments& arguments) {
-    return [lift = arguments.view("lift"), scale = arguments.view("scale"), shift = arguments.view("shift"),
-            factor = arguments.view("factor"), term = arguments.view("term")](const Call& call) {
-      return SampleVectors{channel_vector(lift, call), channel_vector(scale, call),
-                           channel_vector(shift, call), channel_vector(factor, call),
-                           channel_vector(term, call)};
+template <int count>
+struct SampleVectors {
+  ChannelVector vectors[count];
+
+  // All loads start together.
+  template <class S>
+  MICONV_INLINE Constants<S, count> at(GroupLayout::Place place) const {
+    ChannelVector::Pending pending[count];
+    for (int i = 0; i < count; ++i) pending[i] = vectors[i].request(place.channel, place.sample);
+    Constants<S, count> found;
+    for (int i = 0; i < count; ++i)
+      found.values[i] = vectors[i].receive(pending[i], S(i == kOwnScale || i == kFactor));
+    return found;
+  }
+
+  // From the arguments `stem`0, `stem`1 and so on.
+  static auto prepare(const Arguments& arguments, const std::string& stem) {
+    std::vector<View> views;
+    for (int i = 0; i < count; ++i) views.push_back(arguments.view(stem + char('0' + i)));
+    return [views](const Call& call) {
+      SampleVectors bound;
+      for (int i = 0; i < count; ++i) bound.vectors[i] = channel_vector(views[i], call);
+      return bound;
     };
   }
 };
@@ -126,47 +145,57 @@ struct GroupStatistics {
   using Context = double;  // the origin of the deviations
   using Place = GroupLayout::Place;
   GroupLayout layout;
-  const S* moments;
-  SampleVectors vectors;
+  const S* moments;  // a row of means, and after it one of variances over `weight`
+  int moment_rows;
+  double weight;
+  SampleVectors<kSampleVectors> given;
   S* table;
-  double eps;
+  double eps, each;  // one over a group's channels
 
   MICONV_INLINE double mean(Place place) const {
     if (!moments) return 0;
-    return double(moments[layout.in_table(place, 2)]) + vectors.lift.at(place.channel, S(0), place.sample);
+    return double(moments[layout.in_table(place, moment_rows)]) +
+           given.vectors[kLift].at(place.channel, S(0), place.sample);
   }
 
   MICONV_INLINE double context(int64_t index) const { return mean(layout.at(index, 0, 0)); }
 
   MICONV_INLINE Total read(Place place, double origin) const {
+    const S spread = moments ? moments[layout.in_table(place, moment_rows) + layout.width] : 0;
     const double gap = mean(place) - origin;
-    return {{gap, gap * gap + (moments ? moments[layout.in_table(place, 2) + layout.width] : 0)}};
+    return {{gap, gap * gap + spread * weight}};
+  }
+
+  MICONV_INLINE void write_row(Place place, const Total& total, double origin) const {
+    const auto vectors = given.template at<S>(place);
+    const S* v = vectors.values;
+    const double gap = total.values[0] * each, spread = total.values[1] * each - gap * gap;
+    const S own_gap = S(mean(place) - origin - gap);
+    S* own = table + layout.in_table(place, kTableRows);
+    own[kMean * layout.width] = S(origin + gap - v[kLift]);
+    own[kInvstd * layout.width] = moments ? S(1 / std::sqrt((spread < 0 ? 0 : spread) + eps)) : 1;
+    own[kScale * layout.width] = v[kOwnScale] * v[kFactor];
+    own[kShift * layout.width] = v[kOwnShift] * v[kFactor] + v[kTerm];
+    own[kGap * layout.width] = own_gap;
   }
 
   MICONV_INLINE void write(int64_t index, const Total& total, double origin) const {
-    const double gap = total.values[0] / layout.rows, spread = total.values[1] / layout.rows - gap * gap;
-    const S invstd = moments ? S(1 / std::sqrt((spread < 0 ? 0 : spread) + eps)) : 1;
-    for (int64_t row = 0; row < layout.rows; ++row) {
-      const Place place = layout.at(index, row, 0);
-      const auto value = [&](const ChannelVector& vector, S absent) {
-        return vector.at(place.channel, absent, place.sample);
-      };
-      const S factor = value(vectors.factor, 1), scale = value(vectors.scale, 1) * factor;
-      const S shift = value(vectors.shift, 0) * factor + value(vectors.term, 0);
-      const S center = S(origin + gap - value(vectors.lift, 0)), own_gap = S(mean(place) - origin - gap);
-      S* own = table + layout.in_table(place, kTableRows);
-      own[kMean * layout.width] = center, own[kInvstd * layout.width] = invstd;
-      own[kScale * layout.width] = scale, own[kShift * layout.width] = shift,
-                   own[kGap * layout.width] = own_gap;
-    }
+    for (int64_t row = 0; row < layout.rows; ++row) write_row(layout.at(index, row, 0), total, origin);
   }
 
   static auto prepare(const Arguments& arguments) {
     return [layout = GroupLayout(arguments), moments = arguments.view("moments"),
-            table = arguments.view("table"), vectors = SampleVectors::prepare(arguments),
+            weight = 1. / arguments.integer("divisor"), table = arguments.view("table"),
+            given = SampleVectors<kSampleVectors>::prepare(arguments, "vector"),
             epilogue = EpilogueArguments(arguments)](const Call& call) {
-      return GroupStatistics{layout, moments.data<S>(call), vectors(call), table.data<S>(call),
-                             epilogue.bind<double>(call).eps};
+      return GroupStatistics{layout,
+                             moments.data<S>(call),
+                             int(moments.size[1]),
+                             weight,
+                             given(call),
+                             table.data<S>(call),
+                             epilogue.bind<double>(call).eps,
+                             1. / layout.rows};
     };
   }
 };
@@ -178,13 +207,13 @@ struct GroupGradients {
   using Total = Sums<double, 2>;
   struct Context {};
   using Place = GroupLayout::Place;
-  static constexpr int kShareRows = 5;  // in the order of SampleVectors
   GroupLayout layout;
   const S *sums, *table;
   int fields;
-  SampleVectors vectors;
-  S *shares, *corrections;
-  double gain, pixels;
+  SampleVectors<kSampleVectors> given;
+  SampleVectors<kLearntVectors> shares;
+  S* corrections;
+  double gain, each, each_pixel;  // one over a group's channels, and over a sample's pixels
 
   MICONV_INLINE Context context(int64_t) const { return {}; }
 
@@ -194,77 +223,77 @@ struct GroupGradients {
     return {{slope * sum[0], slope * sum[layout.width]}};
   }
 
-  MICONV_INLINE void write(int64_t index, const Total& total, Context) const {
+  MICONV_INLINE void write_row(Place place, const Total& total, Context) const {
     const int64_t width = layout.width;
-    for (int64_t row = 0; row < layout.rows; ++row) {
-      const Place place = layout.at(index, row, 0);
-      const auto value = [&](const ChannelVector& vector, S absent) {
-        return vector.at(place.channel, absent, place.sample);
-      };
-      const S *own = table + layout.in_table(place, kTableRows), *sum = sums + layout.in_table(place, fields);
-      const double invstd = own[kInvstd * width], plain = gain * sum[0],
-                   weighted = gain * invstd * sum[width];
-      const double level = total.values[0] / layout.rows,
-                   slope = total.values[1] * invstd * invstd / layout.rows;
-      const double factor = value(vectors.factor, 1);
-      const double found[kShareRows] = {
-          own[kScale * width] * invstd * plain - level - slope * own[kGap * width], factor * weighted,
-          factor * plain, value(vectors.scale, 1) * weighted + value(vectors.shift, 0) * plain, plain};
-      for (int i = 0; i < kShareRows; ++i)
-        shares[layout.in_table(place, kShareRows) + i * width] = S(found[i]);
-      if (!corrections) continue;
-      corrections[layout.in_table(place, 2)] = S(level / pixels);
-      corrections[layout.in_table(place, 2) + width] = S(slope / pixels);
-    }
+    const S *own = table + layout.in_table(place, kTableRows), *sum = sums + layout.in_table(place, fields);
+    const double invstd = own[kInvstd * width], scale = own[kScale * width], gap = own[kGap * width];
+    const auto vectors = given.template at<S>(place);
+    const S* v = vectors.values;
+    const double plain = gain * sum[0], weighted = gain * invstd * sum[width];
+    const double level = total.values[0] * each, slope = total.values[1] * invstd * invstd * each;
+    const double found[kLearntVectors] = {scale * invstd * plain - level - slope * gap,
+                                          v[kFactor] * weighted,
+                                          v[kFactor] * plain,
+                                          v[kOwnScale] * weighted + v[kOwnShift] * plain,
+                                          plain,
+                                          fields > 2 ? sum[2 * width] : 0,
+                                          fields > 2 ? sum[3 * width] : 0};
+    for (int i = 0; i < kLearntVectors; ++i)
+      assign(shares.vectors[i], place.sample * shares.vectors[i].sample_stride + place.channel, S(found[i]));
+    if (!corrections) return;
+    corrections[layout.in_table(place, 2)] = S(level * each_pixel);
+    corrections[layout.in_table(place, 2) + width] = S(slope * each_pixel);
+  }
+
+  MICONV_INLINE void write(int64_t index, const Total& total, Context) const {
+    for (int64_t row = 0; row < layout.rows; ++row) write_row(layout.at(index, row, 0), total, {});
   }
 
   static auto prepare(const Arguments& arguments) {
     return [layout = GroupLayout(arguments), sums = arguments.view("sample_sums"),
-            table = arguments.view("table"), vectors = SampleVectors::prepare(arguments),
-            shares = arguments.view("shares"), corrections = arguments.view("corrections"),
-            epilogue = EpilogueArguments(arguments),
-            pixels = double(arguments.integer("pixels"))](const Call& call) {
+            table = arguments.view("table"),
+            given = SampleVectors<kSampleVectors>::prepare(arguments, "vector"),
+            shares = SampleVectors<kLearntVectors>::prepare(arguments, "share"),
+            corrections = arguments.view("corrections"), epilogue = EpilogueArguments(arguments),
+            each_pixel = 1. / arguments.integer("pixels")](const Call& call) {
       return GroupGradients{
-          layout,        sums.data<S>(call),   table.data<S>(call),       int(sums.size[1]),
-          vectors(call), shares.data<S>(call), corrections.data<S>(call), epilogue.bind<double>(call).gain,
-          pixels};
+          layout,           sums.data<S>(call), table.data<S>(call),       int(sums.size[1]),
+          given(call),      shares(call),       corrections.data<S>(call), epilogue.bind<double>(call).gain,
+          1. / layout.rows, each_pixel};
     };
   }
 };
 
-// Adds up the samples' shares of one gradient: `rows` vectors that lie `row_stride` apart.
+// Adds up the samples' shares [samples, gradients, channels] of the gradients of vectors [C].
 template <class S>
 struct AddShares {
   using Total = Sums<double, 1>;
   struct Context {};
   struct Layout {
     static constexpr int64_t per_row = 1;
-    int64_t width, channels, rows, row_stride;
+    int64_t width, channels, rows;  // its `channels` count through all gradients
 
-    // A gradient [N, C] has nothing to add, and its `channels` count through all samples.
     explicit Layout(const Arguments& arguments) {
       const View shares = arguments.view("shares");
-      width = shares.size[4], channels = arguments.view("gradient").numel();
-      rows = shares.size[0] * width / channels, row_stride = shares.stride[0];
+      width = shares.size[4], channels = shares.size[1] * width, rows = shares.size[0];
     }
 
-    MICONV_INLINE int64_t at(int64_t index, int64_t row, int64_t) const {
-      return (index / width + row) * row_stride + index % width;
-    }
+    MICONV_INLINE int64_t at(int64_t index, int64_t row, int64_t) const { return row * channels + index; }
   } layout;
   const S* shares;
-  ChannelVector gradient;
+  SampleVectors<kLearntVectors> gradients;
 
   MICONV_INLINE Context context(int64_t) const { return {}; }
   MICONV_INLINE Total read(int64_t at, Context) const { return {{shares[at]}}; }
   MICONV_INLINE void write(int64_t index, const Total& total, Context) const {
-    assign(gradient, index, S(total.values[0]));
+    for (int i = 0; i < kLearntVectors; ++i, index -= layout.width)
+      if (0 <= index && index < layout.width) assign(gradients.vectors[i], index, S(total.values[0]));
   }
 
   static auto prepare(const Arguments& arguments) {
     return [layout = Layout(arguments), shares = arguments.view("shares"),
-            gradient = arguments.view("gradient")](const Call& call) {
-      return AddShares{layout, shares.data<S>(call), channel_vector(gradient, call)};
+            gradients = SampleVectors<kLearntVectors>::prepare(arguments, "gradient")](const Call& call) {
+      return AddShares{layout, shares.data<S>(call), gradients(call)};
     };
   }
 };
@@ -275,12 +304,12 @@ Step wide_finisher(const Arguments& arguments) {
                                       : Walk::template finisher<Finisher<float>>(arguments);
 }
 
-template <class Walk>
+template <class Walk, class GroupWalk = Walk>
 void add_sample_kernels(Kernels& kernels) {
   kernels["sample_moments"] = wide_finisher<Walk, SampleMoments>;
   kernels["sample_sums"] = wide_finisher<Walk, SampleSums>;
-  kernels["group_statistics"] = wide_finisher<Walk, GroupStatistics>;
-  kernels["group_gradients"] = wide_finisher<Walk, GroupGradients>;
+  kernels["group_statistics"] = wide_finisher<GroupWalk, GroupStatistics>;
+  kernels["group_gradients"] = wide_finisher<GroupWalk, GroupGradients>;
   kernels["add_shares"] = wide_finisher<Walk, AddShares>;
 }
 

@@ -113,37 +113,43 @@ struct FinishMoments {
   bool cumulative;  // then `batches` has counted this one already, since every channel reads it
   double conv_scale, eps, momentum;
 
+  // Nothing in it waits for a load, so the partials' loads start together with these.
   struct Context {
-    S origin, bias, running_mean, running_variance;
+    S first_count, first_mean;
+    ChannelVector::Pending bias, running_mean, running_variance;
     int64_t batches;
+
+    MICONV_INLINE S origin() const { return first_count > 0 ? first_mean : 0; }
   };
 
   MICONV_INLINE Context context(int64_t channel) const {
     const S* first = partials + layout.at(channel, 0, 0);
-    const S count = first[0], mean = first[layout.columns];
-    Context context{0, bias.at(channel, S(0)), running_mean.at(channel, S(0)),
-                    running_variance.at(channel, S(0)),
-                    batches && (cumulative || channel == 0) ? *batches : 0};
-    context.origin = count > 0 ? mean : 0;
-    return context;
+    return {first[0],
+            first[layout.columns],
+            bias.request(channel, 0),
+            running_mean.request(channel, 0),
+            running_variance.request(channel, 0),
+            batches && (cumulative || channel == 0) ? *batches : 0};
   }
 
   MICONV_INLINE Total read(int64_t at, const Context& context) const {
-    return around(context.origin, partials + at, layout.columns);
+    return around(context.origin(), partials + at, layout.columns);
   }
 
   MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
     const double count = total.values[0], each = 1 / count, gap = total.values[1] * each;
     const double spread = total.values[2] * each - gap * gap;
-    const S mean = S(conv_scale * (context.origin + gap) + context.bias);
+    const S mean = S(conv_scale * (context.origin() + gap) + bias.receive(context.bias, S(0)));
     const S variance = spread < 0 ? 0 : S(conv_scale * conv_scale * spread);
     const S unbiased = variance * (S(count) / S(count - 1));
     statistics[channel] = mean;
     statistics[layout.channels + channel] = 1 / std::sqrt(variance + S(eps));
     statistics[2 * layout.channels + channel] = unbiased;
     const S share = cumulative ? 1 / S(context.batches) : S(momentum);
-    assign(running_mean, channel, (1 - share) * context.running_mean + share * mean);
-    assign(running_variance, channel, (1 - share) * context.running_variance + share * unbiased);
+    assign(running_mean, channel,
+           (1 - share) * running_mean.receive(context.running_mean, S(0)) + share * mean);
+    assign(running_variance, channel,
+           (1 - share) * running_variance.receive(context.running_variance, S(0)) + share * unbiased);
     if (batches && !cumulative && channel == 0) *batches = context.batches + 1;
   }
 
@@ -182,11 +188,12 @@ struct FinishSums {
   double each;     // one over the count of values per channel
 
   struct Context {
-    S scale, invstd;
+    ChannelVector::Pending scale, variance, invstd;
   };
 
   MICONV_INLINE Context context(int64_t channel) const {
-    return {norm.scale.at(channel, S(1)), norm.invstd(channel)};
+    return {norm.scale.request(channel, 0), norm.variance.request(channel, 0),
+            norm.batch_invstd.request(channel, 0)};
   }
 
   MICONV_INLINE Total read(int64_t at, const Context&) const {
@@ -200,8 +207,11 @@ struct FinishSums {
   }
 
   MICONV_INLINE void write(int64_t channel, const Total& total, const Context& context) const {
-    const double sum = total.values[0] * norm.gain, weighted = total.values[1] * norm.gain * context.invstd;
-    const double slope = double(context.scale) * context.invstd;
+    const S invstd = norm.variance.data
+                         ? 1 / std::sqrt(norm.variance.receive(context.variance, S(1)) + norm.eps)
+                         : norm.batch_invstd.receive(context.invstd, S(1));
+    const double sum = total.values[0] * norm.gain, weighted = total.values[1] * norm.gain * invstd;
+    const double slope = double(norm.scale.receive(context.scale, S(1))) * invstd;
     assign(shift_gradient, channel, S(sum));
     assign(scale_gradient, channel, S(weighted));
     if constexpr (kFields == 4) {
@@ -212,7 +222,7 @@ struct FinishSums {
     assign(bias_gradient, channel, corrections ? 0 : S(sum * slope));
     if (!corrections) return;
     corrections[channel] = S(sum * each * slope);
-    corrections[layout.channels + channel] = S(weighted * context.invstd * each * slope);
+    corrections[layout.channels + channel] = S(weighted * invstd * each * slope);
   }
 
   static auto prepare(const Arguments& arguments) {

@@ -86,6 +86,14 @@ def kernel_units(
     return [_kernel_unit(source, device, dtype, *kind, *flags) for dtype in dtypes for kind in kinds]
 
 
+def is_hopper(device: Device) -> bool:
+    return device.architecture == "sm_90"
+
+
+def hopper_refusal(device: Device) -> str | None:
+    return None if is_hopper(device) else f"needs a Hopper GPU (sm_90), got {device.architecture}"
+
+
 def precision_refusal(problem: Problem) -> str | None:
     """Of a solver that multiplies on NVIDIA's matrix units."""
     if problem.dtype.itemsize != 2 and not problem.tf32:

@@ -43,8 +43,8 @@ class DepthwiseMma(GpuSolver[NoConfig]):
 
     def shape_refusal(self, problem: Problem) -> str | None:
         g = problem.geometry
-        if problem.device.architecture != "sm_90":
-            return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
+        if refusal := common.hopper_refusal(problem.device):
+            return refusal
         if not g.c == g.k == g.groups or g.c % 8 or problem.dtype.itemsize != 2:
             return "needs bfloat16 or float16, and a multiple of 8 groups of one channel"
         if g.filter not in ((5, 5), (7, 7)) or max(*g.stride, *g.dilation) > 1:
@@ -99,5 +99,5 @@ class DepthwiseMma(GpuSolver[NoConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        dtypes = (torch.bfloat16, torch.float16) if device.architecture == "sm_90" else ()
+        dtypes = (torch.bfloat16, torch.float16) if common.is_hopper(device) else ()
         return common.kernel_units(_SOURCE, device, dtypes, *common.FAST_MATH)

@@ -152,8 +152,8 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
 
     def shape_refusal(self, problem: Problem) -> str | None:
         g = problem.geometry
-        if problem.device.architecture != "sm_90":
-            return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
+        if refusal := common.hopper_refusal(problem.device):
+            return refusal
         if not g.c == g.k == g.groups or g.c % _VECTOR or problem.dtype.itemsize != 2:
             return f"needs bfloat16 or float16, and a multiple of {_VECTOR} groups of one channel"
         if not _variants(g.filter, g.stride) or g.dilation != (1, 1):
@@ -208,5 +208,5 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        dtypes = (torch.bfloat16, torch.float16) if device.architecture == "sm_90" else ()
+        dtypes = (torch.bfloat16, torch.float16) if common.is_hopper(device) else ()
         return common.kernel_units(_SOURCE, device, dtypes)

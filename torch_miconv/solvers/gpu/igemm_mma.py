@@ -57,7 +57,7 @@ class IgemmMma(GpuSolver[MmaConfig]):
         if not has_kernels(problem.device):
             return f"needs sm_80 or later, {' or '.join(_CDNA)}, got {problem.device.architecture}"
         if not multiplies(problem):
-            return f"needs bfloat16, float16 or float32 with TF32 allowed, got strict {problem.dtype}"
+            return common.precision_refusal(problem)
         if 1 < g.groups == g.c:
             return "needs at least 2 input channels to a group"
         if sum((taps - 1).bit_length() for taps in g.filter) > _MOST_TAP_BITS:
@@ -74,7 +74,7 @@ class IgemmMma(GpuSolver[MmaConfig]):
     def tier(self, problem: Problem) -> int:
         """On Hopper it competes only where TMA cannot gather, or cannot read the pixels as they lie."""
         g = problem.geometry
-        if problem.device.architecture != "sm_90" or window_refusal(problem.direction, g):
+        if not common.is_hopper(problem.device) or window_refusal(problem.direction, g):
             return 0
         narrow = problem.dtype.itemsize == 2 and g.groups == 1 and math.gcd(g.c, g.k, 8) in (2, 4)
         return not (narrow and problem.first_strides[1] == 1)

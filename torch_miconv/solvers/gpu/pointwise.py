@@ -7,6 +7,7 @@ from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.solvers.base import Operands
+from torch_miconv.solvers.gpu.common import is_hopper
 from torch_miconv.solvers.gpu.igemm_sm90 import IgemmSm90
 from torch_miconv.solvers.gpu.igemm_tiled import IgemmTiled
 from torch_miconv.solvers.gpu.sm90.gemm import Gemm
@@ -40,7 +41,7 @@ class PortablePointwise(IgemmTiled):
     name = "pointwise"
 
     def serves(self, device: Device) -> bool:
-        return super().serves(device) and device.architecture != "sm_90"
+        return super().serves(device) and not is_hopper(device)
 
     def shape_refusal(self, problem: Problem) -> str | None:
         return _refusal(problem) or super().shape_refusal(problem)
@@ -50,7 +51,7 @@ class HopperPointwise(IgemmSm90):
     name = "pointwise"
 
     def serves(self, device: Device) -> bool:
-        return device.architecture == "sm_90"
+        return is_hopper(device)
 
     def shape_refusal(self, problem: Problem) -> str | None:
         return _refusal(problem) or super().shape_refusal(problem)

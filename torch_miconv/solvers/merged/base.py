@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -15,24 +16,32 @@ from torch_miconv.native.program import Argument, Launch, Program, View
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import ACTIVATIONS, CHANNEL_VECTORS, Epilogue, Scalars
-from torch_miconv.problem.layout import Sizes, is_dense
+from torch_miconv.problem.geometry import Geometry
+from torch_miconv.problem.layout import Sizes, ceil_div, is_dense
 from torch_miconv.solvers.base import NoConfig, Solver
-from torch_miconv.solvers.gpu.common import FAST_MATH, MAX_COUNT
+from torch_miconv.solvers.gpu.common import FAST_MATH, MAX_COUNT, is_hopper
 
 DTYPES = (torch.bfloat16, torch.float16)
 OCTET = 8  # the channels in 16 bytes
 CYCLES_PER_SECOND = 1.75e9
+_STEM_CHANNELS = 3
 _FOLD_SOURCE = "gpu/merged/fold.cu"
 _FIELDS = (*CHANNEL_VECTORS, "add", "activation")  # of an epilogue, that the kernels have
 
 
-class Member(NamedTuple):
-    """A recorded launch: a convolution, a mean over the pixels, or a product with a gate [N, C].
+def maps_each_pixel(g: Geometry) -> bool:
+    """Whether it is a 1×1 layer with no stride, padding or groups."""
+    return g.taps == g.groups == math.prod(g.stride) == 1 and g.input == g.output and not any(g.pad_low)
 
-    Tensors are numbered as in the recording. Images are dense, aligned and channels-last.
+
+class Member(NamedTuple):
+    """A recorded launch: a convolution, max pooling, a mean over the pixels, or a product with a gate [N, C].
+
+    Tensors are numbered as in the recording. Images are dense, aligned and channels-last, but for
+    the source of a stem, which is a convolution that `is_stem`.
     """
 
-    kind: Literal["convolution", "mean", "gate"]
+    kind: Literal["convolution", "stem", "pool", "mean", "gate"]
     tensors: dict[str, int]  # "source", and "gate" or else "weights" and those of the epilogue
     result: int
     layout: tuple[torch.dtype, Sizes, Sizes]  # of the result
@@ -40,6 +49,8 @@ class Member(NamedTuple):
     problem: Any = None  # of a convolution
     scalars: Scalars = Scalars()
     is_seen: bool = False  # whether anything outside its group reads the result
+    pooling: Any = None
+    seen_stride: int = 1  # if more, that reads only every so many rows and columns of a 2-D result
 
     @property
     def activation(self) -> str:
@@ -49,30 +60,52 @@ class Member(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        g = self.problem and self.problem.geometry
-        return bool(g and g.taps == g.groups == math.prod(g.stride) == 1 and g.input == g.output) and not any(
-            g.pad_low
-        )
+        return self.problem is not None and maps_each_pixel(self.problem.geometry)
+
+    @property
+    def samples_pixels(self) -> bool:
+        """Whether it is a 1×1 layer at any stride that meets no padding."""
+        g = self.problem.geometry if self.kind == "convolution" else None
+        if not g or g.taps > 1 or g.groups > 1 or any(g.pad_low):
+            return False
+        return bool(g.output == tuple(map(ceil_div, g.input, g.stride)))
 
 
 Group = Sequence[Member]  # each is the source of the next, though the first may be its residual instead
 
 
-def is_plain(problem: Problem) -> bool:
-    """Whether a convolution may be a `Member`."""
+def _ends_plainly(problem: Problem) -> bool:
     g, epilogue = problem.geometry, problem.epilogue
     dtypes = (torch.float32,) if problem.device.type == "cpu" else DTYPES
-    if problem.direction is not Direction.FORWARD or problem.dtype not in dtypes or not problem.aligned:
+    if problem.direction is not Direction.FORWARD or problem.dtype not in dtypes:
         return False
     return (
         Epilogue(**{name: getattr(epilogue, name) for name in _FIELDS}) == epilogue
         and (epilogue.add != "after" or epilogue.activation == "identity")
-        and g.c % OCTET == g.k % OCTET == 0
+        and g.k % OCTET == 0
         and all(0 < math.prod(shape) < MAX_COUNT for shape in problem.shapes)
-        and is_dense(g.x_shape, problem.first_strides, True)
-        and is_dense(g.w_shape, problem.second_strides)
         and is_dense(g.y_shape, problem.result_strides, True)
     )
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether a convolution may be a `Member`."""
+    g = problem.geometry
+    dense = is_dense(g.x_shape, problem.first_strides, True) and is_dense(g.w_shape, problem.second_strides)
+    return problem.aligned and g.c % OCTET == 0 and dense and _ends_plainly(problem)
+
+
+def is_stem(problem: Problem) -> bool:
+    """Whether it takes an image's few channels at stride 2. Its operands may lie in any way."""
+    g = problem.geometry
+    if (
+        g.c > _STEM_CHANNELS
+        or (g.stride, g.dilation, g.groups) != ((2, 2), (1, 1), 1)
+        or problem.epilogue.add
+    ):
+        return False
+    operands = zip(problem.shapes, (problem.first_strides, problem.second_strides), strict=False)
+    return _ends_plainly(problem) and all(sum(map(operator.mul, *each)) < MAX_COUNT for each in operands)
 
 
 class GroupProgram(Program):
@@ -138,10 +171,33 @@ def folded(layer: Member, unit: Unit, numbers: Iterator[int]) -> tuple[GroupProg
     )
 
 
-class MergingSolver(Solver[NoConfig]):
+class SeveralLayers(Solver[NoConfig]):
     """It has a name and units as any solver, and refuses each single problem."""
 
     device_types = ("cuda",)
+
+    def serves(self, device: Device) -> bool:
+        return is_hopper(device)
+
+    def refusal(self, problem: Problem) -> str:
+        return "takes several layers of a fused model at once"
+
+    def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
+        return ()
+
+    def cost(self, problem: Problem, config: NoConfig) -> float:
+        return math.inf
+
+    def least_cost(self, problem: Problem) -> float:
+        return math.inf
+
+    def prepare(self, problem: Problem, config: NoConfig) -> Launch:
+        raise ValueError(f"{self.name} {self.refusal(problem)}")
+
+
+class MergingSolver(SeveralLayers):
+    """It replaces launches that have been recorded in inference."""
+
     source: ClassVar[str]
     activations: ClassVar[tuple[str, ...]]  # each has a unit of its own
     most_share: ClassVar[float] = 1.0  # of the separate launches' estimate, that its own may be
@@ -158,9 +214,6 @@ class MergingSolver(Solver[NoConfig]):
         """Whether such groups have been timed. Others are merged only where the options name the solver."""
         return True
 
-    def serves(self, device: Device) -> bool:
-        return device.architecture == "sm_90"
-
     def unit(self, device: Device, dtype: torch.dtype, activation: str) -> Unit:
         return _unit(self.source, device, dtype, activation)
 
@@ -170,21 +223,6 @@ class MergingSolver(Solver[NoConfig]):
 
     def folding_unit(self, device: Device, group: Group) -> Unit:
         return Unit.of(_FOLD_SOURCE, device)
-
-    def refusal(self, problem: Problem) -> str:
-        return "takes several layers of a fused model at once"
-
-    def primary_configs(self, problem: Problem) -> Sequence[NoConfig]:
-        return ()
-
-    def cost(self, problem: Problem, config: NoConfig) -> float:
-        return math.inf
-
-    def least_cost(self, problem: Problem) -> float:
-        return math.inf
-
-    def prepare(self, problem: Problem, config: NoConfig) -> Launch:
-        raise ValueError(f"{self.name} {self.refusal(problem)}")
 
 
 @functools.cache

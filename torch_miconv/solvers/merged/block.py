@@ -8,6 +8,7 @@ import torch
 from torch_miconv.native.extension import Unit
 from torch_miconv.passes import frame
 from torch_miconv.problem.device import Device
+from torch_miconv.problem.layout import is_dense
 from torch_miconv.solvers.merged.base import Group, GroupProgram, Member
 
 ACTIVATIONS = ("clipped_relu", "silu", "hardswish")
@@ -25,9 +26,20 @@ class Block(NamedTuple):
         return g.filter[0], g.stride[0], int(bool(self.project))
 
 
+def _is_cpu_stem(layer: Member) -> bool:
+    """The CPU's kernel also begins with a stem whose operands are dense, in either layout."""
+    problem, g = layer.problem, layer.problem.geometry
+    if layer.kind != "stem" or problem.device.type != "cpu" or g.taps > 49 or min(g.pad_low) < 0:
+        return False
+    operands = zip(problem.shapes[:2], (problem.first_strides, problem.second_strides), strict=True)
+    return all(is_dense(*each) or is_dense(*each, True) for each in operands)
+
+
 def block_of(group: Group) -> Block | None:
     expand, depthwise, last = (*group, None)[:3]
-    if not (expand and expand.is_pointwise and depthwise and depthwise.problem) or expand.is_seen:
+    if not (expand and expand.problem and depthwise and depthwise.problem) or expand.is_seen:
+        return None
+    if not (expand.is_pointwise or _is_cpu_stem(expand)):
         return None
     g, mean = depthwise.problem.geometry, last if last and last.kind == "mean" else None
     square = len(g.filter) == 2 and len(set(g.filter)) == len(set(g.stride)) == math.prod(g.dilation) == 1

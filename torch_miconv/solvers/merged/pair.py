@@ -16,7 +16,8 @@ from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES, weight_map
 from torch_miconv.solvers.merged.base import CYCLES_PER_SECOND, Group, GroupProgram, Member, MergingSolver
 
 _CHUNK, _TEAM_ROWS, _BLOCK_BYTES = 64, 64, 64 * LINE_BYTES
-_MOST_STAGES, _AFFINE_BYTES, _SIGNALS_BYTES, _ALIGNMENT_BYTES = 4, 8, 144, 1024
+_RING_STAGES, _MOST_STAGES = 4, 8
+_AFFINE_BYTES, _SIGNALS_BYTES, _ALIGNMENT_BYTES = 8, 144, 1024
 _CACHED_BYTES = 48 << 20  # a larger tensor is not in the second-level cache, and gains from a prefetch
 
 
@@ -24,11 +25,13 @@ class _PairCycles(NamedTuple):
     """For which one warp holds its scheduler. Fitted to an H200's times for the layers of five families."""
 
     gelu: float = 420  # for a chunk, by the unit's activation
-    clipped_relu: float = 600
+    clipped_relu: float = 480
     identity: float = 240
     tile: float = 54
     column: float = 6.7  # of a tile's result
     request: float = 100  # that a team waits for each of a stage's boxes
+    one_slot: float = 1.18  # a factor, where fewer than four teams each wait for a residual's chunk
+    keeping: float = 0.97  # a factor, with no ring of weights
     refill: float = 6.4  # of the whole card's, as all thread blocks read the same weights
     alone: float = 2.8  # a factor, for a team with no other to hide its waits
     sharing: float = 1.7  # a factor, where instructions and products overlap
@@ -43,6 +46,8 @@ class PairConfig(NamedTuple):
     columns: int
     teams: int
     resident: int  # thread blocks on a multiprocessor
+    slots: int  # chunks of the hidden tensor that a team has in shared memory, on their way in or out
+    keeps_weights: bool  # all of them, in shared memory
 
 
 class _Pair(NamedTuple):
@@ -50,6 +55,10 @@ class _Pair(NamedTuple):
     second: Member
     shortcut: Member | None  # whose result is the first layer's residual
     activation: str  # of the unit
+
+    @property
+    def reads_residual(self) -> bool:
+        return "residual" in self.first.tensors and not self.shortcut
 
 
 def _pair_of(group: Group) -> _Pair | None:
@@ -79,6 +88,7 @@ class _PairPlan:
         self.pair, self.device, self.config = pair, device, config
         self.channels = [each.problem.geometry.c if each and each.problem else 0 for each in layers]
         self.hidden, self.made, self.sample_pixels = g.c, g.k, math.prod(g.output)
+        self.width, self.kept_stride = g.output[-1], pair.first.seen_stride
         self.pixels = g.n * self.sample_pixels
         self.slices = [2 * ceil_div(channels, 32) for channels in self.channels]
         self.first_blocks, self.blocks = itertools.accumulate(
@@ -90,15 +100,30 @@ class _PairPlan:
         self.stage_bytes = self.blocks * _BLOCK_BYTES + config.columns * LINE_BYTES
         self.stages_at = config.teams * self.blocks * _BLOCK_BYTES
         table_bytes = (config.columns + sum(map(bool, self.channels)) * self.chunks * _CHUNK) * _AFFINE_BYTES
-        fixed = self.stages_at + table_bytes + _SIGNALS_BYTES + _ALIGNMENT_BYTES
+        patch_bytes = config.teams * config.slots * _BLOCK_BYTES
+        fixed = self.stages_at + patch_bytes + table_bytes + _SIGNALS_BYTES + _ALIGNMENT_BYTES
         room = (architecture_of(device).shared_kib + 1 << 10) // config.resident - 1024
-        self.stages = min((room - fixed) // self.stage_bytes, _MOST_STAGES)
-        self.table_at = self.stages_at + self.stages * self.stage_bytes
+        most, steps = (room - fixed) // self.stage_bytes, self.chunks + (pair.first.kind != "gate")
+        self.stages = steps if config.keeps_weights else min(most, _RING_STAGES)
+        self.fits = steps <= min(most, _MOST_STAGES) if config.keeps_weights else most >= 2
+        self.patches_at = self.stages_at + self.stages * self.stage_bytes
+        self.patches = (
+            self.pixels,
+            g.c,
+            self.chunks,
+            self.thread_blocks * config.teams * _TEAM_ROWS,
+            config.slots,
+        )
+        self.table_at = self.patches_at + patch_bytes
         self.signals_at = self.table_at + table_bytes
         self.shared_bytes = fixed + self.stages * self.stage_bytes
 
     def seconds(self) -> float:
-        (first, second, shortcut, activation), (columns, teams, resident), c = self.pair, self.config, _CYCLES
+        (first, second, _, activation), (columns, teams, resident, slots, keeps), c = (
+            self.pair,
+            self.config,
+            _CYCLES,
+        )
         tiles = ceil_div(self.tiles, self.device.cores)
         products = self.chunks * (32 * sum(self.slices) + 2 * columns)  # a team's tile, on the tensor cores
         issued = self.chunks * getattr(c, activation) + c.tile + c.column * columns
@@ -107,11 +132,13 @@ class _PairPlan:
         cycles = common.overlapped(
             busy, ceil_div(tiles, resident) * alone, self.tiles * self.chunks * c.refill
         )
-        reads_hidden = first.kind == "gate" or ("residual" in first.tensors and not shortcut)
-        row = sum(self.channels) + (reads_hidden + first.is_seen) * self.hidden
+        reads_hidden = first.kind == "gate" or self.pair.reads_residual
+        row = sum(self.channels) + (reads_hidden + first.is_seen / first.seen_stride**2) * self.hidden
         row += (1 + ("residual" in second.tensors)) * self.made
         moving = c.memory * 2 * self.pixels * row / common.MEMORY_BYTES_PER_SECOND
-        return c.launch / CYCLES_PER_SECOND + common.overlapped(cycles / CYCLES_PER_SECOND, moving)
+        waits = self.pair.reads_residual and slots == 1 and teams * resident < 4
+        factor = (c.one_slot if waits else 1) * (c.keeping if keeps else 1)
+        return c.launch / CYCLES_PER_SECOND + factor * common.overlapped(cycles / CYCLES_PER_SECOND, moving)
 
 
 def _matrix_map(name: str, view: Any, lines: int) -> dict[str, Argument]:
@@ -135,11 +162,13 @@ class PointwisePair(MergingSolver):
         if not (row := min((row for row in rows if row[0] >= pair.second.layout[1][1]), default=None)):
             return {}
         plans = (
-            _PairPlan(pair, device, PairConfig(row[0], teams, resident))
+            _PairPlan(pair, device, PairConfig(row[0], teams, resident, slots, keeps))
             for teams in range(1, row[kind] + 1)
             for resident in range(1, row[kind] // teams + 1)
+            for slots in ((1, 2) if pair.reads_residual else (int(pair.first.is_seen),))
+            for keeps in (False, True)
         )
-        return {plan.config: plan.seconds() for plan in plans if plan.stages >= 2}
+        return {plan.config: plan.seconds() for plan in plans if plan.fits}
 
     def is_proven(self, group: Group) -> bool:
         return len(group) == 2 or group[0].layout[0] is torch.bfloat16
@@ -167,6 +196,7 @@ class PointwisePair(MergingSolver):
             **arguments,
             **{name: getattr(plan, name) for name in _PLANNED},
             teams=config.teams,
+            keeps_weights=config.keeps_weights,
         )
         return program
 
@@ -174,5 +204,5 @@ class PointwisePair(MergingSolver):
 _PLANNED = (
     "sample_pixels", "pixels", "tiles", "slices", "blocks", "hidden", "chunks", "made", "channels", "stages",
     "stage_bytes", "stages_at", "table_at", "signals_at", "shared_bytes", "thread_blocks", "first_blocks",
-    "looks_ahead",
+    "looks_ahead", "width", "kept_stride", "patches", "patches_at",
 )  # fmt: skip

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
+#include "gpu/common/pack.h"
 #include "gpu/common/runtime.h"
 
 namespace miconv {
@@ -24,6 +25,24 @@ struct Lanes {
   MICONV_LANEWISE(+) MICONV_LANEWISE(-) MICONV_LANEWISE(*)
 #undef MICONV_LANEWISE
 };
+
+// Any struct of scalars of type S, from the lane whose index differs by `mask`.
+template <class S, class Item>
+MICONV_INLINE Item shuffle_whole(Item item, int mask) {
+  auto scalars = bit_cast<Lanes<S, sizeof(Item) / sizeof(S)>>(item);
+#pragma unroll
+  for (S& value : scalars.values) value = shuffle_xor(value, mask);
+  return bit_cast<Item>(scalars);
+}
+
+// Over a team of `size` neighbouring threads, a power of two, or over 32 of a larger one.
+template <class S, class Item>
+MICONV_INLINE Item team_total(Item item, int size) {
+#pragma unroll
+  for (int mask = 16; mask; mask /= 2)
+    if (mask < size) item = item + shuffle_whole<S>(item, mask);
+  return item;
+}
 
 // Accesses of kAccessBytes, or of one element where the shape allows no more.
 template <class T, int lanes>
@@ -48,14 +67,29 @@ struct GpuAccess {
   static MICONV_INLINE Vector within(Spot, Vector v) { return v; }
 
   static MICONV_INLINE Vector widen(Raw raw) {
-    const auto elements = bit_cast<Lanes<T, lanes>>(raw);
-    return generate([&](int i) { return miconv::widen(elements[i]); });
+    if constexpr (kPairs) {
+      const auto words = bit_cast<Lanes<uint32_t, lanes / 2>>(raw);
+      return generate([&](int i) { return unpack<T>(words[i / 2], i % 2); });
+    } else {
+      const auto elements = bit_cast<Lanes<T, lanes>>(raw);
+      return generate([&](int i) { return miconv::widen(elements[i]); });
+    }
+  }
+
+  static MICONV_INLINE Raw narrowed(Vector v) {
+    if constexpr (kPairs) {
+      Lanes<uint32_t, lanes / 2> words;
+      for (int i = 0; i < lanes / 2; ++i) words.values[i] = pack_pair<T>(v[2 * i], v[2 * i + 1]);
+      return bit_cast<Raw>(words);
+    } else {
+      Lanes<T, lanes> elements;
+      for (int i = 0; i < lanes; ++i) elements.values[i] = narrow<T>(v[i]);
+      return bit_cast<Raw>(elements);
+    }
   }
 
   static MICONV_INLINE void put(T* to, Spot spot, Vector v) {
-    Lanes<T, lanes> elements;
-    for (int i = 0; i < lanes; ++i) elements.values[i] = narrow<T>(v[i]);
-    reinterpret_cast<Raw*>(to)[spot] = bit_cast<Raw>(elements);
+    reinterpret_cast<Raw*>(to)[spot] = narrowed(v);
   }
 
   static MICONV_INLINE Vector splat(S value) {
@@ -102,6 +136,8 @@ struct GpuAccess {
   }
 
  private:
+  static constexpr bool kPairs = lanes > 1 && sizeof(T) == 2;
+
   template <class Make>
   static MICONV_INLINE Vector generate(Make make) {
     Vector v;

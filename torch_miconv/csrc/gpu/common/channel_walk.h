@@ -1,16 +1,14 @@
-// Runs the passes and finishers of common/channel_pass.h on a GPU. channel_walk.py plans the walk.
+// Runs the passes and finishers of common/channel_pass.h on a GPU. channel_walk.py plans the walk, which goes
+// by columns or, in plane_walk.h, by planes.
 //
 // A thread keeps to one column of vectors, so its constants and tallies stay in registers. A block is a tile
-// of columns by rows. Blocks take rows in turn, so that together they sweep through memory in order.
+// of columns by rows. Blocks take rows in turn, so that together they sweep through memory in order, or
+// where there are many blocks each takes a `span` of rows.
 #pragma once
 
-#include "common/channel_pass.h"
-#include "gpu/common/access.h"
-#include "gpu/common/divisor.h"
+#include "gpu/common/plane_walk.h"
 
 namespace miconv {
-
-constexpr int kWalkThreads = 256;  // as in channel_walk.py
 
 // Shared memory with `lanes` consecutive items for each thread, spread so that no two meet in a bank.
 template <class Item, int lanes>
@@ -33,78 +31,49 @@ struct BlockItems {
   }
 };
 
-// Within a sample, row r of a column lies at origin + column column_stride + r / run run_stride + r % run.
-// These count vectors.
+// Each sample is a matrix of vectors.
 struct Tiling {
-  int64_t columns, rows, run, origin, column_stride, run_stride, sample_stride, adjacent, channels;
-  int tile_columns, tile_rows, tiles, chunks;
+  int64_t columns, rows, row_step, adjacent, channels;
+  int samples, tile_columns, tile_rows, tiles, chunks, span;
+  bool backwards;
   int64_t pitch;  // with the next, for GpuPitchedAccess
   Divisor pixel_vectors;
-};
-
-// Steps through one thread's rows with no division.
-class Cursor {
- public:
-  int left;
-
-  MICONV_INLINE Cursor(const Tiling& tiling, int64_t sample, int64_t column, int64_t row, bool active) {
-    const int64_t step = int64_t(tiling.chunks) * tiling.tile_rows;
-    left = active && row < tiling.rows ? int((tiling.rows - row + step - 1) / step) : 0;
-    place_ = row % tiling.run;
-    spot_ = tiling.origin + sample * tiling.sample_stride + column * tiling.column_stride +
-            row / tiling.run * tiling.run_stride + place_;
-  }
-
-  MICONV_INLINE int64_t next(const Tiling& tiling, int64_t place_step, int64_t spot_step) {
-    const int64_t spot = spot_;
-    place_ += place_step, spot_ += spot_step;
-    if (place_ >= tiling.run) place_ -= tiling.run, spot_ += tiling.run_stride - tiling.run;
-    return spot;
-  }
-
- private:
-  int64_t spot_, place_;  // the latter within the run
 };
 
 template <class Pass, class S>
 struct PassJob {
   Pass pass;
   Tiling tiling;
-  int64_t place_step, spot_step;  // between a thread's successive rows
+  int64_t step;  // between a thread's successive vectors
   S* partials;
 };
 
-// Two blocks fit a multiprocessor, and each thread has about eight loads in flight.
+// Two blocks fit a multiprocessor.
 template <class Pass, class Access>
 __global__ void __launch_bounds__(kWalkThreads, 2)
     channel_pass_kernel(const PassJob<Pass, typename Access::S> job) {
   using S = typename Access::S;
-  constexpr int lanes = Access::kLanes, depth = (kMaySpill ? 7 + Pass::kStreams : 8) / Pass::kStreams;
+  constexpr int lanes = Access::kLanes;
   const Pass& pass = job.pass;
   const Tiling& tiling = job.tiling;
   const int thread = threadIdx.x, x = thread % tiling.tile_columns, y = thread / tiling.tile_columns;
-  const unsigned partial_row = blockIdx.x / tiling.tiles;
-  const int64_t sample = partial_row / tiling.chunks, chunk = partial_row % tiling.chunks;
+  const unsigned task = blockIdx.x / tiling.tiles, chunk = task % tiling.chunks, turn = task / tiling.chunks;
+  const int64_t sample = tiling.backwards ? tiling.samples - 1 - turn : turn;
   const int64_t first = int64_t(blockIdx.x % tiling.tiles) * tiling.tile_columns;
-  Cursor cursor(tiling, sample, first + x, chunk * tiling.tile_rows + y,
-                y < tiling.tile_rows && first + x < tiling.columns);
+  const int64_t row = int64_t(chunk) * (tiling.span ? tiling.span : tiling.tile_rows) + y;
+  const bool active = y < tiling.tile_rows && first + x < tiling.columns && row < tiling.rows;
+  const int64_t start = sample * tiling.rows + (tiling.backwards ? tiling.rows - 1 - row : row);
   // Besides, the first threads each see to one lane of one column: its constants, and its partial.
   const int tile_lanes = tiling.tile_columns * lanes;
   const int64_t own_lane = first * lanes + thread;
   const bool owns_lane = thread < tile_lanes && own_lane < tiling.columns * lanes;
   const int64_t own_channel = own_lane / tiling.adjacent % tiling.channels;
+  const int64_t rows = tiling.span ? min(tiling.rows - row, int64_t(tiling.span - y)) : tiling.rows - row;
+  const int count = active ? int((rows + tiling.row_step - 1) / tiling.row_step) : 0;
   await_previous_kernel();
 
-  int64_t spots[depth];
-  typename Pass::Loaded loaded[depth];
-  const auto load = [&] {
-#pragma unroll
-    for (int i = 0; i < depth; ++i) {
-      spots[i] = cursor.next(tiling, job.place_step, job.spot_step);
-      loaded[i] = i < cursor.left ? pass.load(Access::spot(spots[i], tiling)) : typename Pass::Loaded{};
-    }
-  };
-  load();
+  const auto spot_of = [&](int64_t vector) { return Access::spot(vector, tiling); };
+  Stream<Pass> stream(pass, start * tiling.columns + first + x, job.step, count, spot_of);
 
   Constants<typename Access::Vector, Pass::kConstants> constants{};
   if constexpr (Pass::kConstants > 0) {
@@ -119,13 +88,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
   }
 
   typename Pass::Tally tally{};
-  while (cursor.left > 0) {
-#pragma unroll
-    for (int i = 0; i < depth; ++i)
-      if (i < cursor.left) pass.visit(Access::spot(spots[i], tiling), loaded[i], constants, tally);
-    cursor.left -= depth;
-    load();
-  }
+  stream.drain(pass, constants, tally, spot_of);
 
   if constexpr (kTallies<Pass>) {
     if (!job.partials) return;
@@ -133,6 +96,7 @@ __global__ void __launch_bounds__(kWalkThreads, 2)
 #pragma unroll
     for (int lane = 0; lane < lanes; ++lane) items[thread * lanes + lane] = tally.lane(lane);
     items.add_rows(tiling.tile_rows, tile_lanes);
+    const int64_t partial_row = sample * tiling.chunks + chunk;
     if (owns_lane) write_partial(items[thread], job.partials, partial_row, own_lane, tiling.columns * lanes);
   }
 }
@@ -144,13 +108,14 @@ struct FinishJob {
   int sharers;  // threads per channel, a power of two
 };
 
-template <class Finisher>
-__global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const FinishJob<Finisher> job) {
-  constexpr int depth = 4;
+// The block's threads are one of `blocks` parts of their channels' sharers. join(totals) adds those up.
+template <int depth, class Finisher, class Join>
+MICONV_INLINE void finish_channels(const FinishJob<Finisher>& job, int blocks, Join join) {
   const Finisher& finisher = job.finisher;
   const auto& layout = finisher.layout;
-  const int width = kWalkThreads / job.sharers, sharer = threadIdx.x / width;
-  const int64_t channel = int64_t(blockIdx.x) * width + threadIdx.x % width;
+  const int width = kWalkThreads / job.sharers, sharers = blocks * job.sharers;
+  const int sharer = blockIdx.x % blocks * job.sharers + threadIdx.x / width;
+  const int64_t channel = int64_t(blockIdx.x / blocks) * width + threadIdx.x % width;
   const int items = int(layout.rows * layout.per_row);
   await_previous_kernel();
 
@@ -159,11 +124,12 @@ __global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const F
   typename Finisher::Context context{};
   if (channel < layout.channels) {
     context = finisher.context(channel);
-    for (int first = sharer; first < items; first += depth * job.sharers) {
+    if (items == 1) total = finisher.read(layout.at(channel, 0, 0), context);
+    for (int first = sharer; items > 1 && first < items; first += depth * sharers) {
 #pragma unroll
       for (int i = 0; i < depth; ++i) {
         // Reading an item again in place of one past the end keeps branches from between the loads.
-        const int wanted = first + i * job.sharers;
+        const int wanted = first + i * sharers;
         int row = wanted < items ? wanted : first;
         const int item = job.per_row.peel(row);
         const auto sum = total + finisher.read(layout.at(channel, row, item), context);
@@ -173,13 +139,41 @@ __global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const F
   }
   totals[threadIdx.x] = total;
   totals.add_rows(job.sharers, width);
+  join(totals, width);
   if (sharer == 0 && channel < layout.channels) finisher.write(channel, totals[threadIdx.x], context);
 }
+
+template <class Finisher>
+__global__ void __launch_bounds__(kWalkThreads, 2) channel_finish_kernel(const FinishJob<Finisher> job) {
+  finish_channels<4>(job, 1, [](auto&, int) {});
+}
+
+#if defined(MICONV_OVERLAPPED_LAUNCH)
+// With many rows of partials a block would have few channels, and read a few bytes of each line. From Hopper
+// on, a cluster of blocks shares the rows instead.
+constexpr int kClusterBlocks = 8, kClusterChannels = 8, kItemsForCluster = 512;
+
+template <class Finisher>
+__global__ void __launch_bounds__(kWalkThreads, 2) __cluster_dims__(kClusterBlocks)
+    cluster_finish_kernel(const FinishJob<Finisher> job) {
+  finish_channels<6>(job, kClusterBlocks, [](auto& totals, int width) {
+    const int rank = blockIdx.x % kClusterBlocks;
+    // Once all have added their rows up, the first block's later items are free for the others' totals.
+    __cluster_barrier_arrive(), __cluster_barrier_wait();
+    if (rank && threadIdx.x < width)
+      *static_cast<typename Finisher::Total*>(
+          __cluster_map_shared_rank(&totals[rank * width + threadIdx.x], 0)) = totals[threadIdx.x];
+    __cluster_barrier_arrive(), __cluster_barrier_wait();
+    if (rank == 0) totals.add_rows(kClusterBlocks, width);
+  });
+}
+#endif
 
 class GpuWalk {
  public:
   template <template <class> class Pass, class T>
   static Step pass(const Arguments& arguments) {
+    if (arguments.has("team_size")) return plane_pass<Pass, T>(arguments);
     return arguments.integer("lanes") == 1
                ? pass_with<Pass, GpuAccess<T, 1>>(arguments)
                : pass_with<Pass, GpuAccess<T, kAccessBytes / sizeof(T)>>(arguments);
@@ -196,10 +190,17 @@ class GpuWalk {
     const decltype(Finisher::layout) layout(arguments);
     int sharers = 1;
     while (sharers < kWalkThreads && sharers * kItemsPerSharer < layout.rows * layout.per_row) sharers *= 2;
-    const Grid grid{dim3(unsigned(ceil_div(layout.channels, kWalkThreads / sharers))), dim3(kWalkThreads)};
-    return [bind = Finisher::prepare(arguments), per_row = Divisor(layout.per_row), sharers,
-            grid](const Call& call) {
-      launch(call, channel_finish_kernel<Finisher>, grid, FinishJob<Finisher>{bind(call), per_row, sharers});
+    auto kernel = channel_finish_kernel<Finisher>;
+    int64_t blocks = ceil_div(layout.channels, kWalkThreads / sharers);
+#if defined(MICONV_OVERLAPPED_LAUNCH)
+    if (layout.rows * layout.per_row > kItemsForCluster) {
+      kernel = cluster_finish_kernel<Finisher>, sharers = kWalkThreads / kClusterChannels;
+      blocks = ceil_div(layout.channels, kClusterChannels) * kClusterBlocks;
+    }
+#endif
+    return [=, bind = Finisher::prepare(arguments), per_row = Divisor(layout.per_row)](const Call& call) {
+      launch(call, kernel, {dim3(unsigned(blocks)), dim3(kWalkThreads)},
+             FinishJob<Finisher>{bind(call), per_row, sharers});
     };
   }
 
@@ -214,25 +215,23 @@ class GpuWalk {
     const auto small = [&](const char* name) { return int(arguments.integer(name)); };
     const Tiling tiling{wide("columns"),
                         wide("rows"),
-                        wide("run"),
-                        wide("origin"),
-                        wide("column_stride"),
-                        wide("run_stride"),
-                        wide("sample_stride"),
+                        wide("tile_rows") * (wide("span") ? 1 : wide("chunks")),
                         wide("adjacent"),
                         wide("channels"),
+                        small("samples"),
                         small("tile_columns"),
                         small("tile_rows"),
                         small("tiles"),
                         small("chunks"),
+                        small("span"),
+                        small("backwards") != 0,
                         arguments.integer_or_zero("pitch"),
                         Divisor(wide("columns"))};
-    const int64_t step = int64_t(tiling.chunks) * tiling.tile_rows, place_step = step % tiling.run;
-    const int64_t spot_step = step / tiling.run * tiling.run_stride + place_step;
+    const int64_t step = tiling.columns * tiling.row_step * (tiling.backwards ? -1 : 1);
     const Grid grid{dim3(unsigned(wide("samples") * tiling.tiles * tiling.chunks)), dim3(kWalkThreads)};
     return [=, bind = Pass::prepare(arguments), partials = arguments.view("partials")](const Call& call) {
       launch(call, channel_pass_kernel<Pass, Access>, grid,
-             PassJob<Pass, S>{Pass{bind(call)}, tiling, place_step, spot_step, partials.data<S>(call)});
+             PassJob<Pass, S>{Pass{bind(call)}, tiling, step, partials.data<S>(call)});
     };
   }
 };

@@ -6,24 +6,27 @@
 // The residual may be a shortcut: a third layer, whose pixels and weights follow the first one's.
 //
 // The weights pass through a ring. Step s of a tile has the second layer's for chunk s - 1 and the first
-// layer's for chunk s. The last warp to leave a stage refills it.
+// layer's for chunk s. The last warp to leave a stage refills it, unless each step has a stage of its own.
 #include "gpu/merged/chained.h"
-#include "gpu/merged/layer.h"
+#include "gpu/merged/octets.h"
+#include "gpu/merged/patches.h"
 
 namespace miconv::merged {
 namespace {
 
 using namespace sm90;
 constexpr bool kGated = Activator::kMode == Activation::identity;
-constexpr bool kReads = kGated || Activator::kMode == Activation::clipped_relu;
+constexpr bool kPatches = Activator::kMode == Activation::clipped_relu;
 constexpr int kChunk = 64, kTeamRows = 64, kBlockBytes = 64 * kLineBytes;  // as in solvers/merged/pair.py
 constexpr int kMostStages = 8, kMostTeams = 4;
 
 struct PairLayout {
-  Divisor sample_pixels;
-  int pixels, tiles, blocks, hidden, chunks, made, stages, looks_ahead;
+  Divisor sample_pixels, width;
+  Divisor kept_stride;  // in the rows and the columns of the hidden tensor that anything reads
+  int pixels, tiles, blocks, hidden, chunks, made, stages, looks_ahead, keeps_weights;
   int channels[2], slices[2], first_blocks;  // of the first layer and the shortcut
-  int stage_bytes, stages_at, table_at, signals_at;
+  int stage_bytes, stages_at, patches_at, table_at, signals_at;
+  PatchLayout patches;
 };
 
 struct PairJob {
@@ -42,43 +45,7 @@ struct Signals {
   unsigned left[kMostStages + kMostTeams];  // how many warps have
 };
 
-using Words = Pack<uint32_t, 4>;
-
-// Between the two channels that a lane has of each of four octets, and one whole octet. It is its own
-// inverse.
-MICONV_INLINE Words transposed(Words words) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2)
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const bool upper = threadIdx.x & bit;
-      const uint32_t other = shuffle_xor(upper ? words.at[i] : words.at[i + bit], bit);
-      words.at[i] = upper ? other : words.at[i], words.at[i + bit] = upper ? words.at[i + bit] : other;
-    }
-  return words;
-}
-
-// A lane's octet, among 32 channels of one row of a matrix.
-struct Octet {
-  int index;
-  bool exists;
-
-  MICONV_INLINE Octet(int row, bool has_row, int first_channel, int channels)
-      : index(row * (channels >> 3) + (first_channel >> 3) + threadIdx.x % 4),
-        exists(has_row && first_channel + int(threadIdx.x % 4 * 8) < channels) {}
-
-  MICONV_INLINE Words load(const void* matrix) const {
-    Words words{};
-    if (exists && matrix) words = static_cast<const Words*>(matrix)[index];
-    return words;
-  }
-  MICONV_INLINE void store(T* matrix, Words words) const {
-    store_if(exists, reinterpret_cast<Words*>(matrix) + index, words);
-  }
-};
-
-// Brings one of `parts` parts of a warp's 16 rows into the second-level cache.
+// Brings a warp's 16 rows, or some bytes of them, into the second-level cache.
 MICONV_INLINE void prefetch_rows(const void* matrix, int first_row, int rows, int channels, int start = 0,
                                  int most_bytes = 1 << 30) {
   const int bytes = min(min(rows - first_row, 16) * channels * int(sizeof(T)) - start, most_bytes);
@@ -125,7 +92,6 @@ MICONV_INLINE void store_result(const PairJob& job, const float (&sums)[kN / 2],
 
 template <int kN, int kTeams, bool kShortcut>
 __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_constant__ PairJob job) {
-  constexpr bool kLoads = kReads && !kShortcut;
   extern __shared__ __align__(128) char shared[];
   const PairLayout& layout = job.layout;
   const uint32_t base = (uint32_t(__cvta_generic_to_shared(shared)) + 1023) & ~1023u;
@@ -173,6 +139,11 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
   if (!kGated && threadIdx.x % 128 == 0) request_pixels(ahead_row);
 #pragma unroll 1
   for (int stage = 0; stage < layout.stages; ++stage) refill(stage, threadIdx.x == 0);
+  const T* const residual = kPatches && !kShortcut ? job.joining : nullptr;
+  Patches patches(base + layout.patches_at + warp * layout.patches.slots * Patches::kBytes,
+                  blockIdx.x * tile_rows + 16 * warp);
+#pragma unroll 1
+  for (int slot = 0; kPatches && slot < layout.patches.slots; ++slot) patches.turn(layout.patches, residual);
 #pragma unroll 1
   for (int i = threadIdx.x; i < kN + (!kGated + kShortcut) * padded; i += blockDim.x) {
     const int layer = i < kN            ? 1
@@ -213,27 +184,41 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
       return Octet(row + i % 2 * 8, row + i % 2 * 8 < layout.pixels, chunk * kChunk + i / 2 * 32,
                    layout.hidden);
     };
+    int kept_rows = 0;
+#pragma unroll
+    for (int i = 0; kPatches && i < 4; ++i) {
+      int pixel = warp_row + lane / 8 + 4 * i;
+      bool wanted = pixel < layout.pixels;
+      if (layout.kept_stride.value > 1) {
+        int line = layout.sample_pixels.peel(pixel), column = layout.width.peel(line);
+        wanted &= !(layout.kept_stride.peel(line) | layout.kept_stride.peel(column));
+      }
+      kept_rows |= wanted << i;
+    }
     Words joining[4], gates[4];  // for each 32 channels, of the lane's two rows
     const auto read = [&](int chunk) MICONV_LAMBDA {
 #pragma unroll
-      for (int i = 0; kLoads && i < 4; ++i) {
+      for (int i = 0; kGated && i < 4; ++i) {
         joining[i] = octet(chunk, i).load(job.joining);
         const int own = row + i % 2 * 8;
-        if (kGated)
-          gates[i] = Octet(layout.sample_pixels.quotient(own), own < layout.pixels,
-                           chunk * kChunk + i / 2 * 32, layout.hidden)
-                         .load(job.gate);
+        gates[i] = Octet(layout.sample_pixels.quotient(own), own < layout.pixels, chunk * kChunk + i / 2 * 32,
+                         layout.hidden)
+                       .load(job.gate);
       }
     };
     const auto finish_step = [&](int step) MICONV_LAMBDA {
       wgmma_commit();
+      if (kPatches && step) {
+        if (job.kept) patches.send(layout.patches, job.kept, warp_row, step - 1, kept_rows);
+        patches.turn(layout.patches, residual);
+      }
       wgmma_wait<0>();
       if (!kGated && step == layout.chunks - 1 && tile_row + row_step < end_row && lane == 0 &&
           leaves_last(kMostStages + team, 4))
         request_pixels(tile_row + row_step);
-      refill(stage, lane == 0 && leaves_last(stage, blockDim.x / 32));
+      if (!layout.keeps_weights) refill(stage, lane == 0 && leaves_last(stage, blockDim.x / 32));
       __syncwarp();
-      if (++stage == layout.stages) stage = 0, parity ^= 1;
+      if (++stage == layout.stages) stage = 0, parity ^= !layout.keeps_weights;
     };
 
     read(0);
@@ -255,43 +240,46 @@ __global__ void __launch_bounds__(128 * kTeams, 1) pointwise_pair(const __grid_c
       if (!kGated) settle(hidden);
       if (kShortcut) settle(shortcut);
       uint32_t operand[kChunk / 8][2];
+      if constexpr (kGated) {
 #pragma unroll
-      for (int group = 0; group < 2; ++group) {
-        Words words[2];
+        for (int i = 0; i < 4; ++i) {
+          Words words;
 #pragma unroll
-        for (int half = 0; kLoads && half < 2; ++half) {
-          words[half] = joining[2 * group + half];
+          for (int j = 0; j < 4; ++j) words.at[j] = multiply_pairs<T>(joining[i].at[j], gates[i].at[j]);
+          words = transposed(words);
 #pragma unroll
-          for (int i = 0; kGated && i < 4; ++i)
-            words[half].at[i] = multiply_pairs<T>(words[half].at[i], gates[2 * group + half].at[i]);
-          words[half] = transposed(words[half]);
+          for (int j = 0; j < 4; ++j) operand[i / 2 * 4 + j][i % 2] = words.at[j];
+        }
+      } else {
+        Words slices[kChunk / 16] = {};
+        if (residual) {
+          patches.await(layout.patches);
+#pragma unroll
+          for (int i = 0; i < kChunk / 16; ++i) slices[i] = bit_cast<Words>(load_matrices(patches.slice(i)));
         }
 #pragma unroll
-        for (int i = 0; !kGated && i < 4; ++i) {
-          const uint32_t entry = table + (kN + chunk * kChunk + 32 * group + 8 * i) * sizeof(Affine<float>);
+        for (int i = 0; i < kChunk / 8; ++i) {
+          const uint32_t entry = table + (kN + chunk * kChunk + 8 * i) * sizeof(Affine<float>);
           const AffinePair affine = shared_at<AffinePair>(entry),
                            other = shared_at<AffinePair>(entry + kShortcut * padded * sizeof(Affine<float>));
 #pragma unroll
           for (int half = 0; half < 2; ++half) {
+            uint32_t& word = slices[i / 2].at[i % 2 * 2 + half];
             float values[2];
 #pragma unroll
             for (int e = 0; e < 2; ++e) {
-              const int index = 16 * group + 4 * i + 2 * half + e;
+              const int index = 4 * i + 2 * half + e;
               values[e] = affine.at[e](hidden[index]);
-              if (kReads)
-                values[e] =
-                    plus_residual(values[e], job.epilogues[0].residual_scale,
-                                  kShortcut ? other.at[e](shortcut[index]) : unpack<T>(words[half].at[i], e));
+              if (kPatches)
+                values[e] = plus_residual(values[e], job.epilogues[0].residual_scale,
+                                          kShortcut ? other.at[e](shortcut[index]) : unpack<T>(word, e));
             }
-            words[half].at[i] = job.activator.pair(values[0], values[1]);
+            operand[i][half] = word = job.activator.pair(values[0], values[1]);
           }
         }
+        if (kPatches && job.kept) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) operand[4 * group + i][half] = words[half].at[i];
-          if (kReads && !kGated && job.kept)
-            octet(chunk, 2 * group + half).store(job.kept, transposed(words[half]));
+          for (int i = 0; i < kChunk / 16; ++i) store_matrices(patches.slice(i), bit_cast<uint4>(slices[i]));
         }
       }
       if (!is_last) read(chunk + 1);
@@ -326,10 +314,13 @@ template <int kN, int kTeams, bool kShortcut>
 Step prepare(const Arguments& arguments) {
   PairLayout layout;
   read_divisors(arguments, "sample_pixels", &layout.sample_pixels);
+  read_divisors(arguments, "width", &layout.width),
+      read_divisors(arguments, "kept_stride", &layout.kept_stride);
   MICONV_READ(pixels), MICONV_READ(tiles), MICONV_READ(slices), MICONV_READ(blocks), MICONV_READ(hidden);
   MICONV_READ(chunks), MICONV_READ(made), MICONV_READ(channels), MICONV_READ(stages),
       MICONV_READ(looks_ahead), MICONV_READ(first_blocks);
   MICONV_READ(stage_bytes), MICONV_READ(stages_at), MICONV_READ(table_at), MICONV_READ(signals_at);
+  MICONV_READ(patches_at), MICONV_READ(patches), MICONV_READ(keeps_weights);
   const LayerArguments layers[] = {{arguments, "first_"}, {arguments, "second_"}, {arguments, "shortcut_"}};
   std::vector<TensorMapRecipe> maps{{arguments, "second_map"}};
   if (!kGated) maps.emplace_back(arguments, "first_map"), maps.emplace_back(arguments, "first_source_map");
@@ -364,10 +355,9 @@ Step prepare(const Arguments& arguments) {
 template <int kN, int kTeams, int kReadingTeams, int kShortcutTeams>
 void add_variant(Kernels& kernels) {
   const std::string name = "pair_" + std::to_string(kN);
-  constexpr int kMost = kReads ? kReadingTeams : kTeams;
+  constexpr int kMost = kGated || kPatches ? kReadingTeams : kTeams;
   kernels[name] = prepare<kN, kMost, false>;
-  if constexpr (kReads && !kGated && kShortcutTeams)
-    kernels[name + "_shortcut"] = prepare<kN, kShortcutTeams, true>;
+  if constexpr (kPatches && kShortcutTeams) kernels[name + "_shortcut"] = prepare<kN, kShortcutTeams, true>;
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ struct Gather {
   static constexpr bool kHasEpilogue = true;
   static constexpr int kMaxPhases = 16;
   template <class Tile>
+  static constexpr int kLoaders = 1;
+  template <class Tile>
   static constexpr int kABytes = (Tile::kM + (Tile::kTaps > 1 ? kHaloLines : 0)) * kLineBytes;
   template <class Tile>
   static constexpr int kProductsPerStep = Tile::kTaps;
@@ -93,12 +95,12 @@ struct Gather {
 
   template <class Tile>
   MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Schedule& schedule,
-                          Ring ring) const {
+                          Ring ring, int) const {
     if (!elect_one()) return;
     source.with_kind([&](auto kind) {
       if constexpr (Tile::kTaps == 1 || (kind() != PixelReader::rows && kind() != PixelReader::planes))
         for (int item = blockIdx.x; item < schedule.items; item += gridDim.x)
-          load_work<Tile, kind()>(a_map, b_map, schedule.work(*this, item), ring.loads_b(item), ring);
+          load_work<Tile, kind()>(a_map, b_map, schedule.work(*this, item), item, ring);
     });
   }
 
@@ -127,8 +129,9 @@ struct Gather {
 
  private:
   template <class Tile, PixelReader::Kind kKind>
-  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
-                               bool with_b, Ring& ring) const {
+  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work, int item,
+                               Ring& ring) const {
+    const bool with_b = ring.loads_b(item);
     // The axes before this one have a single tap in each phase.
     constexpr int kFirstAxis = kKind == PixelReader::planes ? 3 : 3 - kKind;
     const TilePlace& place = work.place;
@@ -146,6 +149,7 @@ struct Gather {
       for (int i = 2; i >= kFirstAxis; --i)
         index[i] = unsigned(line) % taps[i].count, line = unsigned(line) / taps[i].count;
     }
+    if (item == blockIdx.x) await_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < work.steps; ++step, ring.advance()) {
       int distance[3] = {}, tap = 0;

@@ -1,19 +1,21 @@
 // The persistent Hopper GEMM. `Gemm` (Gather or WeightGradient) says what its rows, columns and steps are.
 //
-// One warp feeds a ring of stages through TMA, and two warpgroups multiply and store. The tensor
-// cores take TF32 only K-major, so there three more warps transpose an MN-major operand in its stage.
+// One warp or four feed a ring of stages through TMA, and two or three warpgroups multiply and store. Each
+// role waits for the previous kernel on its own, the loaders only once they have their first addresses. The
+// tensor cores take TF32 only K-major, so there three more warps transpose an MN-major operand in its stage.
 #pragma once
 
+#include "gpu/sm90/cluster.h"
 #include "gpu/sm90/store.h"
 #include "gpu/sm90/tensor_map.h"
 
 namespace miconv::sm90 {
 
-constexpr int kThreads = 128 + kConsumerThreads, kTransposerWarps = 3;
+constexpr int kTransposerWarps = 3;
 
 template <class Gemm, class T>
 struct Job {
-  CUtensorMap a_map, b_map;
+  CUtensorMap a_map, b_map, result_map;
   Schedule schedule;
   RingPlan ring;
   Gemm gemm;
@@ -62,10 +64,10 @@ struct Turn {
   int team;
 
   MICONV_INLINE void await() const {
-    if (Tile::kTeams == 2) sync_threads(1 + team, kConsumerThreads);
+    if (Tile::kTeams == 2) sync_threads(1 + team, Tile::kConsumerThreads);
   }
   MICONV_INLINE void pass() const {
-    if (Tile::kTeams == 2) signal_threads(2 - team, kConsumerThreads);
+    if (Tile::kTeams == 2) signal_threads(2 - team, Tile::kConsumerThreads);
   }
 };
 
@@ -128,8 +130,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
   constexpr int kSums = sizeof(typename Tile::Sums) / sizeof(float);
   const Gemm& gemm = job.gemm;
   const int team = Tile::kTeams == 2 ? warp / 4 : 0,
-            first_row = Tile::kTeams == 2 ? 0 : warp / 4 * Tile::kM / 2;
-  TileStore<Gemm, Tile> store(gemm, job.to, store_buffers, warp);
+            first_row = Tile::kTeams == 2 ? 0 : warp / 4 * Tile::kRowBlocks * 64;
+  TileStore<Gemm, Tile> store(gemm, job.to, job.result_map, store_buffers, warp);
   if (team == 1) Turn<Tile>{team}.pass();
   for (int item = blockIdx.x, turn = 0; item < job.schedule.items;
        item += gridDim.x, turn ^= Tile::kTeams - 1) {
@@ -138,7 +140,8 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
       ring.skip(work.steps);
       continue;
     }
-    store.prepare(work);
+    const auto cluster = [&] { return ClusterJoin<Tile>(job.schedule.split_divisor, warp); };
+    store.prepare(work, !job.schedule.clustered || cluster().owns_rows());
     typename Tile::Sums sums;
     // The volatile asm keeps the compiler's own use of the sums clear of the asynchronous one.
 #pragma unroll
@@ -159,19 +162,27 @@ MICONV_INLINE void consume(const Job<Gemm, typename Tile::T>& job, Ring ring, ui
     }
 #pragma unroll
     for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    if (job.schedule.clustered) {
+      if (!cluster().owns_rows()) return cluster().send(sums, ring.base);
+      cluster().receive(sums, ring.base);
+    }
     store.store(sums, work.partial);
     if (Gemm::kHasEpilogue && job.to.moments)
       if (const int row = job.schedule.row_of_moments(item); row >= 0) store.store_moments(row);
   }
+  store.template await_boxes<0>();
 }
 
 template <class Gemm, class Tile>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Tile::kThreads, 1)
     igemm_sm90(const __grid_constant__ Job<Gemm, typename Tile::T> job) {
   static_assert(kSharedBytes<Gemm, Tile> <= 227 * 1024);
   constexpr bool kTf32 = sizeof(typename Tile::T) == 4;
-  constexpr int kFeederRegisters =
-      kTf32 || !Gemm::kHasEpilogue ? 72 : 40;  // of the 168 that each thread starts with
+  constexpr int kFirstRegisters = 65536 / Tile::kThreads / 8 * 8;  // that each thread starts with
+  constexpr int kFeederRegisters = kTf32 || !Gemm::kHasEpilogue ? 72 : Tile::kWarpgroups == 3 ? 56 : 40;
+  constexpr int kConsumerRegisters =
+      (kFirstRegisters + (kFirstRegisters - kFeederRegisters) / Tile::kWarpgroups) / 8 * 8;
+  constexpr int kLoaders = Gemm::template kLoaders<Tile>;
   extern __shared__ __align__(1024) char shared_memory[];
   const uint32_t shared = __cvta_generic_to_shared(shared_memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -181,23 +192,24 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < kMaxStages) {
     const Ring own{job.ring, ring.base, ring.barriers, int(threadIdx.x)};
     own.empty().initialise(Tile::kTeamThreads / 32);
-    own.landed().initialise(1);
+    own.landed().initialise(kLoaders);
     own.transposed().initialise(kTransposerWarps);
     publish_shared();
   }
   if (threadIdx.x == 32) prefetch(job.a_map), prefetch(job.b_map);
+  if (threadIdx.x == 64 && job.to.by_boxes) prefetch(job.result_map);
   __syncthreads();
-  await_previous_kernel();
 
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kFeederRegisters));
-    if (warp == 0) {
-      job.gemm.template load<Tile>(job.a_map, job.b_map, job.schedule, ring);
+    if (warp < kLoaders) {
+      job.gemm.template load<Tile>(job.a_map, job.b_map, job.schedule, ring, warp);
     } else if constexpr (kTf32) {
       if (transposed) transpose_stages<Gemm, Tile>(job, ring, warp - 1);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((3 * 168 - kFeederRegisters) / 2));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
+    await_previous_kernel();
     consume<Gemm, Tile>(job, ring, shared + kRingBytes<Gemm, Tile>, warp - 4, transposed);
   }
 }

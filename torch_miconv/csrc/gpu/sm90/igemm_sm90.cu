@@ -1,4 +1,6 @@
 // Launches the Hopper GEMM for one element type, and for either the weight gradient or the other directions.
+#include <optional>
+
 #include "gpu/sm90/gather.h"
 #include "gpu/sm90/gemm.h"
 #include "gpu/sm90/join.h"
@@ -16,13 +18,15 @@ constexpr bool kBandedUnit = false;
 #endif
 
 Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring,
-              void (*kernel)(Job<Gemm, T>), int shared_bytes) {
+              void (*kernel)(Job<Gemm, T>), int threads, int shared_bytes) {
   const Schedule schedule(arguments);
   const TensorMapRecipe a(arguments, "a"), b(arguments, "b");
+  std::optional<TensorMapRecipe> boxes;
+  if (arguments.has("c_box")) boxes.emplace(arguments, "c");
   const View partials = arguments.view("partials");
   const OutputArguments outputs(arguments);
   const auto storing = Storing(arguments.integer("storing"));
-  const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(kThreads), size_t(shared_bytes)};
+  const Grid grid{dim3(unsigned(arguments.integer("blocks"))), dim3(threads), size_t(shared_bytes)};
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);
@@ -31,9 +35,13 @@ Step step_for(const Arguments& arguments, const Gemm& gemm, const RingPlan& ring
     if (Gemm::kHasEpilogue && storing == Storing::row_vectors && !to.has_aligned_pixels(16))
       to.storing = Storing::row_elements;
     to.folded_block = to.is_folded_block();
-    Job<Gemm, T> job{{}, {}, schedule, ring, gemm, to};
+    to.by_boxes = boxes && to.storing == Storing::row_vectors && !to.tensors.sums.data &&
+                  !to.tensors.second_result.data;
+    Job<Gemm, T> job{{}, {}, {}, schedule, ring, gemm, to};
+    if (to.by_boxes) boxes->encode(call, job.result_map);
     a.encode(call, job.a_map);
     b.encode(call, job.b_map);
+    if (schedule.clustered) return launch_clusters(call, kernel, grid, schedule.splits, job);
     launch(call, kernel, grid, job);
     if (partials)
       launch(call, igemm_sm90_join<Gemm, T>, join_grid(schedule),
@@ -46,7 +54,10 @@ Step prepare(const Arguments& arguments) {
   const Gemm gemm(arguments, Tile::kLine);
   const RingPlan ring = plan_ring(kRingBytes<Gemm, Tile>, Gemm::kABytes<Tile>, gemm.b_bytes<Tile>(),
                                   int(arguments.integer("resident_steps")));
-  return step_for(arguments, gemm, ring, igemm_sm90<Gemm, Tile>, kSharedBytes<Gemm, Tile>);
+  if (arguments.integer("clustered") &&
+      ClusterJoin<Tile>::bytes(int(arguments.integer("splits"))) > kRingBytes<Gemm, Tile>)
+    throw std::logic_error("the cluster's sums do not fit the ring");
+  return step_for(arguments, gemm, ring, igemm_sm90<Gemm, Tile>, Tile::kThreads, kSharedBytes<Gemm, Tile>);
 }
 
 template <bool kBackwardWeights, class Tile>

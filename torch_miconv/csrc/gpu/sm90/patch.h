@@ -4,6 +4,7 @@
 
 #include "gpu/common/pack.h"
 #include "gpu/sm90/schedule.h"
+#include "gpu/sm90/tensor_map.h"
 
 namespace miconv::sm90 {
 
@@ -103,6 +104,27 @@ struct Patch {
         visit(values[kVector * i + j], unpack<T>(words[j / kPerWord], j % kPerWord));
     }
     __syncwarp();
+  }
+
+  // The lane's own word of each row.
+  MICONV_INLINE void read_column(uint32_t (&words)[kPatchRows]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 four = load_matrices(vector_address(i));
+      words[4 * i] = four.x, words[4 * i + 1] = four.y, words[4 * i + 2] = four.z, words[4 * i + 3] = four.w;
+    }
+  }
+
+  // Starts a store by TMA, which leaves out what lies beyond the tile's sample and group.
+  MICONV_INLINE void send(const CUtensorMap& map, int column, int row, const TilePlace& place) const {
+    publish_shared();
+    __syncwarp();
+    if (elect_one())
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+          "cp.async.bulk.commit_group;" ::"l"(&map),
+          "r"(address), "r"(column), "r"(row), "r"(place.sample), "r"(place.group)
+          : "memory");
   }
 
   MICONV_INLINE void copy_to(T* result, int pitch) const {

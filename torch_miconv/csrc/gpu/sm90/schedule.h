@@ -7,14 +7,12 @@
 
 namespace miconv::sm90 {
 
-constexpr int kConsumerThreads = 256;
-
 // With three taps a step, the pixels are loaded once, with this many more lines, and each tap of a filter
 // row reads them from another line on. That takes two thirds of the traffic off L2.
 constexpr int kHaloLines = 8;
 
-// Two warpgroups multiply. As one team they share each tile's rows. As two they take tiles in turn, so that
-// one stores while the other multiplies.
+// Two warpgroups multiply, or three for 192 rows. As one team they share each tile's rows. As two they take
+// tiles in turn, so that one stores while the other multiplies.
 template <class Element, int kRows, int kColumns, int kTeamCount, int kTapsPerStep, bool kIsBanded>
 struct Tile {
   using T = Element;
@@ -23,8 +21,9 @@ struct Tile {
   static constexpr bool kBanded = kIsBanded;
   static constexpr int kLine = kLineBytes / sizeof(T);  // elements in a line, and a step's depth
   static constexpr int kBlockBytes = kLine * kLineBytes;
-  static constexpr int kTeamThreads = kConsumerThreads / kTeams;
-  static constexpr int kRowBlocks = kM * kTeams / 128;  // of 64 rows, per warpgroup
+  static constexpr int kWarpgroups = kM == 192 ? 3 : 2, kConsumerThreads = 128 * kWarpgroups;
+  static constexpr int kThreads = 128 + kConsumerThreads, kTeamThreads = kConsumerThreads / kTeams;
+  static constexpr int kRowBlocks = kM * kTeams / (64 * kWarpgroups);  // of 64 rows, per warpgroup
   static constexpr int kColumnBlocks = kN / kLine;
   static_assert(kRowBlocks * kN <= 256, "the sums must leave registers for the epilogue");
   using Sums = float[kRowBlocks * kN / 2];
@@ -43,10 +42,13 @@ struct Work {
 
 // Block b takes items b, b + blocks and so on. The first items are whole tiles. The tiles left over, which
 // would not fill the GPU, are each split into `splits` items, whose sums a second kernel adds in order.
+// If all tiles are split and each block has one item, a tile's blocks may form a cluster and add them
+// instead.
 struct Schedule {
   int tile_m, tile_n, whole_tiles, splits, items;
   Divisor n_tiles, groups, m_tiles, phases, split_tiles, split_divisor;
   TallyRows tally_rows;  // of one set of columns, whose teams are the workers
+  bool clustered;
   bool down_first;  // L2 merges the requests of neighbouring blocks, so those should share the larger operand
 
   explicit Schedule(const Arguments& arguments)
@@ -62,6 +64,7 @@ struct Schedule {
         split_tiles(std::max<int64_t>(arguments.integer("split_tiles"), 1)),
         split_divisor(splits),
         tally_rows(arguments),
+        clustered(arguments.integer("clustered")),
         down_first(arguments.integer("down_first")) {}
 
   MICONV_INLINE TilePlace place(int tile) const {
@@ -85,11 +88,16 @@ struct Schedule {
       const TilePlace at = place(item);
       return {at, 0, gemm.steps(at), -1};
     }
-    int part = item - whole_tiles;
-    const TilePlace at = place(whole_tiles + split_tiles.peel(part));
+    int part = item - whole_tiles, tile = item;
+    if (clustered) {
+      part = split_divisor.peel(tile);
+    } else {
+      tile = whole_tiles + split_tiles.peel(part);
+    }
+    const TilePlace at = place(tile);
     const int steps = gemm.steps(at), share = split_divisor.quotient(steps + splits - 1),
               first = min(part * share, steps);
-    return {at, first, min(share, steps - first), item - whole_tiles};
+    return {at, first, min(share, steps - first), clustered ? -1 : item - whole_tiles};
   }
 };
 

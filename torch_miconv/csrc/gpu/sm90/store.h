@@ -16,6 +16,7 @@ template <class T>
 struct Destination : Outputs<T> {
   float4* partials;  // [item][16 rows][8 columns][lane], each as four of wgmma's sums
   Storing storing;
+  bool by_boxes = false;      // whether TMA stores the result
   bool folded_block = false;  // see is_folded_block
 
   // Whether this is the usual epilogue of inference: an affine map, perhaps a residual, perhaps a ReLU.
@@ -36,21 +37,29 @@ struct RunningMoments {
 
   // `rows` has a bit for each row that exists.
   MICONV_INLINE void add(const Patch<T>& patch, uint32_t rows, bool first) {
-    const auto word = [&](int row) {
-      return shared_at<uint32_t>(swizzled(patch.address, row, 4 * patch.lane));
-    };
+    // A float holds the sum of a patch's squares exactly, if they are of bfloat16 and near enough to cancel.
+    constexpr bool kPivotsLast = std::is_same_v<T, BFloat16>;
+    uint32_t words[kPatchRows];
+    patch.read_column(words);
     if (first) {
+      const uint32_t word = shared_at<uint32_t>(swizzled(patch.address, __ffs(rows) - 1, 4 * patch.lane));
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) pivot[i] = unpack<T>(word(__ffs(rows) - 1), i);
+      for (int i = 0; i < kColumns; ++i) pivot[i] = unpack<T>(word, i);
     }
+    float part[kColumns] = {}, part_squares[kColumns] = {};
 #pragma unroll
     for (int row = 0; row < kPatchRows; ++row) {
-      const uint32_t values = word(row);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) {
-        const float deviation = unpack<T>(values, i) - pivot[i];
-        if (rows >> row & 1) sum[i] += deviation, squares[i] += deviation * deviation;
+        const float value = unpack<T>(words[row], i) - (kPivotsLast ? 0 : pivot[i]);
+        if (rows >> row & 1) part[i] += value, part_squares[i] += value * value;
       }
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      const float deviations = kPivotsLast ? fmaf(-pivot[i], __popc(rows), part[i]) : part[i];
+      sum[i] += deviations;
+      squares[i] += kPivotsLast ? fmaf(-pivot[i], part[i] + deviations, part_squares[i]) : part_squares[i];
     }
   }
 };
@@ -62,7 +71,7 @@ class TileStore {
   static constexpr int kValues = Patch<T>::kValues, kRowBlocks = Tile::kRowBlocks,
                        kColumnBlocks = Tile::kColumnBlocks;
   static constexpr int kPatches = kRowBlocks * kColumnBlocks, kBuffers = 2;
-  static constexpr int kWarpBytes = kBuffers * kPatchBytes, kWarps = kConsumerThreads / 32;
+  static constexpr int kWarpBytes = kBuffers * kPatchBytes, kWarps = Tile::kConsumerThreads / 32;
   static constexpr int kAffineBytes = Gemm::kHasEpilogue ? Tile::kN * sizeof(Affine<float>) : 0;
   static constexpr int kTableBytes = (1 + kRich) * kAffineBytes;
   static constexpr int kFirstBarrierId = 3;  // and the next
@@ -72,17 +81,20 @@ class TileStore {
   // table goes on with the activation's parameters.
   static constexpr int kSharedBytes = kWarps * kWarpBytes + Tile::kTeams * kTableBytes;
 
-  MICONV_INLINE TileStore(const Gemm& gemm, const Destination<T>& to, uint32_t shared, int warp)
+  MICONV_INLINE TileStore(const Gemm& gemm, const Destination<T>& to, const CUtensorMap& map, uint32_t shared,
+                          int warp)
       : gemm_(gemm),
         to_(to),
+        map_(map),
         shared_(shared),
         warp_(warp),
         lane_(threadIdx.x % 32),
         has_affine_(Gemm::kHasEpilogue && to.epilogue.has_affine()),
         first_stage_(to.first_stage()) {}
 
-  // Before the tile is multiplied, so that these loads are hidden behind that.
-  MICONV_INLINE void prepare(const Work& work) {
+  // Before the tile is multiplied, so that these loads are hidden behind that. A warp that sends its sums to
+  // another block stores nothing.
+  MICONV_INLINE void prepare(const Work& work, bool stores) {
     place_ = work.place;
 #pragma unroll
     for (int i = 0; i < (kRowBlocks + 1) / 2; ++i) {
@@ -90,7 +102,7 @@ class TileStore {
       own_rows_[i] = gemm_.row_offset(place_, place_.m * Tile::kM + first_row(block) + lane_ % 16);
     }
     if (!Gemm::kHasEpilogue || work.partial >= 0) return;
-    if (residual().data && to_.storing == Storing::row_vectors) {
+    if (stores && residual().data && to_.storing == Storing::row_vectors) {
       if (requests_early()) request_residual(residual(), 0, Storing::row_vectors);
       prefetch(residual());
     }
@@ -120,9 +132,18 @@ class TileStore {
     }
   }
 
+  // Until TMA has read all patches but the latest few.
+  template <int kLatest>
+  MICONV_INLINE void await_boxes() const {
+    if (!by_boxes()) return;
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kLatest) : "memory");
+    __syncwarp();
+  }
+
   // Of the team's tiles since the last call, which all lie in the same columns.
   MICONV_INLINE void store_moments(int row) {
     constexpr int kPerWord = Patch<T>::kPerWord;
+    await_boxes<0>();
     const auto entry = [&](int warp, int column) -> Moments<float>& {
       return shared_at<Moments<float>>(shared_ + warp * kWarpBytes + column * sizeof(Moments<float>));
     };
@@ -206,14 +227,17 @@ class TileStore {
         owner.write(sums, to.tensors.output(second_result ? kSecondResult : stage),
                     stage == kResult && !second_result && to.moments);
       } else if (activation.mode == Activation::identity) {
-        owner.write_as(Storing::row_vectors, sums, to.tensors.result, false);
+        owner.write_vectors(sums, Rounding<T>());
       } else {
         const RectifiedRounding<T> round(activation.mode == Activation::relu ? INFINITY : activation.alpha);
-        owner.write_as(Storing::row_vectors, sums, to.tensors.result, false, round);
+        owner.write_vectors(sums, round);
       }
     }
   };
 
+  MICONV_INLINE bool by_boxes() const {
+    return Gemm::kHasEpilogue && sizeof(T) == 2 && Tile::kTaps == 1 && to_.by_boxes;
+  }
   MICONV_INLINE int team() const { return Tile::kTeams == 2 ? warp_ / 4 : 0; }
   MICONV_INLINE int first_row(int block) const {
     return ((Tile::kTeams == 2 ? 0 : warp_ / 4 * kRowBlocks) + block) * 64 + warp_ % 4 * kPatchRows;
@@ -246,10 +270,17 @@ class TileStore {
   }
 
   MICONV_INLINE void write(const Sums& sums, const Slice<T>& tensor, bool with_moments) {
+    if (by_boxes()) return write_boxes(sums, with_moments, Rounding<T>());
     // The same call thrice, so that the commonest cases compile to code with no branches.
     if (to_.storing != Storing::row_vectors) return write_as(to_.storing, sums, tensor, with_moments);
     if (with_moments) return write_as(Storing::row_vectors, sums, tensor, true);
     write_as(Storing::row_vectors, sums, tensor, false);
+  }
+
+  template <class Round>
+  MICONV_INLINE void write_vectors(const Sums& sums, Round round) {
+    if (by_boxes()) return write_boxes(sums, false, round);
+    write_as(Storing::row_vectors, sums, to_.tensors.result, false, round);
   }
 
   template <class Round = Rounding<T>>
@@ -265,6 +296,28 @@ class TileStore {
         here.write(sums + (m * kColumnBlocks + block) * kValues, round);
         here.copy_to(tensor.data, pitch(tensor));
         if (Gemm::kHasEpilogue && counted_rows) moments_[block].add(here, counted_rows, counted_ == 0);
+      }
+      counted_ += __popc(counted_rows);
+    }
+    __syncwarp();
+  }
+
+  template <class Round>
+  MICONV_INLINE void write_boxes(const Sums& sums, bool with_moments, Round round) {
+    await_boxes<0>();
+#pragma unroll
+    for (int m = 0; m < kRowBlocks; ++m) {
+      const uint32_t counted_rows = with_moments ? __ballot_sync(~0u, own_row(m) >= 0) & 0xffff : 0;
+#pragma unroll
+      for (int block = 0; block < kColumnBlocks; ++block) {
+        const int index = m * kColumnBlocks + block;
+        if (index >= kBuffers) await_boxes<kBuffers - 1>();
+        const PatchRows none{};
+        const Patch<T> here = patch(index, none, Storing::row_vectors);
+        here.write(sums + index * kValues, round);
+        here.send(map_, place_.n * Tile::kN + block * Tile::kLine, place_.m * Tile::kM + first_row(m),
+                  place_);
+        if (counted_rows) moments_[block].add(here, counted_rows, counted_ == 0);
       }
       counted_ += __popc(counted_rows);
     }
@@ -288,6 +341,7 @@ class TileStore {
 
   // Fills all the buffers, from patch `first` on.
   MICONV_INLINE void request_residual(const Slice<T>& tensor, int first, Storing storing) const {
+    await_boxes<0>();
 #pragma unroll
     for (int index = first; index < first + kBuffers && index < kPatches; ++index)
       patch(index, PatchRows(own_row(index / kColumnBlocks), storing, lane_), storing)
@@ -321,6 +375,7 @@ class TileStore {
 
   const Gemm& gemm_;
   const Destination<T>& to_;
+  const CUtensorMap& map_;
   const uint32_t shared_;
   const int warp_, lane_;
   const bool has_affine_;

@@ -16,6 +16,9 @@ struct WeightGradient {
   static constexpr int kABytes = Tile::kM * kLineBytes;
   template <class Tile>
   static constexpr int kProductsPerStep = 1;
+  // A warp issues its lanes' loads one by one, more slowly than they land. In TF32 the others transpose.
+  template <class Tile>
+  static constexpr int kLoaders = sizeof(typename Tile::T) == 2 ? 4 : 1;
 
   Positions positions;
   PixelReader y, x;
@@ -60,22 +63,25 @@ struct WeightGradient {
 
   template <class Tile>
   MICONV_INLINE void load(const CUtensorMap& a_map, const CUtensorMap& b_map, const Schedule& schedule,
-                          Ring ring) const {
-    for (int item = blockIdx.x; item < schedule.items; item += gridDim.x)
-      load_work<Tile>(a_map, b_map, schedule.work(*this, item), ring);
+                          Ring ring, int warp) const {
+    const int index = threadIdx.x % 32 * kLoaders<Tile> + warp;
+    x.with_kind([&](auto kind) {
+      for (int item = blockIdx.x; item < schedule.items; item += gridDim.x)
+        load_work<Tile, kind()>(a_map, b_map, schedule.work(*this, item), item, index, ring);
+    });
   }
 
-  // Each lane of the warp loads one block, A's first. Blocks past the edge stay unloaded: they reach only
+  // Each lane loads the block of its `index`, A's first. Blocks past the edge stay unloaded: they reach only
   // sums that are never stored.
-  template <class Tile>
-  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work,
-                               Ring& ring) const {
+  template <class Tile, PixelReader::Kind kKind>
+  MICONV_INLINE void load_work(const CUtensorMap& a_map, const CUtensorMap& b_map, const Work& work, int item,
+                               int index, Ring& ring) const {
     constexpr int kABlocks = Tile::kM / Tile::kLine, kBBlocks = Tile::kColumnBlocks / Tile::kTaps;
     const TilePlace& place = work.place;
-    const int lane = threadIdx.x % 32, row = place.m * Tile::kM + lane * Tile::kLine;
-    TapBlock block = block_at(place.n * Tile::kN + max(lane - kABlocks, 0) * Tile::kLine);
-    const bool of_y = lane < kABlocks && row < k,
-               of_x = lane >= kABlocks && lane < kABlocks + kBBlocks && block.tap < taps;
+    const int row = place.m * Tile::kM + index * Tile::kLine;
+    TapBlock block = block_at(place.n * Tile::kN + max(index - kABlocks, 0) * Tile::kLine);
+    const bool of_y = index < kABlocks && row < k,
+               of_x = index >= kABlocks && index < kABlocks + kBBlocks && block.tap < taps;
     const int bytes = __reduce_add_sync(~0u, of_y   ? Tile::kBlockBytes
                                              : of_x ? b_bytes<Tile>() / kBBlocks
                                                     : 0);
@@ -83,14 +89,19 @@ struct WeightGradient {
     int distance[3];
 #pragma unroll
     for (int i = 2; i >= 0; --i) distance[i] = of_y ? 0 : filter[i].peel(block.tap) * dilation[i];
+    if (item == blockIdx.x) await_previous_kernel();
     for (int step = work.first_step; step < work.first_step + work.steps; ++step, ring.advance()) {
       const Position position = positions[step * Tile::kLine];
-      const uint32_t to = ring.a() + lane * Tile::kBlockBytes;
+      const uint32_t to = ring.a() + index * Tile::kBlockBytes;
       ring.empty().wait(ring.lap ^ 1);
-      if (lane == 0) ring.landed().arrive_expecting(bytes);
+      if (threadIdx.x % 32 == 0) ring.landed().arrive_expecting(bytes);
       __syncwarp();
-      if (of_y) y.load(y.kind, a_map, to, ring.landed(), channel, position, distance);
-      if (of_x) x.load(x.kind, b_map, to, ring.landed(), channel, x.corner(position), distance);
+      if (of_y && y.kind == PixelReader::rows) {  // the usual case, without a jump through a table
+        y.load(PixelReader::rows, a_map, to, ring.landed(), channel, position, distance);
+      } else if (of_y) {
+        y.load(y.kind, a_map, to, ring.landed(), channel, position, distance);
+      }
+      if (of_x) x.load(kKind, b_map, to, ring.landed(), channel, x.corner(position), distance);
     }
   }
 

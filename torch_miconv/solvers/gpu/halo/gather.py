@@ -119,9 +119,10 @@ class GatherPlan:
             / ring.CYCLES_PER_SECOND
         )
         whole_lines = line >= min(problem.shapes[0][1] * problem.dtype.itemsize, ring.LINES[-1])
-        memory = common.traffic_seconds(problem) * (
-            ring.streaming(problem) if whole_lines and self.column_tiles == 1 else 1
-        )
+        reads_once = whole_lines and self.column_tiles == 1
+        # Where an activation has parameters per channel, four warpgroups hide it better than the GEMM does.
+        streaming = ring.streaming(problem) if reads_once or not epilogue.has_parameters else 1
+        memory = common.traffic_seconds(problem) * (streaming if reads_once else max(streaming, 1))
         seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, memory)
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 

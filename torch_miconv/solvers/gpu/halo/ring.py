@@ -52,6 +52,7 @@ def halo_unit(device: Device, dtype: torch.dtype, weights: bool, moments: bool) 
 
 def streaming(problem: Problem) -> float:
     """One tap has no halo to reuse, so only a very narrow layer streams better than in the GEMM."""
-    g = problem.geometry
-    narrow = g.c * g.k <= 32**2 if problem.direction is Direction.BACKWARD_WEIGHTS else min(g.c, g.k) <= 32
+    g, (first, _, result) = problem.geometry, problem.shapes
+    weights = problem.direction is Direction.BACKWARD_WEIGHTS
+    narrow = g.c * g.k <= 32**2 if weights else min(g.c, g.k) <= 32 and (first[1] <= 64 or result[1] <= 16)
     return STREAMING if g.taps > 1 or narrow else _ONE_TAP

@@ -14,7 +14,7 @@ from torch_miconv.solvers.gpu.halo import gather, weight_gradient
 from torch_miconv.solvers.gpu.halo.gather import GatherPlan
 from torch_miconv.solvers.gpu.halo.ring import STREAMING, HaloConfig, halo_unit
 from torch_miconv.solvers.gpu.halo.weight_gradient import GradientPlan
-from torch_miconv.solvers.gpu.sm90.solver import hopper_refusal, readable
+from torch_miconv.solvers.gpu.sm90.solver import readable, wgmma_refusal
 
 _MOST_NARROWER_SIDE, _MOST_WIDER_SIDE, _MOST_STRIDE = 96, 384, 8
 
@@ -23,7 +23,7 @@ class Halo(GpuSolver[HaloConfig]):
     name = "halo"
 
     def limits(self, problem: Problem) -> str | None:
-        return hopper_refusal(problem) or super().limits(problem)
+        return wgmma_refusal(problem) or super().limits(problem)
 
     def shape_refusal(self, problem: Problem) -> str | None:
         g = problem.geometry
@@ -72,4 +72,4 @@ class Halo(GpuSolver[HaloConfig]):
     def units(self, device: Device) -> Sequence[Unit]:
         kinds = ((False, False), (False, True), (True, False))
         own = [halo_unit(device, dtype, *kind) for dtype in common.MATRIX_DTYPES for kind in kinds]
-        return (repacking.repack_unit(device), *own) if device.architecture == "sm_90" else ()
+        return (repacking.repack_unit(device), *own) if common.is_hopper(device) else ()

@@ -31,6 +31,9 @@ HALO_TAPS = 3
 HALO_LINES = 8
 MAX_PHASES = 16
 BAND = 16
+CLUSTER_SIZES = (2, 3, 4, 6, 8)
+_GPCS = 8  # groups of pairs of multiprocessors. A cluster stays within one.
+_PATCH_ROWS = 16
 TENSORS = ("sums", "second_result", "residual", "second_residual")  # of an epilogue, beside its result
 # For moments of each sample no tile spans two. With more tiles than this for that, a pass takes them sooner.
 _MOST_TILES_FOR_MOMENTS = 1.1
@@ -41,7 +44,7 @@ _FLAGS = (*FAST_MATH, "--split-compile=0")
 class GemmConfig(NamedTuple):
     tile_m: int
     tile_n: int
-    teams: int  # 1: both warpgroups share a tile; 2: they take tiles in turn
+    teams: int  # 1: the warpgroups share a tile; 2: they take tiles in turn
     taps: int  # that share one load of the pixels
     splits: int  # of each tile that is left over after the last full wave
     resident: int  # 1: each thread block loads its weights once, and keeps them in shared memory
@@ -63,6 +66,12 @@ def gemm_units(device: Device) -> list[Unit]:
 
 def _banded(unit: Unit) -> Unit:
     return unit._replace(name=f"{unit.name}_banded", flags=(*unit.flags, "-DMICONV_BANDED"))
+
+
+def joins_in_cluster(tiles: int, splits: int, cores: int) -> bool:
+    """Whether the parts of each tile run as one cluster, which adds them with no second launch."""
+    stranded = _GPCS * (splits - 2 + splits % 2)  # at most, in the corners that no whole cluster fits
+    return splits in CLUSTER_SIZES and tiles * splits <= cores - stranded
 
 
 def _lies_by_pixels(view: View) -> bool:
@@ -189,6 +198,7 @@ class Gemm:
         tiles = m_tiles * column_tiles * self.phases * samples
         split_tiles = tiles % device.cores if splits > 1 else 0
         blocks = min(tiles + split_tiles * (splits - 1), device.cores)
+        clustered = joins_in_cluster(tiles, splits, device.cores)
         if statistics or resident:
             blocks -= blocks % column_tiles  # so that each thread block stays with one set of channels
         walk = list(self.windows)
@@ -197,8 +207,7 @@ class Gemm:
         own = (
             self._weight_gradient(config, walk)
             if self.backward_weights
-            else self._gather(config, walk, operands.epilogue)
-            | {"sample_rows": self.positions(taps) // samples}
+            else self._gather(config, walk, operands.epilogue, samples)
         )
         unit = kernel_unit(_SOURCE, problem, *_FLAGS)
         program.step(
@@ -214,8 +223,9 @@ class Gemm:
             splits=splits,
             blocks=blocks,
             partials=program.scratch(torch.float32, (split_tiles * splits, tile_m, tile_n))
-            if split_tiles
+            if split_tiles and not clustered
             else None,
+            clustered=clustered,
             phases=self.phases,
             **tally_rows(
                 operands, statistics, samples, tiles // column_tiles, max(blocks // column_tiles, 1) * teams
@@ -228,7 +238,7 @@ class Gemm:
         )
 
     def _gather(
-        self, config: GemmConfig, walk: list[Window], epilogue: dict[str, Argument]
+        self, config: GemmConfig, walk: list[Window], epilogue: dict[str, Argument], samples: int
     ) -> dict[str, Argument]:
         result, halo = self.result, config.taps > 1
         if self.planar:
@@ -257,18 +267,28 @@ class Gemm:
         if by_pixels:
             pixels = dense_strides((result.sizes[0], 1, *result.sizes[2:]))
             result = result._replace(strides=(pixels[0], 1, *pixels[2:]))
+        even_rows = by_pixels and not halo and self.phases == 1 and not self.planar
+        sample_rows = self.positions(config.taps) // samples
         return {
             **epilogue,
             **{name: _as_rows(view, by_pixels) for name, view in tensors.items() if isinstance(view, View)},
             **source,
             **tensor_map.weight_map("b", self.second, self.g.groups, *box),
+            **(self._result_map(samples, sample_rows) if even_rows else {}),
             **axes,
+            "sample_rows": sample_rows,
             "frame": result,
             "summed": self.summed,
             "only_phase_steps": self.g.taps // config.taps if self.phases == 1 else 0,
-            "even_rows": by_pixels and not halo and self.phases == 1 and not self.planar,
+            "even_rows": even_rows,
             "transposed": self.backward_data,
         }
+
+    def _result_map(self, samples: int, rows: int) -> dict[str, Argument]:
+        """Through which TMA stores a 16-bit result, if its address and the epilogue allow."""
+        if self.result.dtype.itemsize != 2:
+            return {}
+        return tensor_map.patch_map("c", self.result, self.g.groups, samples, rows, _PATCH_ROWS)
 
     def _weight_gradient(self, config: GemmConfig, walk: list[Window]) -> dict[str, Argument]:
         x, y = self.first, self.second

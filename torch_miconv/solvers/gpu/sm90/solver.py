@@ -16,6 +16,8 @@ from torch_miconv.solvers.gpu.common import MAX_COUNT, GpuSolver
 from torch_miconv.solvers.gpu.sm90 import cost, tensor_map
 from torch_miconv.solvers.gpu.sm90.gemm import MAX_PHASES, Gemm, GemmConfig, gemm_units, windows_of
 
+_LEAST_COPIED_WEIGHTS = 2**18
+
 
 def window_refusal(direction: Direction, g: Geometry) -> str | None:
     """Why TMA cannot gather this direction's pixels."""
@@ -37,17 +39,26 @@ def readable(program: Program, problem: Problem, view: View, weights: bool = Fal
     return repack.to_channels_last(program, problem.device, view, problem.aligned)
 
 
+def _scatters(problem: Problem, result: View) -> bool:
+    """Whether to store a weight gradient's elements one by one would take longer than a copy of it."""
+    movable = (
+        result.sizes[1] % repacking.vector_elements(result) == 0 and result.numel >= _LEAST_COPIED_WEIGHTS
+    )
+    return problem.direction is Direction.BACKWARD_WEIGHTS and result.strides[1] != 1 and movable
+
+
 def gemm_in_place(program: Program, operands: Operands, problem: Problem) -> Gemm:
     """The problem as it stands, with whichever operands need it repacked."""
     first = readable(program, problem, operands.first)
     second = readable(program, problem, operands.second, weights=operands.second is operands.w)
-    return Gemm(problem.direction, problem.geometry.in_3d(), first, second, operands.result)
+    result = operands.result
+    if _scatters(problem, result):
+        result = program.scratch(result.dtype, result.sizes, channels_last=True)
+    return Gemm(problem.direction, problem.geometry.in_3d(), first, second, result)
 
 
-def hopper_refusal(problem: Problem) -> str | None:
-    if problem.device.architecture != "sm_90":
-        return f"needs a Hopper GPU (sm_90), got {problem.device.architecture}"
-    return common.precision_refusal(problem)
+def wgmma_refusal(problem: Problem) -> str | None:
+    return common.hopper_refusal(problem.device) or common.precision_refusal(problem)
 
 
 class HopperSolver(GpuSolver[GemmConfig]):
@@ -56,11 +67,11 @@ class HopperSolver(GpuSolver[GemmConfig]):
         """Append the steps that prepare the operands, and return the GEMM over them."""
 
     def restore_weights(self, program: Program, operands: Operands, problem: Problem, lowered: View) -> None:
-        """Append the step that makes the weight gradient, where the GEMM wrote it in a form of its own."""
-        raise NotImplementedError
+        """Append the step that makes the weight gradient, where the GEMM wrote it in another form."""
+        repacking.transpose(program, problem.device, "from_channels_last", operands.w, lowered, aligned=True)
 
     def limits(self, problem: Problem) -> str | None:
-        return hopper_refusal(problem) or super().limits(problem)
+        return wgmma_refusal(problem) or super().limits(problem)
 
     def stores_whole(self, problem: Problem) -> bool:
         """The tensors may differ in pitch where they are channels-last, and otherwise not at all."""
@@ -93,4 +104,4 @@ class HopperSolver(GpuSolver[GemmConfig]):
             self.restore_weights(program, operands, problem, gemm.result)
 
     def units(self, device: Device) -> Sequence[Unit]:
-        return (repacking.repack_unit(device), *gemm_units(device)) if device.architecture == "sm_90" else ()
+        return (repacking.repack_unit(device), *gemm_units(device)) if common.is_hopper(device) else ()

@@ -91,6 +91,15 @@ def box_map(name: str, view: View, channels: int, width: int, height: int) -> di
     return _map(name, view, [axes[i] for i in (1, 4, 3, 0)], (channels, width, height, 1))
 
 
+def patch_map(
+    name: str, view: View, groups: int, samples: int, pixels: int, lines: int
+) -> dict[str, Argument]:
+    """One line of a group's channels, for each of `lines` of a sample's evenly spaced `pixels`."""
+    channels, pitch = view.sizes[1] // groups, even_pitch(view, 0) or 0
+    axes = [(channels, 1), (pixels, pitch), (samples, pixels * pitch), (groups, channels)]
+    return _map(name, view, axes, (LINE_BYTES // view.dtype.itemsize, lines, 1, 1))
+
+
 class PlaneBox(NamedTuple):
     """The pixels of one plane that a stage holds. A single row may come in `number` of TMA's boxes."""
 
