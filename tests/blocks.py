@@ -110,6 +110,33 @@ class Rms(Block):
         return self.norm(h.movedim(1, -1)).movedim(-1, 1)
 
 
+class Spelt(Block):
+    gone = ("rsqrt", "sqrt", "silu", "mul", "add")
+
+    def build(self, axes, width):
+        self.gain, self.shift = self.vector(width), self.vector(width)
+
+    def body(self, x, code):
+        h = self.a(F.silu(x / torch.sqrt(torch.mean(x**2, dim=1, keepdim=True) + 1e-6)))
+        h = h.permute(0, *range(2, self.axes + 2), 1)
+        if self.gain.element_size() < 8:
+            h = (h * torch.rsqrt(h.to(torch.float32).pow(2).mean(-1, keepdim=True) + 1e-6)).to(h.dtype)
+        else:
+            h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return (h * self.gain + self.shift).permute(0, self.axes + 1, *range(1, self.axes + 1))
+
+
+class Gated(Block):
+    gone = ("copy_", "clone", "tanh", "sigmoid")
+
+    def build(self, axes, width):
+        self.wide = conv(axes, width, 2 * width, 1)
+
+    def body(self, x, code):
+        first, second = self.wide(x).chunk(2, dim=1)
+        return torch.erf(self.a(first * second).tanh() * self.b(x).sigmoid())
+
+
 class FrozenNorm(Block):
     gone = ("mul", "add", "relu", "sub")
 
@@ -260,7 +287,7 @@ BLOCKS = {
     kind.__name__.lower(): kind
     for kind in (
         Resnet, Film, Instance, Tracking, Next, Rms, FrozenNorm, Excite, Branches, Snakes, Upsampling,
-        Padding, Dense, Partial, Skip, Neck, Widened, Cached,
+        Padding, Dense, Partial, Skip, Neck, Widened, Cached, Spelt, Gated,
     )
 }  # fmt: skip
 

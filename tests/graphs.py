@@ -16,10 +16,11 @@ class Capture:
     """A backend that keeps and runs the graphs that Inductor would get. `lower` does as "miconv" does."""
 
     def __init__(self, lower=False):
-        self.lower, self.graphs = lower, []
+        self.lower, self.graphs, self.modules = lower, [], []
 
     def __call__(self, module, inputs):
         compiler = aot_autograd(fw_compiler=self.keep, bw_compiler=self.keep)
+        self.modules.append(module)  # which keeps its stretches
         return compiler(lower_graph(module) if self.lower else module, inputs)
 
     def keep(self, module, inputs):

@@ -137,7 +137,8 @@ def test_pooling_after_a_chain(device, pool, channels_last, dynamic, ours):
     with torch.no_grad():
         assert_close(run.eval()(x), stock.eval()(x), 1e-10)
     counts = capture.counts()
-    assert (counts["miconv._max_pool"], counts["miconv._max_pool_backward"]) == (2 * ours, ours)
+    assert (counts["miconv._max_pool"], counts["miconv._max_pool_backward"]) == (ours, ours)
+    assert not [name for name in operator_counts(capture.graphs[-1]) if "pool" in name]  # in a stretch
 
 
 def test_the_private_operators(device):

@@ -35,18 +35,18 @@ def assert_like_stock(ours, stock, exact):
             assert_close(value, exact[name], bound, name)
 
 
-def check_training(block, inputs, wrap=mc.fuse, steps=2):
+def check_training(block, inputs, wrap=mc.fuse, steps=3):
     fused, exact = copy.deepcopy(block), in_float64(block)
     call = wrap(fused)
-    for _ in range(steps):  # the second is a replay
+    for _ in range(steps):  # the second replays the forward, and the third the backward too
         wide = step(exact, [in_float64(x) for x in inputs])
         assert_like_stock(step(fused, inputs, call), step(block, inputs), wide)
     return call
 
 
 @torch.no_grad()
-def check_inference(block, inputs, **settings):
-    fused, exact = mc.fuse(copy.deepcopy(block.eval()), **settings), in_float64(block)
+def check_inference(block, inputs, wrap=mc.fuse, **settings):
+    fused, exact = wrap(copy.deepcopy(block.eval()), **settings), in_float64(block)
     for turn in range(3):
         given = [x * (1 + turn) for x in inputs]
         results = fused(*given), block(*given), exact(*map(in_float64, given))
@@ -107,3 +107,33 @@ def test_backend(device, name):
     assert not has_stock_layers(counts)
     assert not [name for name in counts if name.startswith("aten.") and name.endswith(("_norm", "sin"))]
     assert name != "rms" or "aten.rsqrt" not in counts
+
+
+@pytest.mark.parametrize(
+    ("axes", "autocasts", "dynamic"),
+    [
+        (1, False, False),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(2, True, True), (3, False, True)]),
+    ],
+)
+@pytest.mark.parametrize(
+    "name",
+    [each if each in ("next", "snakes") else pytest.param(each, marks=pytest.mark.slow) for each in BLOCKS],
+)
+def test_the_backend_infers_with_the_launches_of_fuse(device, name, axes, autocasts, dynamic):
+    block, inputs = build(name, axes, device)
+    torch.compiler.reset()
+    with torch.autocast(device, torch.bfloat16, autocasts), torch.no_grad():
+        runs = [
+            check_inference(block, inputs, torch.compile, backend=Capture(lower=True), dynamic=dynamic),
+            check_inference(block, inputs),
+        ]
+        compiled, fused = (
+            [
+                each
+                for each in profiled(lambda run=run: run(*inputs))[0]
+                if each not in ("allocate", "copy", "tap_sums", "stage_forward")
+            ]
+            for run in runs
+        )
+    assert autocasts or compiled == fused

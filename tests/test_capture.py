@@ -72,7 +72,8 @@ def test_it_runs_what_a_traced_forward_would(pair, attempts):
     traced = mc.fuse(with_forward(Checked.body).to(x))
     for training in (True, False):
         assert_trains_alike(model.train(training), stock.train(training), x)
-        assert operators(model, x) == operators(traced.train(training), x)
+        train_step(traced.train(training), x)
+        assert operators(model, x) == operators(traced, x)
         stock(x)
     assert attempts == ["Checked"] * 2
 
@@ -193,7 +194,7 @@ def test_new_sizes_need_one_more_capture(pair, attempts):
 
 
 @torch.no_grad()
-def test_a_forward_with_many_paths_is_captured_for_all_sizes_at_the_third(monkeypatch):
+def test_each_path_is_captured_for_all_sizes_at_the_second(monkeypatch):
     from torch_miconv.rewrite.capture import dynamo
 
     for_all, capture = [], dynamo.capture
@@ -205,7 +206,7 @@ def test_a_forward_with_many_paths_is_captured_for_all_sizes_at_the_third(monkey
         for path in ("a", "bb", "ccc"):
             x = torch.randn(2, 4, side, side).double()
             assert_close(model(x, path), stock(x, path), 1e-10)
-    assert for_all == [False] * 6 + [True] * 3 and gc.isenabled()
+    assert for_all == [False] * 3 + [True] * 3 and gc.isenabled()
 
 
 def test_the_size_at_which_stock_changes_its_kernel_needs_no_capture(device, attempts):
@@ -262,7 +263,24 @@ def test_a_cache_by_size_ends_the_captures_of_all_that_hold_it(attempts):
     model, stock, x = both(Outer(inner))
     for width in (5, 5, 5, 4, 4, 3, 2, 5):
         assert_trains_alike(model, stock, x[..., :width].clone())
-    assert attempts == ["Outer"] * 3 and "changes its own settings" in mc.report(model)
+    assert attempts == ["Outer"] * 2 and "changes its own settings" in mc.report(model)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("by_size", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_no_capture_is_wasted_on_a_cache_that_each_size_refills(attempts, by_size):
+    class Caching(Outer):
+        key = None
+
+        def forward(self, x):
+            if self.key != (key := x.shape if by_size else x.dtype):
+                self.key = key
+            return self.inner(self.first(x))
+
+    model, stock, x = both(Caching(Checked()).eval())
+    for width in (5, 5, 4, 4, 3, 2):
+        assert_close(model(x[..., :width].clone()), stock(x[..., :width].clone()), 1e-10)
+    assert attempts == ["Caching", "Caching", "Checked" if by_size else "Caching"]
 
 
 def test_a_failure_is_not_repeated_where_it_happened(attempts, capsys):
@@ -287,6 +305,53 @@ def test_a_large_child_in_a_loop_is_captured_once(attempts):
     for _ in range(2):
         assert_close(model(x), stock(x), 1e-10)
     assert attempts == ["Tiled", "Outer"]
+
+
+@torch.no_grad()
+def test_a_loop_is_known_before_its_second_turn_unless_it_picks_other_children(attempts):
+    class Frames(Outer):
+        def forward(self, x):
+            return torch.cat([self.inner(x[at : at + 1].clone()) for at in range(len(x))])
+
+    class Levels(nn.ModuleList):
+        def forward(self, x):
+            for at in range(x.dim() - 2):
+                x = self[at].inner(x)
+            return x
+
+    def large():
+        return Outer(nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(7))))
+
+    for root in (Frames(large()), Levels([Outer(large()), Outer(large())])):
+        model, stock, x = both(root)
+        assert_close(model(x[:1]), stock(x[:1]), 1e-10)
+    assert attempts == ["Frames", "Outer", "Levels"]
+
+
+@torch.no_grad()
+def test_like_calls_in_a_capture_are_told_apart_by_mode_and_by_type(device):
+    def forward(self, x):
+        first, second = self.conv(x), self.conv(x)
+        first.transpose_(0, 1)
+        with torch.autocast(device, torch.bfloat16):
+            third = self.conv(x)
+        whole = x.int()
+        results = first, second, self.conv(x), third, whole * 2, whole * 2.0, x[x > 0], x[x < 0]
+        return [torch.zeros(each.shape, dtype=each.dtype) for each in results[1:-2]], first, results[-2:]
+
+    model, stock, x = (each.float() for each in both(with_forward(forward), device))
+    torch.testing.assert_close(model(x), stock(x))
+    assert "branches" not in mc.report(model) and "Dynamo" not in mc.report(model)
+
+
+def test_a_rank_that_changes_in_place_is_seen():
+    def forward(self, x):
+        (y := self.stem(x)).unsqueeze_(0)
+        return y * y.dim() if x.dim() == 4 else y
+
+    model, stock, x = both(with_forward(forward))
+    assert_trains_alike(model, stock, x)
+    assert "rank in place" in mc.report(model)
 
 
 def test_bad_input_raises_as_in_stock_and_leaves_no_mark(pair, caplog):
@@ -468,3 +533,28 @@ def test_a_feature_extractor_is_fused_in_both_modes():
     for training in (False, True):
         assert_close(model.train(training)(x)["layer1"], stock.train(training)(x)["layer1"], 1e-10)
         assert is_fused(model, x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_through_a_hook_is_captured_until_another_hook_comes(device, attempts):
+    model, stock, x = both(Block(), device)
+    for each in (model, stock):
+        nn.utils.weight_norm(each.conv)
+    for _ in range(3):
+        assert_trains_alike(model, stock, x)
+        assert_close(model.conv.weight, stock.conv.weight, 1e-12)
+        for each in (model, stock):
+            each.conv.weight_g.data.mul_(1.5)
+    assert is_fused(model, x) and attempts == ["Block"]
+    stock(x)
+    for each in (model, stock):
+        each.conv.register_forward_pre_hook(lambda module, args: args[0].sin())
+    assert_trains_alike(model, stock, x)
+
+
+def test_instance_norms_are_captured_below_a_forward_that_dynamo_cannot_take(device):
+    inner = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.InstanceNorm2d(4), nn.ReLU()))
+    model, stock, x = both(nn.Sequential(inner, nn.Conv2d(4, 4, 1)), device)
+    model[1].register_forward_hook(lambda *args: None)
+    assert_trains_alike(model, stock, x)
+    assert not {"aten::instance_norm", "aten::relu"} & set(operators(model, x))

@@ -169,4 +169,4 @@ def test_a_detector_renews_its_anchors(device, attempts):
         x = noise(device, 1, 3, 16, width)
         assert_close(model(x)[0], stock(x)[0], 1e-9)
         assert turn != 2 or "as written" not in mc.report(model)
-    assert attempts == ["DetectionModel"] * 3 + ["C2f"] * 2 and is_fused(model, x)
+    assert attempts == ["DetectionModel"] * 2 + ["C2f"] and is_fused(model, x)

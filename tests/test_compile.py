@@ -51,7 +51,10 @@ def test_a_model_compiles_into_one_graph_of_our_operators(device, route):
     assert_trains_and_infers_alike(model, run, stock, torch.randn(2, 4, 5, 5, device=device).double(), 1e-10)
     counts = capture.counts()
     assert len(capture.graphs) == 3  # forward, backward and inference
-    assert counts["miconv.conv_forward" if route == "converted" else "miconv.stage_forward"] == 4
+    expected = {"converted": (4, 0, 0), "fused": (0, 4, 0), "backend": (0, 2, 1)}[route]
+    assert (
+        tuple(counts[f"miconv.{name}"] for name in ("conv_forward", "stage_forward", "_stretch")) == expected
+    )
     assert not any(name.startswith("aten.conv") for name in counts)
     assert route == "converted" or not has_stock_layers(counts)
 

@@ -208,7 +208,7 @@ def test_outdated_weights_are_freed(edit):
         return sum(storage.nbytes() for storage in set(storages))
 
     model = mc.fuse(nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64), nn.ReLU()).eval(), freeze=True)
-    x, sizes = torch.randn(1, 64, 4, 4), []
+    x, sizes = torch.randn(1, 64, 16, 16), []  # with few pixels, the weight would not be packed
     for _ in range(4):
         edit(model)
         model(x), model(x), model(x)

@@ -151,7 +151,7 @@ def test_a_generated_forward_behaves_as_in_stock(device, first_seed, dynamo, mon
             hook, place = chance.choice(HOOKS), chance.choice(["convs.0", "norms.0", "acts.0", "block.1"])
             for each in (model, stock):
                 each.get_submodule(place).register_forward_hook(functools.partial(hook, each))
-        for training, grad in [(False, False)] * 4 + [(True, False), (True, True), (False, True)]:
+        for training, grad in [(False, False)] * 4 + [(True, False)] + [(True, True), (False, True)] * 2:
             x = torch.randn(2, 4, 5, 5, device=device, dtype=torch.float64)
             with torch.set_grad_enabled(grad):
                 try:

@@ -79,6 +79,22 @@ def test_group_norm_keeps_a_small_deviation_from_a_large_mean(device, groups, la
     )  # as the mean is rounded to float32
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("shape", [(70, 96, 7, 7), (40, 64, 14, 14), (3, 520, 1, 3)], ids=str)
+def test_group_norm_of_many_small_planes(device, shape, last):
+    x = randn(shape, device, torch.bfloat16, last)
+
+    def formula(x, scale, shift):
+        return group_norm(x, 8, scale, shift)
+
+    check([GroupNorm(8)], formula, x, **vectors(x, "scale", "shift"))
+    x = x.detach()
+    x[1, 9, 0, 0] = x[2, 0, -1, -1] = torch.nan
+    assert torch.equal(
+        FusionPlan(GroupNorm()).compile(x)(x).isnan(), x.mean((2, 3), True).isnan().expand(shape)
+    )
+
+
 @pytest.mark.slow
 def test_a_group_of_a_hundred_million_values(device):
     x = torch.randn(1, 10000, 2500, 4, device=device).mul_(0.1).add_(1000).permute(0, 3, 1, 2)
@@ -103,23 +119,36 @@ KINDS = {
 }
 
 
+# Teams of one thread to 128, and planes whose sizes are odd, even, and multiples of 4 and of 8.
+PIXELS = [
+    (2, 3, 700),
+    *SHAPES[2:],
+    (2, 96, 70, 71),
+    (1, 776, 5, 9),
+    (3, 2048, 2, 4),
+    (2, 3072, 3, 1),
+    (5, 40, 1, 1),
+]
+
+
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(2, 3, 700), *SHAPES[2:], (2, 96, 70, 71), (1, 776, 5, 9)], ids=str)
+@pytest.mark.parametrize("shape", PIXELS, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_channel_norm(device, dtype, shape, kind):
-    x = randn(shape, device, dtype, len(shape) != 3)
-
     def formula(x, scale, shift):
         return F.gelu(KINDS[kind](x) * spread(scale, x) + spread(shift, x))
 
-    check([ChannelNorm(kind), Activation("gelu")], formula, x, **vectors(x, "scale", "shift"))
+    for last in (True, False):
+        x = randn(shape, device, dtype, last)
+        check([ChannelNorm(kind), Activation("gelu")], formula, x, **vectors(x, "scale", "shift"))
 
 
-def test_channel_norm_at_a_large_mean_and_at_zero(device):
+@pytest.mark.parametrize("last", [False, True])
+def test_channel_norm_at_a_large_mean_and_at_zero(device, last):
     check(
-        [ChannelNorm()], KINDS["layer"], 1000 + 0.1 * randn((2, 96, 5, 5), device, channels_last=True), 2e-3
+        [ChannelNorm()], KINDS["layer"], 1000 + 0.1 * randn((2, 96, 5, 5), device, channels_last=last), 2e-3
     )
-    x = randn((2, 8, 5, 5), device, channels_last=True)
+    x = randn((2, 8, 5, 5), device, channels_last=last)
     x[0, :, 2] = 0
     check([ChannelNorm("unit")], lambda x: F.normalize(x), x)
 

@@ -116,7 +116,9 @@ def test_pytorchs_private_names_stand_in_one_place():
     found = {
         str(path.relative_to(ROOT / "torch_miconv")) for path in SOURCES if any(private_names(SOURCES[path]))
     }
-    assert found == {f"support/torch_{name}.py" for name in ("state", "modules", "inductor", "dynamo")}
+    assert found == {
+        f"support/torch_{name}.py" for name in ("state", "modules", "inductor", "dynamo", "fakes")
+    }
 
 
 def test_imports_point_down_and_form_no_cycle():

@@ -329,3 +329,23 @@ def test_a_recorded_program_pads_unevenly(device, record):
     stock = Foreign(lambda self, x, y, z: self.first(F.pad(x, (1, 0, 2, 0)))).to(device)
     inputs = tuple(randn((2, 4, 5, 6), device) for _ in range(3))
     assert_close(record(mc.fuse(copy.deepcopy(stock)), inputs)(*inputs), reference(stock, *inputs))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("widths", [(3, 1), (0, 2, 3, 1), (1, 1, 2, 0, 2, 3)])
+def test_a_mirrored_or_repeated_border_keeps_the_format(device, mode, widths):
+    class Padding(nn.Module):
+        def forward(self, x):
+            return F.pad(x, widths, mode)
+
+    conv = getattr(nn, f"Conv{(axes := len(widths) // 2)}d")
+    stock = nn.Sequential(conv(3, 8, 1), Padding(), conv(8, 8, 3)).to(device, torch.float64)
+    model = mc.fuse(copy.deepcopy(stock))
+    for side in (4, 4, 5, 6, 7):
+        x = torch.randn(2, 3, *[side] * axes, device=device, dtype=torch.float64)
+        torch.testing.assert_close(model(x), stock(x), check_stride=True)
+    assert "pad" not in profiled(lambda: model(x))[1]
+    if mode == "reflect":
+        with pytest.raises(RuntimeError, match="adding size should be less"):
+            model(x[(..., *[slice(2)] * axes)])

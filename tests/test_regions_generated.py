@@ -5,11 +5,13 @@ import random
 
 import pytest
 import torch
+from graphs import Capture
 from networks import assert_same_state, flattened, lively
 from reference import assert_close
 from torch import nn
 
 import torch_miconv as mc
+from torch_miconv.support.torch_state import hint
 
 # {a} and {b} are tensors [N, 8, 6, 6] that exist. {conv} and the like are the model's layers.
 EXPRESSIONS = [
@@ -48,6 +50,14 @@ EXPRESSIONS = [
     "{act}({a}.view(1, -1, 8, 6, 6).permute(0, 2, 1, 3, 4)).permute(0, 2, 1, 3, 4).reshape(-1, 8, 6, 6)",
     "self.video({a}.reshape(1, -1, 8, 6, 6).permute(0, 2, 1, 3, 4)).permute(0, 2, 1, 3, 4).flatten(0, 1)",
     "{a}.unflatten(0, (-1, 1)).permute(0, 2, 1, 3, 4).clone()[:, :, 0]",
+    "{conv}(torch.sin({a}).clamp(-0.5, max=0.7))", "(-{a}) ** 2", "{act}({conv}({a}) * {conv}({b}) + {a})",
+    "{a} * {conv}({b})[:, :1].sigmoid()", "{conv}({a}) / ({conv}({b}).abs() + 1)",
+    "{conv}(torch.cat([{a}[:, :, :1].repeat(1, 1, 2, 1), {a}], 2))[:, :, 2:]",
+    "{conv}(F.pad({a}, (2, 1, 0, 3), 'reflect'))[..., 3:, 1:7]",
+    "{conv}(F.pad({a}, (0, 1, 2, 1), 'replicate'))[..., 1:7, 1:]",
+    "{act}({a} * torch.rsqrt({a}.pow(2).mean(1, keepdim=True) + 1e-3))",
+    "((p := {a}.movedim(1, -1)) / (0.1 + (p**2).mean(-1, True)).sqrt() * self.across[0].weight)"
+    ".movedim(-1, 1)",
     "F.conv2d({a}, {conv}.weight * self.channel.view(-1, 1, 1, 1), padding='same', groups={conv}.groups)",
 ]  # fmt: skip
 IN_PLACE = [
@@ -62,6 +72,8 @@ IN_PLACE = [
     "one = torch.cat([{a}, (p := {conv}({b}))], 1); {a}.add_(1); "
     "{new} = self.wider(torch.cat([{a}, p, self.wide(one)], 1))",
     "{new} = {conv}({a}) + {a}; {new} += {conv}({b}) + {b}",
+    "p, q = {a}.chunk(2, 1); {new} = torch.cat([q, self.narrow(p)], 1)",
+    "p, q = torch.split({conv}({a}), [4, 4], dim=1); {new} = self.wide(torch.cat([p, q, p * q, q], 1))",
     "kept = {a}.contiguous(); {a}.tanh_(); {new} = {conv}(kept)",
 ]
 VECTORS = ["self.channel", "self.channel[None]", "code[:, :, None, None]", "self.single"]
@@ -111,7 +123,17 @@ def outcome(model, inputs, backward):
     return results, [each.grad for each in leaves if each.grad is not None]
 
 
-def check(seed, device, dtype, bound):
+def with_traced_strides(module, _):
+    """Stock's operators, and the strides that Inductor would keep, which are not always eager's."""
+    strides = [
+        [*map(hint, node.meta["example_value"].stride())] for node in module.graph.output_node().args[0]
+    ]
+    return lambda *given: [
+        y.new_empty_strided(y.shape, each).copy_(y) for y, each in zip(module(*given), strides, strict=True)
+    ]
+
+
+def check(seed, device, dtype, bound, compiles=False):
     chance, scope = random.Random(seed), {"torch": torch, "F": nn.functional}
     exec(source := generate(chance), scope)
     stock = lively(type("Model", (Base,), {"forward": scope["forward"]})()).to(device, dtype)
@@ -120,7 +142,11 @@ def check(seed, device, dtype, bound):
         chance.choice([torch.contiguous_format] * 2 + [torch.channels_last]),
     )
     model = mc.fuse(copy.deepcopy(stock), freeze=chance.random() < 0.5)
-    for training in (False, False, False, True, True):
+    if compiles:
+        torch.compiler.reset()
+        (model := copy.deepcopy(stock)).compile(backend=Capture(lower=True), dynamic=seed % 3 == 0)
+        stock.compile(backend=with_traced_strides, dynamic=seed % 3 == 0)
+    for training in (False, False, False, *[True] * 3 * (not compiles)):
         samples = max(samples, 2 * training)  # stock's instance norm has wrong gradients for one sample
         x, code = (torch.randn(samples, 8, *pixels, device=device, dtype=dtype) for pixels in ((6, 6), ()))
         inputs = x.contiguous(memory_format=layout), code
@@ -143,3 +169,11 @@ def check(seed, device, dtype, bound):
 def test_a_generated_region_behaves_as_in_stock(device, first_seed, dtype, bound):
     for seed in range(first_seed, first_seed + 20):
         check(2 * seed + (dtype is torch.float32), device, dtype, bound)
+
+
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(at, marks=pytest.mark.slow) for at in range(2, 60, 2))]
+)
+def test_a_generated_region_infers_as_in_stock_through_the_backend(device, first_seed):
+    for seed in range(first_seed, first_seed + 2):
+        check(seed, device, torch.float64, 1e-9, compiles=True)

@@ -63,7 +63,7 @@ def test_it_is_a_forecast_until_the_first_call():
     model = mc.fuse(Checked())
     assert "forecast" in mc.report(model) and "its first call decides" in mc.report(model)
     model(image())
-    assert "forecast" not in mc.report(model) and rows(model) == BLOCK
+    assert "forecast" not in mc.report(model) and rows(model) == [("Checked", "fused: scale + add"), *BLOCK]
 
 
 def test_it_follows_the_arguments_of_the_latest_call():

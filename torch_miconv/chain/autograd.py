@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_miconv.chain import compute, operators
+from torch_miconv.chain import compute, gram_stage, operators
 from torch_miconv.chain.formulas import differentiable_backward, replayable_formulas, run_formulas
 from torch_miconv.chain.inputs import RESIDUALS
 from torch_miconv.chain.joining import span_of
@@ -33,10 +33,10 @@ from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.autograd import check_saved, readable
 from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, autocast_state, runs_eagerly
 from torch_miconv.conv.operators import takes
-from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, current_recording, run, viewed
 from torch_miconv.passes.cast import cast_launch
 from torch_miconv.passes.copying import copied, laid_out
-from torch_miconv.passes.frame import Frame, is_channels_last
+from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
@@ -46,7 +46,7 @@ _forwards = LaunchGraph(4096)
 Pick = Callable[[Sequence[Any]], Any]
 
 
-class _Note(NamedTuple):
+class Note(NamedTuple):
     """What like calls share. The picks are from the given tensors and then those that forward made."""
 
     stage: Stage
@@ -54,12 +54,23 @@ class _Note(NamedTuple):
     kept: list[str]
     pick_wanted: Pick
     pick_kept: Pick
-    shelters: bool
+    shelters: tuple[str, ...]  # those of the kept that are saved as copies
     joins: bool
     casts_weight: bool
     moved: Mark
     unmoved: tuple[str, ...]  # the wanted gradients that must not be moved with the result
     backwards: LaunchGraph
+
+
+class Differentiated(NamedTuple):
+    """A stage that autograd has recorded, as a launch graph's recording hears of it."""
+
+    note: Note
+    inputs: Sequence[Tensor]  # the wanted ones
+    y: Tensor
+    branch: Tensor | None
+    saved: Sequence[Tensor]
+    uncast_weight: Tensor | None
 
 
 class _Cut(NamedTuple):
@@ -100,7 +111,7 @@ def run_stage(
         return *_run_indirectly(x, chain), x
     branch, has_conv = x, chain[0][0] == "Conv"
     differentiable, autocasts = torch.is_grad_enabled(), autocast_state()
-    if autocasts and has_conv and differentiable:
+    if autocasts and has_conv and differentiable and x.requires_grad:
         x = mark(autocast(x), is_moved(x))
     names, values = ["x"], [x]
     for op, its in chain:
@@ -115,20 +126,22 @@ def run_stage(
     key = (sorter, sorter[1](values), differentiable, autocasts, dispatch.ambient(), marks(given))
     made, note = graph(key, given, lambda: _forward(x, chain, wishes))
     if not made:
-        y, statistics, forked = _run_in_parts(x, chain, note, fork and x is branch, wishes)
-        return y, statistics, forked if x is branch else branch
+        y, statistics, passed = _run_in_parts(x, chain, note, fork and x is branch, wishes)
+        return y, statistics, passed if x is branch else branch
     y = made[0]
     if note.wanted:
-        saved, inputs = note.pick_kept(every := (*given, *made)), note.pick_wanted(every)
+        saved, inputs = originals = note.pick_kept(every := (*given, *made)), note.pick_wanted(every)
         if note.shelters:
             copy_or = compute.shelter(dict(zip(note.kept, saved, strict=True))).get
             saved, inputs = list(map(copy_or, note.kept, saved)), list(map(copy_or, note.wanted, inputs))
-        done = (note, y, saved, chain[0][1]["weight"] if note.casts_weight else None)
+        uncast, forked = chain[0][1]["weight"] if note.casts_weight else None, None
         if fork and note.joins and x is branch:
-            y, branch = _record_forked(done, *inputs)
-            mark(branch, mark_of(x))
+            y, forked = _record_forked((note, y, saved, uncast), *inputs)
+            branch = mark(viewed(x, forked), mark_of(x))
         else:
-            y = _record(done, *inputs)
+            y = _record((note, y, saved, uncast), *inputs)
+        if recording := current_recording():
+            recording.remarks.append(Differentiated(note, originals[1], y, forked, originals[0], uncast))
     reports = note.stage.training or note.stage.settings.get("measures")
     return mark(y, note.moved), made[-1] if reports else None, branch
 
@@ -151,7 +164,7 @@ def _run_in_parts(
     else:
         if notice := values.get("notice"):
             notice()
-        y, statistics = replayable_formulas(x, chain[:1])
+        y, statistics = replayable_formulas(x, chain[:1], bool(result_of(chain).get("use")))
     if not rest or rest[0][0] == RESULT:
         return y, _moments(y) if rest and rest[0][1].get("measures") else statistics, x
     y, later, _ = run_stage(y, rest, False, wishes)
@@ -173,8 +186,12 @@ def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     return operators.run_chain(restored(x), chain)
 
 
+def _engine(stage: Stage) -> Any:
+    return gram_stage if "gram" in stage.settings else compute
+
+
 def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
-    """What it made, and a _Note. Or nothing, and a _Cut."""
+    """What it made, and a Note. Or nothing, and a _Cut."""
     operands, casts = {"x": x}, {}
     if chain[0][0] == "Conv":  # cast outside autograd, and its gradient back, which spares the graph a node
         operands["weight"] = chain[0][1]["weight"]
@@ -193,23 +210,25 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     if span := result_of(chain).get("span"):
         wishes = Wishes(functools.partial(span_of, tensors.get("buffer"), span))
     stage, extra = wishes.granted(stage, tensors, flow) if wishes else (stage, {})
-    made = compute.forward(stage, tensors | extra, wanted)
+    if "weight" in operands and gram_stage.takes(stage, tensors | extra, flow.use, operands["weight"]):
+        stage.settings["gram"] = True
+    made = _engine(stage).forward(stage, tensors | extra, wanted)
     if wishes and "second" in made:
         wishes.second = mark(made.pop("second"), moved)
     if flow.order and flow.use == Use.SEEN:
         made["y"] = copied(made["y"], strides_in(flow.order, flow.shape))
     made = {"y": made["y"], **(casts if wanted else {}), **made}
-    kept = compute.kept(stage, tensors | made, wanted)
+    kept = _engine(stage).kept(stage, tensors | made, wanted)
     # The stage holds the given tensors in their order, though perhaps under other names.
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
-    shelters = any(name in kept for name in compute.SHELTERED)
+    shelters = tuple(name for name in compute.SHELTERED if name in kept)
     unmoved = tuple(
         name for name in ("x", *RESIDUALS) if moved and name in wanted and not is_moved(tensors[name])
     )
     moved = flow.use != Use.SEEN and moved
     joins = "x" in wanted and compute.joins(stage, tensors)
-    note = _Note(
+    note = Note(
         stage, wanted, kept, *picks, shelters, joins, "weight" in casts, moved, unmoved, LaunchGraph()
     )
     return list(made.values()), note
@@ -226,7 +245,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *_gradients(ctx, gradient, None)
+        return None, *stage_gradients(ctx.note, ctx.uncast_weight, ctx.saved_tensors, gradient, None)
 
 
 class _Forked(torch.autograd.Function):
@@ -241,18 +260,17 @@ class _Forked(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None, joining: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return None, joining, *[None] * (len(ctx.note.wanted) - 1)
-        return None, *_gradients(ctx, gradient, joining)
+        return None, *stage_gradients(ctx.note, ctx.uncast_weight, ctx.saved_tensors, gradient, joining)
 
 
 _record, _record_forked = map(torch_state.direct_apply, (_Fused, _Forked))
 
 
-def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[Tensor]:
-    (stage, wanted, kept, *_, unmoved, graph), uncast, tensors = (
-        ctx.note,
-        ctx.uncast_weight,
-        ctx.saved_tensors,
-    )
+def stage_gradients(
+    note: Note, uncast: Tensor | None, tensors: Sequence[Tensor], gradient: Tensor, joining: Tensor | None
+) -> Sequence[Tensor]:
+    """Those of the wanted tensors, from the kept ones. `joining` is added to that of x."""
+    stage, wanted, kept, *_, unmoved, graph = note
     incoming: Any = (readable(gradient),) if joining is None else (readable(gradient), readable(joining))
 
     def checked() -> Tensors:
@@ -262,13 +280,8 @@ def _gradients(ctx: Any, gradient: Tensor, joining: Tensor | None) -> Sequence[T
         return saved
 
     def by_kernels() -> Outcome:
-        dy = incoming[0]
-        if stage.channels_last and is_channels_last(dy) and compute.computed(stage, wanted):
-            dy = laid_out(dy, True)  # a slice, which the passes would gather for themselves alone
-        further = {} if joining is None or stage.call else {"joining": incoming[1]}
-        given = (stage, checked() | further, dy, wanted)
-        convolve = functools.partial(compute.launch_convolution, None if joining is None else incoming[1])
-        found = compute.backward(*given, compute.tail_backward(*given), convolve)
+        dy, further = (*incoming, None)[:2]
+        found = _engine(stage).gradients(stage, checked(), dy, further, wanted)
         found |= {name: laid_out(found[name], False) for name in unmoved}
         if uncast is not None and "weight" in found:
             (found["weight"],) = run(cast_launch(found["weight"], uncast.dtype), (found["weight"],))

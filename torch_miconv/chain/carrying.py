@@ -1,13 +1,14 @@
 """PyTorch's ops that do not care for the format, on tensors that may have been moved. See moved.py."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from torch_miconv.chain.joining import Place, empty
-from torch_miconv.chain.moved import is_moved, mark, mark_of, restored, stock_is_channels_last
+from torch_miconv.chain.moved import is_moved, looks_last, mark, mark_of, restored, stock_is_channels_last
 from torch_miconv.chain.op import Values, call
 from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.chain.pooling import max_pool2d, pool_into
@@ -18,10 +19,15 @@ from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.pooling import describe
 from torch_miconv.passes.sample_norm import mean_launch
 
+UNARY = ("neg", "abs", "sin", "cos", "exp", "log", "sqrt", "rsqrt", "square", "pow", "clamp", "clip", "erf")
+
 
 def carried(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A function or a method whose results keep the input's format, and stay unseen."""
-    moved = mark_of(x) if isinstance(function, str) else is_moved(x)  # the methods are casts
+    moved = mark_of(x) if isinstance(function, str) else is_moved(x)  # the methods are pointwise
+    if function in UNARY and isinstance(moved, tuple) and looks_last(moved, x.shape):
+        moved = False
+    function = _padded if moved and function is F.pad else function
     if torch.compiler.is_compiling() or not is_recording():
         return mark(call(function, x, *args, **kwargs), moved)
     return mark(run_foreign(lambda x: [call(function, x, *args, **kwargs)], (x,), any_size=True)[0], moved)
@@ -54,6 +60,27 @@ def upsampled(x: Any, values: Values, place: Place | None = None) -> Any:
     return mark(y, x.dim() == 3 or is_moved(x))
 
 
+def _padded(x: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Any:
+    """`F.pad`, which on a GPU or in 1-D would leave a reflected or replicated image contiguous."""
+    sizes, lows, highs = x.shape[2:], pad[-2::-2], pad[::-2]
+    plain = mode in ("reflect", "replicate") and _needs_no_gradient(x)
+    if not plain or value or autocast_state() or len(pad) != 2 * len(sizes) or min(pad) < 0:
+        return F.pad(x, pad, mode, value)
+    if mode == "reflect" and any(map(operator.ge, map(max, lows, highs), sizes)):
+        return F.pad(x, pad, mode, value)
+    y = empty(x, (*x.shape[:2], *map(sum, zip(sizes, lows, highs, strict=True))))
+    inner: Any = [slice(low, low + size) for low, size in zip(lows, sizes, strict=True)]
+    copy_into(y[(..., *inner)], x)
+    for axis, (size, low, high) in enumerate(zip(sizes, lows, highs, strict=True), 2):
+        part, end = y[(..., *inner[axis - 1 :])], low + size
+        for start, width, mirrored, edge in ((0, low, low + 1, low), (end, high, end - 1 - high, end - 1)):
+            if width and mode == "reflect":
+                part.narrow(axis, start, width).copy_(part.narrow(axis, mirrored, width).flip(axis))
+            elif width:
+                part.narrow(axis, start, width).copy_(part.narrow(axis, edge, 1))
+    return y
+
+
 def pooled(x: Any, /, *args: Any, place: Place | None = None, **kwargs: Any) -> Any:
     """`max_pool2d`."""
     pooling = describe(Frame.of(x, True), *args, **kwargs) if _needs_no_gradient(x) else None
@@ -80,9 +107,13 @@ def contiguous(x: Any) -> Any:
 
 
 def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A function whose result is so much smaller that it is put back into stock's format, and may be seen."""
+    """A function whose result, small as a rule, is put back into stock's format, and may be seen."""
     result = call(function, x, *args, **kwargs)
-    return result.clone(memory_format=torch.contiguous_format) if is_moved(x) else result
+    return (
+        result.clone(memory_format=torch.contiguous_format)
+        if is_moved(x) and function != "repeat"
+        else result
+    )
 
 
 def pixel_mean(rank: int, function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ ReLU let through), a training norm's "statistics" or the "table" of a stage that
 be asked for. y may go into a "destination" among the tensors.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -31,7 +32,7 @@ from torch_miconv.native.launch_graph import run, spoil
 from torch_miconv.passes import norm, sample_norm
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.copying import laid_out
-from torch_miconv.passes.frame import Frame
+from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.norm import Batch, Evidence, Gradients
 from torch_miconv.passes.pass_program import mask_bytes
 from torch_miconv.problem import Direction
@@ -108,7 +109,7 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     elif family := _family(stage):
         outputs = family.forward(stage, tensors)
     elif stage.call and not stage.training:
-        outputs = _convolve(stage, stage.call, tensors, shape, "sums" in layout)
+        outputs = convolve(stage, stage.call, tensors, shape, "sums" in layout)
     else:
         outputs = _normalize(stage, tensors, shape, layout)
     outputs = [tensors["destination"], *outputs] if "destination" in tensors else outputs
@@ -119,7 +120,7 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     return made
 
 
-def _convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sums: bool) -> list[Tensor]:
+def convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sums: bool) -> list[Tensor]:
     """Partial moments follow the other outputs, if they are wanted and the solver takes them."""
     x, (epilogue, given) = tensors["x"], epilogue_of(stage, tensors, shape, tensors["x"], True)
     epilogue = epilogue._replace(keep_sums=keep_sums)
@@ -136,12 +137,9 @@ def _convolve(stage: Stage, call: Call, tensors: Tensors, shape: Sizes, keep_sum
 def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[str]) -> list[Tensor]:
     x, call, last, momentum = tensors["x"], stage.call, stage.channels_last, stage.settings.get("momentum")
     epilogue, given = epilogue_of(stage, tensors, shape, x, True)
-    buffers = _buffers(tensors, shape[1], x.device)
+    buffers = running_buffers(tensors, shape[1], x.device)
     z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [laid_out(x, last)]
-    batch = Batch(moments[0].shape[0] if moments else 0)
-    if buffers:
-        dtypes = (buffers[0].dtype, buffers[1].dtype)
-        batch = Batch(batch.moment_rows, dtypes, len(buffers) > 2, momentum is None)
+    batch = batch_of(buffers, momentum, moments[0].shape[0] if moments else 0)
     launch = norm.forward_launch(
         Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made
     )
@@ -158,7 +156,13 @@ def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[st
     return [*outputs[:at], *[z] * ("sums" in made), *outputs[at:]]
 
 
-def _buffers(tensors: Tensors, channels: int, device: torch.device) -> list[Tensor]:
+def batch_of(buffers: list[Tensor], momentum: float | None, moment_rows: int = 0) -> Batch:
+    if not buffers:
+        return Batch(moment_rows)
+    return Batch(moment_rows, (buffers[0].dtype, buffers[1].dtype), len(buffers) > 2, momentum is None)
+
+
+def running_buffers(tensors: Tensors, channels: int, device: torch.device) -> list[Tensor]:
     """The running statistics, checked, if the kernel can update them where they lie."""
     buffers = {name: tensors[name] for name in RUNNING if name in tensors}
     moved = [checked(n, t, (channels,), device) is not t for n, t in buffers.items() if n != "batches"]
@@ -251,6 +255,14 @@ def launch_convolution(joining: Tensor | None, call: Call, *operands: Tensor) ->
     if strides and not is_dense(joining.shape, strides, True):
         return call.run((*operands, joining), Epilogue(add="before", residual_strides=strides))[0]
     return call.run((*operands, laid_out(joining, call.channels_last)), Epilogue(add="before"))[0]
+
+
+def gradients(stage: Stage, saved: Tensors, dy: Tensor, joining: Tensor | None, wanted: Wanted) -> Tensors:
+    """The wanted gradients, by the kernels. `joining` is added to that of x."""
+    if stage.channels_last and is_channels_last(dy) and computed(stage, wanted):
+        dy = laid_out(dy, True)  # a slice, which the passes would gather for themselves alone
+    given = (stage, saved if joining is None or stage.call else saved | {"joining": joining}, dy, wanted)
+    return backward(*given, tail_backward(*given), functools.partial(launch_convolution, joining))
 
 
 def backward(

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from torch_miconv.chain.inputs import RESIDUALS, Wanted
 from torch_miconv.chain.moved import mark, marks, restored
-from torch_miconv.chain.op import Chain, spread
+from torch_miconv.chain.op import Chain, Values, spread
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
 from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.staging import TRAINING, Stage, Tensors
-from torch_miconv.conv.autograd import Call, Convolution
+from torch_miconv.conv.autograd import Call, Convolution, convolve
 from torch_miconv.native.launch_graph import is_recording, run_foreign
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import dense_strides
@@ -32,8 +32,23 @@ def run_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
     return x, statistics
 
 
-def replayable_formulas(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:
-    """`run_formulas` on ordinary tensors, as a launch if a launch graph records."""
+def _combined(x: Tensor, name: str, values: Values) -> Tensor | None:
+    """A sum or a product of moved images, as they lie. Stock's would be contiguous."""
+    key = OPS[name].operand
+    if not key or marks((x, values[key])) != (True, True) or x.dim() != values[key].dim():
+        return None
+    others = values | {key: None}
+
+    def function(x: Tensor, operand: Tensor) -> list[Tensor]:
+        return [OPS[name].formula(x, others | {key: operand})]
+
+    return mark(run_foreign(function, (x, values[key]), any_size=True)[0])
+
+
+def replayable_formulas(x: Tensor, chain: Chain, unseen: bool = False) -> tuple[Tensor, Tensor | None]:
+    """`run_formulas` for one link on ordinary tensors, as a launch if a launch graph records."""
+    if unseen and (y := _combined(x, *chain[0])) is not None:
+        return y, None
     if not is_recording():
         return run_formulas(x, chain)
     places = [
@@ -82,12 +97,14 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
         leaves = {name: zeros.detach().requires_grad_() for name in ("x", *RESIDUALS)}
         leaves |= {name: tensor.view_as(tensor) for name, tensor in saved.items()}
         y, values = leaves["x"], stage.settings | leaves | {"aligned": True}
-        if stage.call:
+        if stage.call and "gram" in stage.settings:
+            y = convolve(stage.call, y, leaves["weight"])
+        elif stage.call:
             y = _Convolved.apply(stage.call, y, leaves["weight"], saved.get("sums", zeros))
         y = y.to(accumulator_dtype(y.dtype)) * stage.scalars.conv_scale
         y = y + spread(leaves["bias"], y) if "bias" in leaves else y
         for op in map(OPS.__getitem__, stage.ops):
-            if op.slot == "activation" and (closed := _closed(saved, gradient)) is not None:
+            if op.slot == "activation" and (closed := _closed(stage, saved, gradient)) is not None:
                 y = y.masked_fill(closed, 0)
             elif op.slot not in ("conv", "bias"):
                 y = op.formula(y, values)
@@ -96,8 +113,10 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
     return dict(zip(wanted, gradients, strict=True))
 
 
-def _closed(saved: Tensors, like: Tensor) -> Tensor | None:
-    """Where a ReLU gave zero, if that is all that was kept of it."""
+def _closed(stage: Stage, saved: Tensors, like: Tensor) -> Tensor | None:
+    """Where a ReLU gave zero or its ceiling, if that is all that was kept of it."""
+    if "y" in saved and stage.activation == "clipped_relu":
+        return (saved["y"] <= 0) | (saved["y"] >= stage.scalars.alpha)
     if "mask" not in saved:
         return saved["y"] <= 0 if "y" in saved else None
     lanes = torch.arange(like.numel() // saved["mask"].numel(), dtype=torch.uint8, device=like.device)

@@ -50,6 +50,11 @@ def mark(tensor: Tensor, moved: Mark = True) -> Tensor:
     return tensor
 
 
+def unmarked(tensor: Tensor) -> Tensor:
+    vars(tensor).pop(_MARK, None)
+    return tensor
+
+
 def strides_in(order: Sizes, shape: Sizes) -> Sizes:
     steps = dense_strides(tuple(shape[axis] for axis in order))
     return tuple(steps[order.index(axis)] for axis in range(len(order)))

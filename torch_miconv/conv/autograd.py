@@ -1,5 +1,6 @@
 """Differentiable convolution. Each direction's gradients are the other two directions, to any order."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.conv.resized import origin_of
-from torch_miconv.native.launch_graph import LaunchGraph, Outcome, run
+from torch_miconv.native.launch_graph import LaunchGraph, Outcome, current_recording, run
 from torch_miconv.passes.norm import channel_sum
 from torch_miconv.problem import FLOAT_DTYPES, Direction
 from torch_miconv.problem.epilogue import Epilogue
@@ -41,12 +42,10 @@ class Call(NamedTuple):
         """Outside autograd. The rest is as in `launch_graph.run`."""
         direction, geometry, last, options, even = self
         launch = launch_for(direction, geometry, inputs, last, epilogue, options)
-        return run(
-            launch,
-            inputs,
-            *rest,
-            origin=lambda: origin_of(direction, geometry, even, last, epilogue, options),
-        )  # type: ignore[misc]
+        if not current_recording():
+            return launch(inputs, rest[0]) if rest else launch(inputs)
+        origin = functools.partial(origin_of, direction, geometry, even, last, epilogue, options)
+        return run(launch, inputs, *rest, origin=origin)  # type: ignore[misc]
 
 
 def compute(call: Call, first: Tensor, second: Tensor, bias: Tensor | None = None) -> Tensor:

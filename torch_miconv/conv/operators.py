@@ -187,7 +187,7 @@ def _decompose(input: Tensor, weight: Tensor, bias: Tensor | None, *settings: An
 
 
 def prefers_channels_last(input: Tensor) -> bool:
-    return input.dim() in (4, 5) and torch_state.lowering_for_compiler(input)
+    return input.dim() in (3, 4, 5) and torch_state.lowering_for_compiler(input)
 
 
 def as_channels_last(tensor: Tensor) -> Tensor:
@@ -195,6 +195,8 @@ def as_channels_last(tensor: Tensor) -> Tensor:
     source, version = getattr(tensor, "_miconv_source", (None, None))
     if version == torch_state.version(tensor) and not torch_state.has_gradient_hooks(tensor):
         return source
+    if tensor.dim() == 3:
+        return tensor.transpose(1, 2).contiguous().transpose(1, 2)
     layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
     return tensor.contiguous(memory_format=layout)
 

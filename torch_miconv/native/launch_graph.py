@@ -40,6 +40,7 @@ class Recording:
         self.launches: list[Recorded] = []
         self.sketch: list[Made] | None = [] if sketches else None
         self.spoiled = False
+        self.remarks: list[Any] = []  # for the function that it records, from those which that calls
         self._count = itertools.count(len(given))
         self._given = {id(tensor): number for number, tensor in enumerate(given)}
         self._made: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -65,6 +66,7 @@ class Recording:
 
 
 _recording = contextvars.ContextVar[Recording | None]("miconv_recording", default=None)
+current_recording = _recording.get
 
 
 @contextlib.contextmanager
@@ -188,6 +190,10 @@ class LaunchGraph:
         self.latest: Replay | None = None
         self._new_sizes = itertools.count()
 
+    def regrouped(self, launches: list[Recorded]) -> list[Recorded]:
+        """Other launches that give the same bits."""
+        return launches
+
     def merged(self, given: Sequence[Tensor], launches: list[Recorded], results: list[int]) -> list[Recorded]:
         """Other launches with the same results, or the list itself."""
         return launches
@@ -216,7 +222,8 @@ class LaunchGraph:
         with record(given, bool(resizing)) as recording:
             outcome = function()
         results = list(map(recording.number_of, outcome[0]))
-        replay = Replay(given, recording.launches, results, outcome[1], recording.spoiled)
+        launches = recording.launches if recording.spoiled else self.regrouped(recording.launches)
+        replay = Replay(given, launches, results, outcome[1], recording.spoiled)
         if resizing and recording.sketch and results and replay.usable:
             resizing.learn(Sketch(layouts_of(given), recording.sketch, results, outcome[1]), given)
         return self._keep(sized, alike, replay, self._merge(replay, given, function) or outcome)

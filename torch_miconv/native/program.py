@@ -186,7 +186,7 @@ class NativeLaunch(NamedTuple):
         label, _, program, layouts, workspace_bytes, _, _, _ = self
         first = inputs[0]
         allocate = torch_state.allocator(first)
-        outputs = [allocate(*layout) for layout in layouts]
+        outputs = [allocate(*layouts[0])] if len(layouts) == 1 else [allocate(*each) for each in layouts]
         workspace = allocate((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
         index = first.get_device()
         stream = torch_state.current_stream(index) if index >= 0 else 0

@@ -13,7 +13,7 @@ from torch_miconv.rewrite.classes import own_forward
 from torch_miconv.rewrite.conversion import EXCLUDED, PLANS, is_converted, is_convolution, obstacle
 from torch_miconv.rewrite.findings import ChainRun, Findings
 from torch_miconv.rewrite.graph.matcher import find_chains
-from torch_miconv.support.torch_modules import BatchNormBase, InstanceNormBase, has_hooks
+from torch_miconv.support.torch_modules import BatchNormBase, InstanceNormBase, is_wrapped
 
 NORMS = (BatchNormBase, InstanceNormBase, nn.GroupNorm)
 
@@ -23,7 +23,7 @@ class Advice(enum.StrEnum):
     CALL = "Call the model as you mean to use it, and ask again."
     FUSE = "Call fuse on the model."
     INCLUDE = "Call fuse again without that name in `exclude`."
-    UNHOOK = "Remove the hook when it is not needed. For weight norm, use torch.nn.utils.parametrizations."
+    UNHOOK = "Remove the hook when it is not needed."
     MOVE = "Move the layers into a child module with no such code, or try torch.compile(backend='miconv')."
     STEADY = "Hold such a value in a tensor."
     PLAIN = "Pass plain tensors, on the CPU or a GPU."
@@ -138,7 +138,7 @@ class Account:
             return Reason(f"it {why}", _advice_for(why) if self.has_run else Advice.CALL)
         if name in self._inlined:
             return Reason("no chain can take it", Advice.NOTHING)
-        return Reason("it has a hook", Advice.UNHOOK) if self.plans and has_hooks(layer) else None
+        return Reason("it has a hook", Advice.UNHOOK) if self.plans and is_wrapped(layer) else None
 
 
 def _advice_for(why: str) -> Advice:

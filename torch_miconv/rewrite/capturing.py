@@ -1,6 +1,6 @@
 """A module's captures: when to make one, and which one serves a call."""
 
-import collections
+import contextvars
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable
@@ -24,14 +24,16 @@ from torch_miconv.support.torch_modules import GLOBAL_HOOKS
 # A capture takes seconds. After this many for one kind of call, something changes too often.
 CAPTURES_PER_KIND = 8
 MISSES_PER_CAPTURE = 10_000
-# A capture for all sizes takes up to four times as long. After this many at one size, it waits for a third.
-MANY_PATHS = 3
 # Each value of a float argument needs a capture of its own.
 FLOATS_PER_KIND = 2
 
 Call = tuple[nn.Module, tuple[Any, ...], dict[str, Any], bool]  # the last: whether it is of its own forward
 Outcome = tuple[Any, ...]  # as of a plan
 State = dict[nn.Module, list[Any]]
+
+_on_trial = contextvars.ContextVar(
+    "miconv_on_trial", default=False
+)  # a module above may yet be captured whole
 
 
 @dataclasses.dataclass
@@ -41,11 +43,12 @@ class Kind:
     carries: bool  # whether one of those is a tensor with metadata
     captures: list[tuple[Any, Findings]] = dataclasses.field(default_factory=list)
     # Of the calls that were captured.
-    sizes: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
+    sizes: set[Hashable] = dataclasses.field(default_factory=set)
     floats: set[Hashable] = dataclasses.field(default_factory=set)
     attempts: int = 0
     misses: int = 0
     restless: int = 0  # how many captures changed what they depend on
+    tried: bool = False  # whether a new size has run as written since
     traces: bool = False  # whether the tracer serves it
     refusal: str | None = None  # why no further capture is made
 
@@ -55,7 +58,7 @@ class Planner(Protocol):
 
     latest: Findings | None
 
-    def make(self, module: nn.Module, result: Trace, inference: bool, /) -> tuple[Plan, Findings]: ...
+    def make(self, module: nn.Module, result: Trace, eager: bool, /) -> tuple[Plan, Findings]: ...
     def run_traced(self, module: nn.Module, args: Any, kwargs: Any, own: bool, /) -> Outcome: ...
 
 
@@ -63,9 +66,9 @@ class Captures:
     def __init__(self) -> None:
         self.kinds: dict[Hashable, Kind] = {}
         self.wanted = False  # until there is a call that the tracer does not take whole
-        self.ruled_out: dict[
-            Hashable, str
-        ] = {}  # by mode: what stopped the capture of a module above, in here
+        self.sizes_vary = False  # as a module above has seen
+        # By mode: what stopped the capture of a module above, in here.
+        self.ruled_out: dict[Hashable, str] = {}
         # Why the latest call was not captured.
         self.blocker: Blocker | None = None
         self.reason: str | None = None
@@ -99,6 +102,12 @@ class Captures:
         self.reason = kind.refusal or self.ruled_out.get(_mode(module)) or self._why_not_now(kind, scope)
         if self.reason:
             return ()
+        if _on_trial.get():
+            self.sizes_vary = True
+            return ()
+        is_new = kind.restless and not kind.tried and _sizes(args, kwargs) not in kind.sizes
+        if is_new and not torch_state.may_be_checkpointed():
+            return self._try_as_written(kind, module, lambda: _uncaptured(plans, call))
         if is_whole(trace(*call)):
             kind.traces = True
             return ()
@@ -135,31 +144,29 @@ class Captures:
 
         def build(trace: Trace, steady: bool) -> Callable[..., Any]:
             plan: Any
-            plan, findings = plans.make(module, trace, steady and not torch.is_grad_enabled())
+            plan, findings = plans.make(module, trace, steady)
             made.append(findings)
             return lambda *inputs: plan(None, inputs, None)[0]
 
         with lock:  # another thread may have been here first
             entry = next((each for each in kind.captures if each[0].holds(scope)), None)
             if entry is None and not kind.refusal:
-                others = kind.sizes.keys() - {sizes}
-                waits = len(others) == 1 and self._paths(sizes) < self._paths(*others) >= MANY_PATHS
                 kind.attempts += 1
                 try:
-                    entry = capture(scope, bool(others) and not waits, build, (args, kwargs)), made[0]
+                    entry = (
+                        capture(scope, bool(kind.sizes - {sizes}) or self.sizes_vary, build, (args, kwargs)),
+                        made[0],
+                    )
                 except Uncapturable as error:
                     failure = error.with_traceback(None)
                 else:
-                    kind.sizes[sizes] += 1
-                    kind.attempts -= waits
+                    kind.sizes.add(sizes)
                     # The oldest comes first, so that a checkpoint's recomputation meets the same one.
                     kind.captures = [*kind.captures[1 - CAPTURES_PER_KIND :], entry]
         if entry is None:
             if failure is None:
                 return ()
-            return self._fail(
-                kind, module, failure, lambda: plans.run_traced(*call) or (function(module, *args, **kwargs),)
-            )
+            return self._fail(kind, module, failure, lambda: _uncaptured(plans, call))
         (holds, run), plans.latest = entry
         before = scope | {name: torch_state.map_tensors(_itself, scope[name]) for name in ("args", "kwargs")}
         state, result = _state(module), run(function, module, args, kwargs)
@@ -167,12 +174,21 @@ class Captures:
             kind.captures = [each for each in kind.captures if each is not entry]
             kind.restless += 1
             if kind.restless > 1:  # once may be a cache that it fills
-                kind.refusal = "changes its own settings from call to call"
-                _rule_out(_holders(module, _changed(state)), kind.refusal)
+                _give_up(kind, module, _changed(state))
         return (result,)
 
-    def _paths(self, sizes: Hashable) -> int:
-        return sum(kind.sizes[sizes] for kind in list(self.kinds.values()))
+    def _try_as_written(self, kind: Kind, module: nn.Module, run: Callable[[], Outcome]) -> Outcome:
+        """For a new size, once a call has filled a cache. If each size does, a capture would be wasted."""
+        state, token = _state(module), _on_trial.set(True)
+        self.reason = "may change its own settings with each size"
+        try:
+            outcome = run()
+        finally:
+            _on_trial.reset(token)
+        kind.tried = True
+        if changed := _changed(state):
+            self.reason = _give_up(kind, module, changed)
+        return outcome
 
     def _fail(
         self, kind: Kind, module: nn.Module, failure: Uncapturable, run: Callable[[], Outcome]
@@ -190,6 +206,11 @@ class Captures:
                 ruled_out.pop(mode, None)
 
 
+def _uncaptured(plans: Planner, call: Call) -> Outcome:
+    module, args, kwargs, own = call
+    return plans.run_traced(*call) or (stock_forward(module, own)(module, *args, **kwargs),)
+
+
 def _mode(module: nn.Module) -> Hashable:
     return module.training, torch.is_grad_enabled()
 
@@ -200,6 +221,12 @@ def _rule_out(modules: Iterable[nn.Module], reason: str) -> list[tuple[dict[Hash
     for ruled_out, mode in marks:
         ruled_out[mode] = reason
     return marks
+
+
+def _give_up(kind: Kind, module: nn.Module, changed: set[nn.Module]) -> str:
+    kind.refusal = "changes its own settings from call to call"
+    _rule_out(_holders(module, changed), kind.refusal)
+    return kind.refusal
 
 
 def _itself(tensor: Tensor) -> Tensor:

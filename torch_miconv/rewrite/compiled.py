@@ -82,12 +82,12 @@ class Observer:
                 _RAN[inputs[index]] = ran
             return run(*inputs)
 
-        return watched if pending else run
+        return watched
 
 
 def _add_fits(match: Match, at: int) -> bool:
     """What the op at that place in the chain will say at each call, asked of Dynamo's examples."""
-    x = match.nodes[at - 1].meta.get("example_value")
+    x = (match.nodes[at - 1] if at else match.input).meta.get("example_value")
     if not isinstance(x, Tensor):
         return True
     sizes, strides = (tuple(map(torch_state.hint, each)) for each in (x.shape, x.stride()))

@@ -107,7 +107,7 @@ class Plans:
         self.freeze = freeze
         self.traces = traces  # whether the tracer took it at first, and so is worth asking while compiling
         freeze.members.add(self)
-        self.kept: dict[tuple[bool, bool], list[tuple[Plan, Findings]]] = collections.defaultdict(list)
+        self.kept: dict[tuple[bool, ...], list[tuple[Plan, Findings]]] = collections.defaultdict(list)
         self.captures = Captures()
         self.stretches: weakref.WeakSet[Stretch | Derived] = weakref.WeakSet()
         self.misses = 0
@@ -132,8 +132,8 @@ class Plans:
     def run_traced(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], own: bool
     ) -> tuple[Any, ...]:
-        inference = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch_state.recording())
-        plans = self.kept[inference, own]
+        eager = not (torch.compiler.is_compiling() or torch_state.recording())
+        plans = self.kept[eager, eager and torch.is_grad_enabled(), own]
         for plan, findings in plans:
             if (outcome := plan(module, args, kwargs)) is not None:
                 self.latest = findings
@@ -145,25 +145,27 @@ class Plans:
                 refusal=f"has been traced {KEPT_PLANS} times, as what it reads keeps changing"
             )
             return ()
-        plan, findings, passed = _hidden_from_dynamo(self._trace)(module, args, kwargs, inference, own)
+        plan, findings, passed = _hidden_from_dynamo(self._trace)(module, args, kwargs, eager, own)
         plans[:], self.latest = [(plan, findings), *plans[: KEPT_PLANS - 1]], findings
         captured = passed and self.captures.run(self, (module, args, kwargs, own))
         return captured or plan(module, args, kwargs) or ()
 
     def _trace(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], inference: bool, own: bool
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], eager: bool, own: bool
     ) -> tuple[Plan, Findings, bool]:
         """The last is whether Dynamo has yet to be asked for this call."""
         result = trace(module, args, kwargs, own)
         passed = not is_whole(result) and self.captures.want()
-        return *self.make(module, result, inference), passed
+        return *self.make(module, result, eager), passed
 
-    def make(self, module: nn.Module, result: Trace, inference: bool) -> tuple[Plan, Findings]:
+    def make(self, module: nn.Module, result: Trace, eager: bool) -> tuple[Plan, Findings]:
+        """An `eager` plan is never traced, and always runs with gradients on or off as they are now."""
         self._notice_training(module)
-        if inference:
+        if inference := eager and not torch.is_grad_enabled():
             self.release()
         findings, enter = Findings.of(module, result)
-        return make_plan(type(module).__name__, result, self._merge if inference else None, enter), findings
+        merge = self._merge if inference else None
+        return make_plan(type(module).__name__, result, merge, enter, eager and not inference), findings
 
     def _notice_training(self, module: nn.Module) -> None:
         if self.freeze.active and any(each.training for each in module.modules()):
@@ -199,12 +201,11 @@ def fused_class(original: Any) -> type:
     """Pickles refer to this function by name."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outcome = None
-        if (plans := self._miconv_plans) is not None:  # a slice of a Sequential has the class but no plans
-            if not torch.compiler.is_dynamo_compiling():
+        outcome, compiling = None, torch.compiler.is_dynamo_compiling()
+        # A slice of a Sequential has the class but no plans.
+        if not (compiling and torch_state.capturing()) and (plans := self._miconv_plans) is not None:
+            if not compiling:
                 outcome = plans.run(self, args, kwargs)
-            elif torch_state.capturing():
-                pass
             elif plans.traces and not kwargs and all(isinstance(each, Tensor) for each in args):
                 name = _plan_for_dynamo(id(self), len(args), self.training)
                 outcome = getattr(plans, name)(self, args, kwargs)

@@ -10,7 +10,7 @@ from torch_miconv.rewrite.accounting import NORMS, Account, Advice, Reason
 from torch_miconv.rewrite.conversion import is_converted, is_convolution, require_module
 from torch_miconv.rewrite.findings import ChainRun
 from torch_miconv.selection import calibration
-from torch_miconv.selection.merging import merging_solver_of
+from torch_miconv.selection.merging import merging_solver_of, trained_by_gram
 from torch_miconv.selection.options import allowed_solvers, current_options
 from torch_miconv.support.torch_modules import uncompiled
 
@@ -53,9 +53,11 @@ def _headline(account: Account) -> Iterator[str]:
     notes = ["The `torch` solver is on: a convolution may run on PyTorch's kernels."] * named
     devices = {weight.device for each in modules.values() for weight in each.parameters(recurse=False)}
     notes += sorted({calibration.summary(Device.of(device)) for device in devices} - {""})
-    weights = (weight for each in modules.values() for weight in each.parameters(recurse=False))
+    weights = [weight for each in modules.values() for weight in each.parameters(recurse=False)]
     merged = collections.Counter(map(merging_solver_of, weights))
     notes += [f"`{name}` ran {count} layers, several to a kernel." for name, count in merged.items() if name]
+    if count := sum(weight in trained_by_gram for weight in weights):
+        notes.append(f"`gram_norm` has trained {count} layers without storing their bare outputs.")
     if notes:
         yield " ".join(notes)
 

@@ -22,15 +22,15 @@ from torch import fx, nn
 from torch._dynamo import config, convert_frame, exc, utils
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+from torch._dynamo.variables.lists import RangeIteratorVariable
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
-from torch_miconv.support import torch_state
+from torch_miconv.support import torch_fakes, torch_state
 
 lock = convert_frame.compile_lock
-_select_conv_backend = torch._C._select_conv_backend
 
 _SETTINGS: dict[str, Any] = {
     "skip_nnmodule_hook_guards": False,
@@ -45,6 +45,10 @@ _SETTINGS: dict[str, Any] = {
     "record_runtime_overhead": False,
     "replay_side_effects": True,
 }
+_FOR_FIXED_SIZES = (
+    "assume_static_by_default",
+    "fake_tensor_cache_enabled",
+)  # with symbols, that cache misses
 # A number that is read from a tensor needs no symbol, as the graph runs as it is.
 _SHAPE_SETTINGS = {"use_duck_shape": False, "soft_pending_unbacked_not_found_error": True}
 # These would log that, and the errors of bad input, which the original forward then raises.
@@ -77,32 +81,33 @@ class _Checks(CheckFunctionManager):
 def record(
     arguments: tuple[Any, ...],
     dynamic: bool,
-    on_call: Callable[[list[int], int], None],
+    on_call: Callable[[list[int], int, set[str]], None],
     build: Callable[[fx.Graph, Sequence[Any], Sequence[CodeType]], Callable[..., Any]],
 ) -> Captured:
     """Capture `_call(*arguments)` as one graph, or raise.
 
     `build` gets the graph, its inputs and the code that it came from, and returns what runs in its place.
     When code asks `torch_state.capturing`, `on_call` hears the ids of the modules that are running, outermost
-    first, and how often the last ran before.
+    first, how often the last ran before, and the names in the code that is looping over a `range`.
     """
     scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}
     code, kept = _call.__code__.replace(), list[object]()
 
     def listen() -> None:
-        stack = InstructionTranslator.current_tx().output.current_tx.nn_module_stack
-        if calls := [parts for key in stack if (parts := key.partition("@"))[0].isdigit()]:
-            on_call([int(parts[0]) for parts in calls], int(calls[-1][2] or 0))
+        frame = InstructionTranslator.current_tx().output.current_tx
+        if calls := [parts for key in frame.nn_module_stack if (parts := key.partition("@"))[0].isdigit()]:
+            on_call([int(parts[0]) for parts in calls], int(calls[-1][2] or 0), set(_names_in_loops(frame)))
 
     with (
         lock,
         warnings.catch_warnings(action="ignore"),
-        config.patch(_SETTINGS | {"assume_static_by_default": not dynamic}),
+        config.patch(_SETTINGS | dict.fromkeys(_FOR_FIXED_SIZES, not dynamic)),
         shapes_config.patch(_SHAPE_SETTINGS),  # type: ignore[attr-defined]
         utils.get_metrics_context(),
         utils.dynamo_timed("fullgraph_capture"),
         torch_state.capture_heard_by(listen),
-        mock.patch.object(torch._C, "_select_conv_backend", _select_unguarded),
+        mock.patch.object(torch._C, "_select_conv_backend", torch_fakes.select_unguarded),
+        mock.patch.object(utils, "run_node", torch_fakes.remembering(utils.run_node)),
         contextlib.ExitStack() as undo,
     ):
         undo.callback(random.setstate, random.getstate())
@@ -125,10 +130,10 @@ def record(
     return Captured(checks.root.check, run)
 
 
-def _select_unguarded(input: Any, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch picks a convolution's backend by size. Ours runs, so each layer's threshold needs no guard."""
-    with input.fake_mode.shape_env.suppress_guards():
-        return _select_conv_backend(input, *args, **kwargs)
+def _names_in_loops(frame: Any) -> Iterator[str]:
+    while frame := frame.parent:
+        if RangeIteratorVariable in map(type, frame.stack):
+            yield from frame.f_code.co_names
 
 
 def _is_asked_for(record: logging.LogRecord) -> bool:

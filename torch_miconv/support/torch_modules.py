@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.weight_norm import WeightNorm
+
+from torch_miconv.support.torch_state import capturing
 
 ConvBase = nn.modules.conv._ConvNd
 BatchNormBase = nn.modules.batchnorm._BatchNorm
@@ -52,6 +55,12 @@ def is_weight_normed(module: Any, name: str) -> bool:
     return list(map(type, module.parametrizations[name])) == [parametrizations._WeightNorm]
 
 
+def is_wrapped(module: Any) -> bool:
+    """Whether a call runs any hook but those of `torch.nn.utils.weight_norm`, which only set a weight."""
+    others = any(getattr(module, each) for each in WRAPPERS if each != "_forward_pre_hooks")
+    return others or any(type(hook) is not WeightNorm for hook in module._forward_pre_hooks.values())
+
+
 def caches_parametrizations() -> bool:
     return parametrize._cache_enabled > 0
 
@@ -78,5 +87,7 @@ class ConvForward(ConvBase):
     """Has a stock `forward` call the class's `_function`."""
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.compiler.is_dynamo_compiling() and capturing():  # which has much less to trace that way
+            return super()._conv_forward(input, weight, bias)
         input, padding = padded(self, input)
         return type(self)._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[attr-defined]

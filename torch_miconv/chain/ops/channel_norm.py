@@ -1,7 +1,8 @@
 """A norm over the channels of each pixel: a layer norm, an RMS norm, or a division by the length.
 
 In a model the first two come with `axes` (see across.py) and the `width` that they were written for. The
-third may be `widened`: it stood between a cast to float32 and one back.
+third may be `widened`: it stood between a cast to float32 and one back. So may an RMS norm that is `written`
+in "arithmetic", which like the third keeps its input's format, and has `axes` only if the model moved them.
 """
 
 from dataclasses import dataclass
@@ -23,6 +24,13 @@ def channel_norm(input: Tensor, values: Values) -> Tensor:
     return ChannelNorm.formula(input, values)
 
 
+def spelt_rms(input: Tensor, values: Values, dim: int) -> Tensor:
+    """In a graph, the arithmetic of an RMS norm along any axis."""
+    wide = input.float() if values["widened"] else input
+    y = input * (wide.pow(2).mean(dim, keepdim=True) + values["eps"]).rsqrt()
+    return y.to(input.dtype) if values["widened"] else y
+
+
 def _read_normalize(*args: Any, **kwargs: Any) -> Found | None:
     input, p, dim, eps, out = arguments_of(F.normalize, *args, **kwargs).values()
     link = ("ChannelNorm", {"kind": "unit", "eps": eps, "written": "normalize"})
@@ -31,6 +39,10 @@ def _read_normalize(*args: Any, **kwargs: Any) -> Found | None:
 
 def _as_written(x: Tensor, values: Values) -> Tensor:
     kind, scale, eps = values["kind"], values.get("scale"), values["eps"]
+    if values["written"] == "arithmetic":
+        if "axes" not in values:
+            return spelt_rms(x, values, 1)
+        return across(lambda z: spelt_rms(z, values, -1), x, values["axes"])
     if values.get("widened"):
         return F.normalize(x.float(), dim=1, eps=eps).to(x.dtype)
     if kind == "unit":
@@ -63,15 +75,17 @@ class ChannelNorm(Op):
             return None
         if not values.get("written"):
             return flow._replace(order=None)
+        if not puts_channels_last(axes, len(shape)):
+            return None
         if values.get("widened"):
             return flow if x.element_size() <= 4 else None
         if widens(x) and not flow.may_stay_narrow:
             return None
-        if values["kind"] == "unit":
+        if values["written"] != "module":
             return flow
         vectors = [values[name] for name in ChannelNorm.tensors if values.get(name) is not None]
         promotes = values["kind"] == "rms" and any(vector.dtype is not x.dtype for vector in vectors)
-        if not puts_channels_last(axes, len(shape)) or values["width"] != shape[1] or promotes:
+        if values["width"] != shape[1] or promotes:
             return None
         return flow._replace(channels_last=True, order=None)
 

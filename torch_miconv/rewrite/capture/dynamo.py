@@ -24,7 +24,7 @@ from torch_miconv.rewrite.classes import original_class
 from torch_miconv.rewrite.conversion import is_convolution
 from torch_miconv.support import torch_dynamo
 
-# A child with this many convolutions that is called again, for another tile or frame, is captured by itself.
+# A child with this many convolutions that is called in a loop, over tiles or frames, is captured by itself.
 LARGE_CHILD = 8
 
 
@@ -45,9 +45,10 @@ def capture(
     wrapped = {id(plain): carrier for plain, carrier in pairs if plain is not carrier}
     repeats: list[Uncapturable] = []  # Dynamo wraps what is raised inside it
 
-    def on_call(addresses: list[int], earlier: int) -> None:
+    def on_call(addresses: list[int], earlier: int, looping: set[str]) -> None:
         running[:] = [modules[each] for each in addresses if modules.get(each, root) is not root]
-        if earlier and running and sum(map(is_convolution, running[-1].modules())) >= LARGE_CHILD:
+        again = running and (earlier or _is_named(running[-1], [root, *running][-2], looping))
+        if again and sum(map(is_convolution, running[-1].modules())) >= LARGE_CHILD:
             repeats.append(Uncapturable(f"calls a {type(running[-1]).__name__} repeatedly", running[:-1]))
             raise Untraceable
 
@@ -81,6 +82,12 @@ def capture(
     raise repeats[0] if repeats else failure
 
 
+def _is_named(module: nn.Module, caller: nn.Module, names: set[str]) -> bool:
+    """Whether a loop with those names would reach that same module in each turn, and through no index."""
+    paths = (path.split(".") for path, each in caller.named_modules() if each is module) if names else ()
+    return any(path[-1] in names and not any(map(str.isdigit, path)) for path in paths)
+
+
 def _unless_patched(holds: Callable[..., bool], modules: Iterable[nn.Module]) -> Callable[..., bool]:
     """Dynamo trusts the classes of torch.nn to stay as they are."""
     classes = list({original_class(type(module)) for module in modules})
@@ -104,6 +111,8 @@ def _still_running(modules: list[nn.Module], frames: Sequence[FrameSummary]) -> 
 def _objection(node: fx.Node, handled: list[str]) -> str | None:
     if torch_dynamo.needs_compiler(node):
         return "uses a checkpoint, an autograd Function, a gradient's callback or a collective"
+    if node.op == "call_method" and node.target in ("squeeze_", "unsqueeze_"):  # PyTorch 2.11 misses that
+        return "changes a tensor's rank in place"
     if node.op != "placeholder" and any(line in (node.stack_trace or "") for line in handled):
         return "computes inside a `try`, whose `except` a graph would lose"
     return None

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torch_miconv.rewrite.capture.tracer import Trace, is_inert, trace
+from torch_miconv.rewrite.capture.tracer import Trace, asks_for_rank, is_inert, trace
 from torch_miconv.rewrite.conversion import EXCLUDED, is_converted, is_convolution, obstacle
-from torch_miconv.support.torch_modules import CHILDREN, WRAPPERS, BatchNormBase, InstanceNormBase
+from torch_miconv.support.torch_modules import CHILDREN, BatchNormBase, is_wrapped
 
 # Dynamo takes about 15 ms for each module, on one core. A larger model is captured part by part.
 MOST_MODULES = 500
@@ -36,8 +36,7 @@ def trace_with_tensors(module: nn.Module) -> Trace:
 def is_whole(result: Trace) -> bool:
     """Whether its graph leaves out no code of the user's, and no norm that asks for its input's rank."""
     return result.graph is not None and all(
-        is_inert(each) and (EXCLUDED in vars(each) or not isinstance(each, InstanceNormBase))
-        for each in result.called
+        is_inert(each) and not asks_for_rank(each) for each in result.called
     )
 
 
@@ -73,7 +72,7 @@ def find_blocker(root: nn.Module) -> Blocker | None:
 
 
 def _why_called(module: nn.Module) -> str | None:
-    if any(getattr(module, each) for each in WRAPPERS):
+    if is_wrapped(module):
         return "has a hook"
     if EXCLUDED in vars(module):
         return "is excluded"

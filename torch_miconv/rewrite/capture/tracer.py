@@ -375,6 +375,8 @@ class Tracer:
         if not all(map(_is_immutable, given)):
             raise Untraceable(f"passes a list or dict to {what}")
         inert, guards = is_inert(module), self.code_guards
+        if len(recorder.modules) > 1 and asks_for_rank(module) and not self.guards.for_dynamo:
+            raise Untraceable(f"calls {what}")  # so that Dynamo may take the caller
         if inert:
             guards.forbid(f"not {guards.name(is_inert)}({source.expression})")
         elif len(recorder.modules) > 1:
@@ -421,6 +423,12 @@ def is_inert(module: nn.Module) -> bool:
         and all(map(known.is_operation, filter(callable, members.values())))
         and all(map(is_inert, module.children()))
     )
+
+
+def asks_for_rank(module: nn.Module) -> bool:
+    """Whether it holds a norm that only Dynamo can capture."""
+    norms = (each for each in module.modules() if isinstance(each, torch_modules.InstanceNormBase))
+    return any(EXCLUDED not in vars(each) for each in norms)
 
 
 def _is_immutable(value: Any) -> bool:

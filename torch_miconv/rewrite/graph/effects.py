@@ -7,15 +7,17 @@ from typing import Any
 from torch import Tensor, fx
 
 from torch_miconv.chain.frames import regrouped
-from torch_miconv.chain.ops.channel_norm import channel_norm
+from torch_miconv.chain.ops.channel_norm import channel_norm, spelt_rms
 from torch_miconv.chain.ops.linear import channel_linear
 from torch_miconv.chain.ops.snake import snake
 from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.rewrite.capture.known import is_operation
+from torch_miconv.rewrite.capture.values import unpack
 
 _PURE = (
     getattr, operator.getitem, operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv,
     operator.neg, operator.pow, channel_norm, channel_linear, snake, upsample, regrouped,
+    spelt_rms, unpack,
 )  # fmt: skip
 
 

@@ -13,13 +13,15 @@ from torch.nn import functional as F
 from torch_miconv.chain.frames import FRAMES_FIRST, regrouped
 from torch_miconv.chain.op import arguments_of, spellings
 from torch_miconv.chain.ops import READERS
+from torch_miconv.chain.ops.across import puts_channels_last
 from torch_miconv.chain.ops.activation import Activation
-from torch_miconv.chain.ops.channel_norm import channel_norm
+from torch_miconv.chain.ops.channel_norm import channel_norm, spelt_rms
 from torch_miconv.chain.ops.group_norm import moments_of
 from torch_miconv.chain.ops.linear import channel_linear
 from torch_miconv.chain.ops.snake import snake
 from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.rewrite.capture.resuming import returned
+from torch_miconv.rewrite.capture.values import unpack
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.support.torch_modules import native_pad
 
@@ -43,6 +45,9 @@ def simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
         node.target = _INLINED.get(node.target, node.target)
     for node in graph.nodes:
+        if node.target in _PRODUCTS or node.target in _QUOTIENTS:
+            _take_rms(node)
+    for node in graph.nodes:
         if node.target in _SUMS:
             _take_snake(node)
         elif node.target in _WIDENED:
@@ -59,10 +64,20 @@ def _idle_input(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = F
     return input if training is False or p == 0 else None
 
 
+def _pieces_of(split: Any) -> Any:
+    """How many a `chunk` or a `split` gives at most, if it says so."""
+    given = (*split.args[1:], *(value for name, value in split.kwargs.items() if name != "dim"), None)[0]
+    if split.target in spellings("split") and isinstance(given, tuple | list):
+        return len(given)
+    return given if split.target in spellings("chunk") else None
+
+
 def _itself(node: fx.Node) -> Any:
     """The input, if the call returns that."""
     if node.target in DROPOUTS:
         return _idle_input(*node.args, **node.kwargs)
+    if node.target is unpack:
+        return _pieces_of(node.args[0]) == node.args[1] and node.args[0]
     if node.op == "call_method" and node.target in _CASTS:
         before, after = (each.meta.get("example_value") for each in (node.all_input_nodes[0], node))
         plain = all(isinstance(each, _KINDS) for each in (*node.args, *node.kwargs.values()))
@@ -94,6 +109,12 @@ def _either_way(operands: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     return itertools.permutations(operands if len(operands) == 2 else (), 2)
 
 
+def _squared(node: Any) -> tuple[Any, ...]:
+    """What it is the square of, or nothing."""
+    power = _operands(node, _POWERS)
+    return power[:1] if power[1:] == (2,) else _operands(node, (*spellings("square"),))
+
+
 def _reciprocal(value: Any) -> Any:
     """As a tensor's, also of a number that is zero."""
     return math.copysign(math.inf, value) if type(value) in (int, float) and not value else 1 / value
@@ -104,8 +125,7 @@ def _take_snake(total: fx.Node) -> None:
     for x, term in _either_way(() if total.kwargs else total.args):
         quotient = _operands(term, _QUOTIENTS)
         for square, beta in [quotient] if len(quotient) == 2 else _either_way(_operands(term, _PRODUCTS)):
-            power = _operands(square, _POWERS)
-            sine = power[:1] if power[1:] == (2,) else _operands(square, (*spellings("square"),))
+            sine = _squared(square)
             angle = _operands(sine[0], (*spellings("sin"),)) if sine else ()
             for same, alpha in _either_way(_operands(angle[0], _PRODUCTS) if angle else ()):
                 if (
@@ -166,6 +186,7 @@ def _take_flattening(node: fx.Node) -> None:
         queries: list[Any] = [size for size in (*sizes, *back.args[1:]) if _size_of(size, x) is not None]
         queries += [each for query in queries for each in query.all_input_nodes if each is not x]
         node.args = (x, *node.args[1:3], not idle)
+        node.meta["example_value"] = back.meta.get("example_value")
         back.replace_all_uses_with(node)
         _erase_unused([back, flat, *queries])
 
@@ -210,6 +231,39 @@ def _take_casts(node: fx.Node) -> None:
         _erase_unused([back, there, *[kind] * (isinstance(kind, fx.Node) and kind is not x)])
 
 
+# RMS norm in arithmetic
+
+
+def _mean_axis(input: Any, dim: Any = None, keepdim: Any = False, **others: Any) -> Any:
+    axes = _spread((dim,))
+    return axes[0] if keepdim is True and len(axes) == 1 and not others else None
+
+
+def _take_rms(node: Any) -> None:
+    """x · rsqrt(mean(x²) + eps), or with a division, and perhaps between casts to float32 and back."""
+    divides = node.target in _QUOTIENTS
+    for x, root in [] if node.kwargs else [node.args[:2]] if divides else _either_way(node.args):
+        total = _operands(root, (*spellings("sqrt" if divides else "rsqrt"),))
+        for mean, eps in _either_way(_operands(total[0], _SUMS) if total else ()):
+            if getattr(mean, "target", None) not in spellings("mean") or type(eps) is not float:
+                continue
+            if len(mean.users) > 1 or not mean.args or not (squared := _squared(mean.args[0])):
+                continue
+            wide, last, kind = squared[0], node, None
+            widened = _cast_to(wide) is torch.float32 and x in (wide, wide.args[0])
+            if widened:
+                x, last = wide.args[0], next(iter(node.users), node)
+                kind = _cast_to(last) if len(node.users) == 1 and last.args[:1] == (node,) else None
+            first, dim = wide if widened else mean.args[0], _mean_axis(*mean.args, **mean.kwargs)
+            fits = _is_dtype_of(x, kind) if widened else wide is x
+            if fits and dim in (1, -1) and not any(map(may_mutate, between(first, last))):
+                values = {"kind": "rms", "eps": eps, "written": "arithmetic", "widened": widened}
+                unused: Any = [root, *total, mean, mean.args[0], *[wide, node] * widened]
+                _become(last, *(channel_norm, x, values) if dim == 1 else (spelt_rms, x, values, dim))
+                _erase_unused(unused + [kind] * (isinstance(kind, fx.Node) and kind is not x))
+                return
+
+
 # Frames as a batch
 
 
@@ -243,8 +297,12 @@ def _move_of(node: fx.Node) -> tuple[Any, Any] | None:
     return (None, (-1, 1)) if node.target in spellings("movedim") and axes == (1, -1) else None
 
 
+def _name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target))
+
+
 def _undoes(node: fx.Node, move: fx.Node, inverse: tuple[int, ...]) -> bool:
-    name = getattr(move.target, "__name__", str(move.target))
+    name = _name_of(move)
     if node.target not in spellings(name) or node.kwargs:
         return False
     return _spread(node.args[1:]) in (inverse, inverse[::-1] if name == "transpose" else inverse)
@@ -267,22 +325,27 @@ def _on_channels(node: fx.Node, source: fx.Node, axes: Any) -> tuple[Any, ...] |
         }
         if input is source and isinstance(shape, tuple | list) and len(shape) == 1:
             return channel_norm, values | {"width": shape[0], "shift": shift[0] if shift else None}
+    elif node.target is spelt_rms:
+        return channel_norm, {**node.args[1], "axes": axes}  # type: ignore[dict-item]
     elif node.target is F.linear and (given := _linear(*node.args, **node.kwargs))[0] is source:
         return channel_linear, *given[1:], axes
     return None
 
 
-def _channel_factor(node: fx.Node, source: fx.Node, axes: Any) -> fx.Node | None:
+def _channel_vector(node: fx.Node, source: fx.Node) -> fx.Node | None:
+    """The other operand of a product or a sum, if it has one axis."""
     others = [each for each in node.all_input_nodes if each is not source]
-    is_product = node.target in _PRODUCTS and len(others) == 1 and axes and len(axes) > 2
-    return others[0] if is_product and getattr(example_of(others[0]), "ndim", 0) == 1 else None
+    is_binary = node.target in (*_PRODUCTS, *_SUMS) and len(others) == 1 and not node.kwargs
+    return others[0] if is_binary and getattr(example_of(others[0]), "ndim", 0) == 1 else None
 
 
 def _take_last_axis(move: fx.Node, axes: Any, inverse: tuple[int, ...]) -> None:
     """Norms, linear layers and pointwise ops between a move and its inverse, which then both go."""
     steps, source = [], move
+    rank = len(axes) if axes and len(axes) > 2 else getattr(example_of(move), "ndim", 0)
     while len(source.users) == 1 and not _undoes(node := next(iter(source.users)), move, inverse):
-        call, factor = _on_channels(node, source, axes), _channel_factor(node, source, axes)
+        call = _on_channels(node, source, axes)
+        factor = _channel_vector(node, source) if puts_channels_last(axes, rank) else None
         if not (call or factor or (node.target in Activation.readers and node.all_input_nodes == [source])):
             return
         steps.append((source := node, call, factor))
@@ -298,9 +361,10 @@ def _take_last_axis(move: fx.Node, axes: Any, inverse: tuple[int, ...]) -> None:
         elif factor:
             with node.graph.inserting_before(node):
                 node.replace_input_with(
-                    factor, node.graph.call_method("reshape", (factor, -1, *[1] * (len(axes) - 2)))
+                    factor, node.graph.call_method("reshape", (factor, -1, *[1] * (rank - 2)))
                 )
-        node.meta.pop("example_value", None)
+        if (example := node.meta.get("example_value")) is not None:
+            node.meta["example_value"] = getattr(example, _name_of(back))(*back.args[1:])
         previous = node
     back.replace_all_uses_with(previous)
     _erase_unused([move, back])

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.op import Chain, Link
+from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.group_norm import widens
 from torch_miconv.chain.pooling import max_pool2d
 from torch_miconv.chain.staging import RESULT, with_moments
@@ -59,6 +60,14 @@ def _replace(match: Match, ending: list[Link]) -> None:
 def links_of(node: Any) -> dict[str, Any]:
     """The values of each op of a lowered chain. For any other node there are none."""
     return dict(node.args[1]) if node.target in (run_fused, run_stage) else {}
+
+
+def has_fixed_settings(node: fx.Node) -> bool:
+    """Whether the graph computes only the tensors of this lowered chain."""
+    computed = list[fx.Node]()
+    for op, values in links_of(node).items():
+        fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], computed.append)
+    return not computed
 
 
 def poolings(graph: fx.Graph) -> Iterator[fx.Node]:

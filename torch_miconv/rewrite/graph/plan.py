@@ -1,5 +1,6 @@
 """A plan is a generated function: a trace's guards, and then its graph with the chains fused."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from torch_miconv.rewrite.graph.buffers import share_buffers
 from torch_miconv.rewrite.graph.forks import add_forks
 from torch_miconv.rewrite.graph.lowering import lower
 from torch_miconv.rewrite.graph.matcher import Match, find_chains
+from torch_miconv.rewrite.graph.taping import add_tapes
 
 # Takes (module, args, kwargs). Returns None if a guard fails, () if the original forward must run, and
 # otherwise (result,).
@@ -25,8 +27,10 @@ def make_plan(
     trace: Trace,
     merge: Callable[[fx.Graph], None] | None = None,
     observe: Callable[[list[Match]], None] = lambda matches: None,
+    tapes: bool = False,
 ) -> Plan:
     """A plan that may `merge` chains is for inference: gradients are off, and nothing traces it.
+    Nor does anything trace one that `tapes` them, for training.
 
     `observe` sees the chains before they are lowered, for `report`.
     """
@@ -41,6 +45,8 @@ def make_plan(
         else:
             share_buffers(graph)
             add_forks(graph)
+        if tapes:
+            add_tapes(graph, functools.partial(_function, name, guards))
         body = list(_statements(graph, stages))
         for node in (*traced, *graph.nodes):  # outlines and stretches keep nodes, but must not keep the model
             node.meta.clear()
@@ -59,6 +65,15 @@ def make_plan(
     lines += ["def plan(self, args, kwargs):", *(f"  {statement}" for statement in body)]
     exec(compile("\n".join(lines), f"<fused {name}>", "exec"), guards.namespace)
     return guards.namespace["plan"]
+
+
+def _function(name: str, guards: Guards, graph: fx.Graph) -> Callable[..., Any]:
+    """For a part of a plan's graph, whose output is a list."""
+    parameters = _listed(str(node.target) for node in graph.find_nodes(op="placeholder"))
+    *body, ending = _statements(graph, {guards: []})
+    lines = [f"def part({parameters}):", *body, f"{ending}[0]"]
+    exec(compile("\n  ".join(lines), f"<fused {name}>", "exec"), guards.namespace)
+    return guards.namespace.pop("part")
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -31,7 +31,10 @@ _CATS = (torch.cat, torch.concat, torch.concatenate)
 _SPLITS = (*spellings("chunk"), *spellings("split"))
 _POOLS = [getattr(F, f"{kind}_pool{axes}d") for kind in ("max", "avg") for axes in (1, 2, 3)]
 _RESAMPLERS = (F.interpolate, F.pad, *_POOLS)
-_CASTS = ("to", "float", "half", "bfloat16", "clone")
+CASTS = ("to", "float", "half", "bfloat16", "clone")
+_METHODS = {
+    each: name for name in carrying.UNARY for each in (*spellings(name), getattr(operator, name, name))
+}
 _ADAPTIVE_RANKS = {F.adaptive_avg_pool1d: 3, F.adaptive_avg_pool2d: 4, F.adaptive_avg_pool3d: 5}
 _QUERIES = {"shape": Use.CONVOLVED, "ndim": Use.CONVOLVED, "device": Use.CONVOLVED, "dtype": Use.UNSEEN}
 
@@ -66,15 +69,17 @@ def _wrapper_of(node: fx.Node) -> Callable[..., Any] | None:
         if first.target in _SPLITS:
             return operator.getitem if type(node.args[1]) is int else None
         return carrying.sliced if _is_slicing(node.args[1]) else None
-    if target in _ADAPTIVE_RANKS or target in spellings("mean"):
+    if target in _ADAPTIVE_RANKS or target in (*spellings("mean"), "repeat"):
         return carrying.reduced
+    if target in _METHODS:
+        return carrying.carried if node.all_input_nodes == [first] and first not in node.args[1:] else None
     if target is regrouped:
         return regrouped
     if target in (upsample, F.interpolate) and READERS[target](*node.args, **node.kwargs):
         return carrying.upsampled
     if target == "contiguous":
         return carrying.contiguous
-    is_cast = target in _CASTS and all(
+    is_cast = target in CASTS and all(
         isinstance(each, torch.dtype) for each in (*node.args[1:], *node.kwargs.values())
     )
     return (
@@ -101,6 +106,8 @@ def _mean_rank(node: fx.Node) -> int | None:
         (size,) = (*node.args[1:], *node.kwargs.values())
         is_one = size == 1 or (isinstance(size, tuple | list) and all(each == 1 for each in size))
         return _ADAPTIVE_RANKS[node.target] if is_one else None
+    if node.target == "repeat":
+        return None
     axes, kept = _mean_arguments(*node.args, **node.kwargs)
     axes = list(axes) if isinstance(axes, tuple | list) else [axes]
     if not kept or not axes or any(type(axis) is not int for axis in axes):
@@ -149,6 +156,8 @@ class Privacy:
             return Use.SEEN
         if wrapper is carrying.reduced:
             return Use.UNSEEN
+        if user.target in _METHODS:
+            return min(self.uses[user], Use.UNSEEN)
         return max(self.uses[user], Use.UNSEEN) if user.target == "clone" else self.uses[user]
 
     def wrap(self) -> None:
@@ -167,5 +176,14 @@ class Privacy:
             elif node.target == "clone" and not self.uses[node]:
                 wrapper = carrying.cloned
             elif wrapper not in (carrying.contiguous, regrouped, operator.getitem):
-                node.args = (node.target, *node.args)
+                node.args = (_METHODS.get(node.target, node.target), *node.args)
             node.op, node.target, node.meta["pure"] = "call_function", wrapper, True
+
+
+def unwrap(graph: fx.Graph) -> None:
+    """Undo the wrappers that take a function. No mark outlives a compiler, and fx cannot print those."""
+    node: Any
+    for node in graph.nodes:
+        if node.target in (carrying.carried, carrying.sliced, carrying.reduced, carrying.pixel_mean):
+            node.target, *args = node.args[node.target is carrying.pixel_mean :]
+            node.op, node.args = "call_method" if type(node.target) is str else "call_function", tuple(args)

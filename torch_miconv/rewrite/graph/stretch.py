@@ -26,9 +26,12 @@ from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
 from torch_miconv.rewrite.graph.gates import add_gates
 from torch_miconv.rewrite.graph.joints import RESAMPLERS, Joining, Joints
-from torch_miconv.rewrite.graph.lowering import links_of, run_fused
+from torch_miconv.rewrite.graph.lowering import has_fixed_settings, links_of, run_fused
+from torch_miconv.rewrite.graph.privacy import CASTS
 from torch_miconv.selection import dispatch
 from torch_miconv.selection.merging import MergingGraph
+
+APART = "apart"  # in a node's meta: whether it must stay out of stretches
 
 
 class Stretch:
@@ -122,18 +125,21 @@ def _activations_of(node: fx.Node, inside: set[fx.Node]) -> list[fx.Node]:
 
 def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
     """Whether a launch graph can replay it: it changes nothing, and its settings are constants."""
+    if node.meta.get(APART):
+        return False
     if links := links_of(node):
-        settings = list[fx.Node]()
-        for op, values in links.items():
-            fx.map_arg([values[name] for name in values if name not in OPS[op].tensors], settings.append)
-        return TRAINING not in links and not settings and "folded" in links.get("Upsample", {"folded"})
+        return (
+            TRAINING not in links
+            and has_fixed_settings(node)
+            and "folded" in links.get("Upsample", {"folded"})
+        )
     if node.target is run_gate:
         return True
     if node.target is concatenated:
         return node.args[1] in (0, 1, 2)
     followers = (operator.getitem, carrying.sliced, carrying.contiguous, carrying.cloned, *RESAMPLERS)
     sources = node.all_input_nodes
-    if node.target is carrying.carried and not isinstance(node.args[0], str):  # a cast may return its input
+    if node.target is carrying.carried and node.args[0] not in CASTS:  # a cast may return its input
         return len(sources) == 1 and sources[0] in members
     if node.target is operator.getitem and not (sources and sources[0].meta.get("several")):
         return False
@@ -159,12 +165,14 @@ def _runs(graph: fx.Graph) -> list[list[fx.Node]]:
     return [list(run) for run in runs if any(map(links_of, run))]
 
 
-def add_stretches(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Stretch | Derived]:
+def add_stretches(
+    graph: fx.Graph, is_frozen: Callable[[], bool], kind: type[Stretch] = Stretch
+) -> list[Stretch | Derived]:
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
     made, scratch = list[Stretch | Derived](add_derived(graph, is_frozen)), list[Tensor]()
     add_gates(graph, lambda node: _is_member(node, {}))
     for nodes in _runs(graph):
-        made.append(stretch := Stretch(nodes, is_frozen, scratch))
+        made.append(stretch := kind(nodes, is_frozen, scratch))
         with graph.inserting_before(nodes[-1].next):
             call = graph.call_function(stretch.run, tuple(stretch.given))
             for index, node in enumerate(stretch.results):
