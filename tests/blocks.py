@@ -142,7 +142,7 @@ class FrozenNorm(Block):
 
     def build(self, axes, width):
         self.scale, self.shift = self.vector(1, width, *[1] * axes), self.vector(width, *[1] * axes)
-        self.gate = nn.Parameter(torch.tensor(0.7))
+        self.gate = self.vector()
 
     def body(self, x, code):
         return self.b((self.a(x) * self.scale + self.shift).relu()) * self.gate - 2 + x
