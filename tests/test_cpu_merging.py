@@ -34,6 +34,17 @@ def offered(model, x, solver="inverted_residual"):
         )
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_last_bands_of_tall_images_are_cut_up(stride):
+    model, x = prepared(Inverted(8, 40, 8, stride=stride), 2, (67, 9), torch.float32, "cpu")
+    errors = [
+        worst_error(merger._replace(device=merger.device._replace(cores=3)), BandConfig(rows), tensors)
+        for merger, tensors in offered(model, x)
+        for rows in (33, 100)  # the first leaves a band of one row, and so parts with none
+    ]
+    assert len(errors) == 4 and all(error <= 16 for error in errors), errors
+
+
 @pytest.mark.parametrize("cores", [1, 3])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_any_band_agrees_with_the_separate_layers(name, cores):

@@ -14,7 +14,8 @@ namespace miconv::merged {
 namespace {
 
 constexpr int kSliceVectors = kVectorRegisters / 8,
-              kChunkVectors = 12;  // as in solvers/merged/cpu_inverted.py
+              kChunkVectors = 12;   // as in solvers/merged/cpu_inverted.py
+constexpr int64_t kLeastRows = 14;  // of a part of a band, which expands its outer rows again
 
 // Sizes and strides are in floats, and the tables of products in bytes.
 struct Plan {
@@ -113,9 +114,11 @@ struct Worker {
     std::fill(scratch + plan.expanded_at, scratch + plan.filtered_at, 0.f);
   }
 
-  void compute(int64_t item) const {
-    const int64_t n = item / plan.bands, begin = item % plan.bands * plan.rows,
-                  end = std::min(begin + plan.rows, plan.result.size[3]);
+  void compute(int64_t item, int64_t part, int64_t parts) const {
+    const int64_t n = item / plan.bands, top = item % plan.bands * plan.rows,
+                  rows = std::min(plan.rows, plan.result.size[3] - top),
+                  begin = top + share_start(rows, part, parts),
+                  end = top + share_start(rows, part + 1, parts);
     float* sums = plan.sums.data<float>(call);
     if (sums) std::fill_n(sums += item * plan.sums.stride[0], plan.hidden, 0.f);
     plan.by_rows ? by_rows(n, begin, end, sums) : by_channels(n, begin, end, sums);
@@ -280,11 +283,17 @@ struct Worker {
 Step inverted(const Arguments& arguments) {
   return [plan = Plan(arguments)](const Call& call) {
     prefer_huge_pages(plan.result.data(call), plan.result.numel() * sizeof(float));
+    // Cores differ in speed, so the last items are cut up, unless each has sums of its own.
+    const int64_t items = plan.result.size[0] * plan.bands, workers = plan.scratch.workers(),
+                  whole = items - (workers - 1),
+                  parts = plan.by_rows && !plan.sums ? ceil_div(plan.rows, kLeastRows) : 1;
     std::atomic<int64_t> next = 0;
-    run_workers(call, plan.scratch.workers(), [&](int64_t index) {
+    run_workers(call, workers, [&](int64_t index) {
       const Worker worker{plan, call, plan.scratch.of(call, index)};
       worker.begin();
-      for (int64_t item; (item = next++) < plan.result.size[0] * plan.bands;) worker.compute(item);
+      for (int64_t turn; (turn = next++) < whole + (items - whole) * parts;)
+        turn < whole ? worker.compute(turn, 0, 1)
+                     : worker.compute(whole + (turn - whole) / parts, (turn - whole) % parts, parts);
     });
   };
 }

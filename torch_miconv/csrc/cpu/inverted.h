@@ -69,6 +69,9 @@ struct Packed {
       for (int64_t term = 0; term < terms; term += kLanes) {
         Floats square[kLanes];
         const int length = lanes_of(terms - term);
+        const auto next =
+            reinterpret_cast<uintptr_t>(weights + first * terms) + (terms + term) * kVectorBytes;
+        for (int64_t at = 0; at < length * kVectorBytes; at += kLineBytes) prefetch(next + at);
         load_transposed(weights + first * terms + term, count, terms, length, square);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i)
