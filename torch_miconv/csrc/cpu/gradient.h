@@ -14,6 +14,29 @@ inline void add_to(float* total, const float* part, int64_t floats) {
   for (int64_t i = 0; i < floats; i += kLanes) store(total + i, load(total + i) + load(part + i));
 }
 
+// For each size of box: a slab of y with no gaps, and the offsets in x of its cells or of its lines. Whole
+// boxes alternate with those at the edges, so all are kept.
+class BoxLists {
+ public:
+  struct Lists {
+    Box box;
+    Slab y_slab;
+    std::vector<int64_t> offsets;
+  };
+
+  const Lists& of(const Box& box, const View& y, const Addressing& x, bool by_lines) {
+    for (const Lists& lists : known_)
+      if (box.same_size(lists.box)) return lists;
+    Lists& lists = known_.emplace_back(Lists{box, Slab(y, pixel_axes(), box), {}});
+    for_each_position({box.size[0], box.size[1], box.size[2], by_lines ? 1 : box.size[3]},
+                      [&](auto... cell) { lists.offsets.push_back(x.at(cell...)); });
+    return lists;
+  }
+
+ private:
+  std::vector<Lists> known_;
+};
+
 struct Task {
   Block block;
   int64_t channel, channels;  // of x, within the group

@@ -36,14 +36,10 @@ struct IgemmWeightsWorker {
   float* scratch;
 
   Prefetcher prefetcher;
-
-  // For a box of this size.
-  Box listed{};
-  std::vector<int64_t> steps;
-  Slab y_slab{plan.y, pixel_axes(), plan.grid.full};
+  BoxLists lists;
 
   void accumulate(const Task& task, const Box& box, const Box& next, float* sums) {
-    list_steps(box);
+    const auto& [_, y_slab, steps] = lists.of(box, plan.y, plan.operand.addressing, false);
     const Element *x = plan.x_channel(call, task), *y = plan.y_channel(call, task, 0);
     const Operand<1>& operand = plan.operand;
     const std::vector<int64_t>& rows = plan.rows[task.channels < plan.chunk];
@@ -80,14 +76,6 @@ struct IgemmWeightsWorker {
     box.first[0] += term * plan.grid.cells[0];
     box.size[0] = std::min(box.size[0], plan.x.size[0] - box.first[0]);
     return box;
-  }
-
-  void list_steps(const Box& box) {
-    if (box.same_size(listed)) return;
-    listed = box;
-    y_slab = Slab(plan.y, pixel_axes(), box);  // so that the steps of y have no gaps
-    steps.clear();
-    for_each_position(box.size, [&](auto... cell) { steps.push_back(plan.operand.addressing.at(cell...)); });
   }
 
   __attribute__((noinline)) const float* stage(const Slab& slab, const Element* data, const Box& box,

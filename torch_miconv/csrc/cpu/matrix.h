@@ -78,28 +78,42 @@ __attribute__((noinline)) inline void load_transposed(const Element* from, int l
     count - first < 4 ? quads([=](const float* at) { return _mm_maskload_ps(at, mask); })
                       : quads([](const float* at) { return _mm_loadu_ps(at); });
   }
+#elif defined(__AVX512F__)
+  // For a few elements, gathering quarters of a vector spares the shuffles across those.
+  for (int first = 0; sizeof(Element) == 4 && count <= 8 && lines == kLanes; first += 4) {
+    if (first >= count) return;
+    const __mmask8 mask = (1u << lanes_of(count - first, 4)) - 1;
+    const float* line = reinterpret_cast<const float*>(from) + first;
+    const auto read = [&](int i) MICONV_LAMBDA { return _mm_maskz_loadu_ps(mask, line + i * line_stride); };
+    Floats rows[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i, line += line_stride)
+      rows[i] = _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_set_m128(read(4), read(0))),
+                                   _mm256_set_m128(read(12), read(8)), 1);
+    transpose_quads(rows, std::make_integer_sequence<int, kLanes>{});
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) to[first + i] = rows[i];
+  }
 #endif
   if (lines == kLanes) return transpose([&](int i) { return load(from + i * line_stride, count); }, to);
   transpose([&](int i) { return i < lines ? load(from + i * line_stride, count) : Floats{}; }, to);
 }
 
-// Calls put(row, vector, values), where each vector holds `lanes` columns and then zeros. Rows ascend.
+// Calls put(row, vector, values), where each vector holds `lanes` columns and then zeros. Rows ascend
+// for each vector.
 template <class Put>
 MICONV_INLINE void read_matrix(const Matrix m, int lanes, Put put) {
   constexpr int kLargestTransposedStride = 4;
   if (m.column_stride == 1 || m.columns == 1) {
-    if (m.columns < lanes) {
-      for (int64_t row = 0; row < m.rows; ++row)
-        put(row, 0, load(m.data + row * m.row_stride, int(m.columns)));
-      return;
-    }
     const int64_t whole = lanes == kLanes ? m.columns / kLanes : 0;
-    for (int64_t row = 0; row < m.rows; ++row) {
+    for (int64_t row = 0; whole && row < m.rows; ++row) {
       const Element* from = m.data + row * m.row_stride;
-      int64_t v = 0;
-      for (; v < whole; ++v) put(row, v, load(from + v * kLanes));
-      for (; v * lanes < m.columns; ++v)
-        put(row, v, load(from + v * lanes, lanes_of(m.columns - v * lanes, lanes)));
+      for (int64_t v = 0; v < whole; ++v) put(row, v, load(from + v * kLanes));
+    }
+    for (int64_t v = whole; v * lanes < m.columns; ++v) {  // each with one mask for all its rows
+      const int count = lanes_of(m.columns - v * lanes, lanes);
+      const Element* from = m.data + v * lanes;
+      for (int64_t row = 0; row < m.rows; ++row, from += m.row_stride) put(row, v, load(from, count));
     }
     return;
   }

@@ -82,17 +82,14 @@ struct PlanarWeightsWorker {
   const PlanarWeightsPlan& plan;
   const Call& call;
   float* scratch;
-
-  // For a box of this size.
-  Box listed{};
-  std::vector<int64_t> lines;
-  Slab y_slab{plan.y, pixel_axes(), plan.grid.full};
+  BoxLists lists;
 
   void accumulate(const Task& task, const Box& box, const Box&, float* sums) {
-    list_lines(box);
+    const BoxLists::Lists& listed = lists.of(box, plan.y, plan.slab.addressing, true);
+    const std::vector<int64_t>& lines = listed.offsets;
     plan.slab.stage_planes(plan.x_channel(call, task), box, task.channels, scratch + plan.x_at, plan.x_plane);
-    y_slab.stage_planes(plan.y_channel(call, task, 0), box, task.block.count, scratch + plan.y_at,
-                        plan.y_plane);
+    listed.y_slab.stage_planes(plan.y_channel(call, task, 0), box, task.block.count, scratch + plan.y_at,
+                               plan.y_plane);
     const std::vector<int64_t>& entries = plan.offsets[task.channels < plan.chunk];
     for_each_part(task.block.count, 3, [&](int64_t row, int64_t rows) {
       const DotProducts products{scratch + plan.x_at,   scratch + plan.y_at + row * plan.y_plane,
@@ -103,15 +100,6 @@ struct PlanarWeightsWorker {
       if (rows == 2) add_in_tiles<2>(products, entries.size(), std::make_integer_sequence<int, 5>{});
       if (rows == 3) add_in_tiles<3>(products, entries.size(), std::make_integer_sequence<int, 4>{});
     });
-  }
-
-  void list_lines(const Box& box) {
-    if (box.same_size(listed)) return;
-    listed = box;
-    y_slab = Slab(plan.y, pixel_axes(), box);  // so that the lines of y have no gaps
-    lines.clear();
-    for_each_position({box.size[0], box.size[1], box.size[2], 1},
-                      [&](auto... cell) { lines.push_back(plan.slab.addressing.at(cell...)); });
   }
 };
 

@@ -202,17 +202,23 @@ class Slab {
   __attribute__((noinline)) void stage_rows(const Element* data, const Box& box, int64_t channels, float* to,
                                             int64_t plane) const {
     const int64_t width = has_adjacent_channels(source_) ? channels : 1;
-    for (int64_t c = 0; c < channels; c += width) {
-      for_each_run(box, [&](const Run& run) {
+    const int64_t channel_stride = source_.stride[1];
+    for_each_run(box, [=](const Run run) {
+      for (int64_t c = 0; c < channels; c += width) {
         float* row = to + c * plane + run.pixel * width;
-        const Element* from = data + c * source_.stride[1] + run.offset;
+        const Element* from = data + c * channel_stride + run.offset;
         const int64_t begin = run.begin * width, end = run.end * width;
-        std::fill(row, row + begin, 0.f);
-        for (int64_t i = begin; i < end; i += kLanes)
-          store(row + i, load(from + (i - begin), lanes_of(end - i)), lanes_of(end - i));
-        std::fill(row + end, row + run.length * width, 0.f);
-      });
-    }
+        const auto pad = [](float* first, int64_t count) MICONV_LAMBDA {
+          along_row(count,
+                    [=](int64_t i, auto... lanes) MICONV_LAMBDA { store(first + i, Floats{}, lanes...); });
+        };
+        pad(row, begin);
+        along_row(end - begin, [=](int64_t i, auto... lanes) MICONV_LAMBDA {
+          store(row + begin + i, load(from + i, lanes...), lanes...);
+        });
+        pad(row + end, run.length * width - end);
+      }
+    });
   }
 
   // Stages a plane of floats for each channel. Each needs a vector's room after its last pixel. The padding

@@ -72,6 +72,8 @@ struct Output {
         epilogue(arguments) {}
 };
 
+constexpr bool kMasksAreFree = kVectorBytes == 64;  // a part of a vector is stored as fast as the whole
+
 // The commonest epilogues, in a form so short that a kernel can apply it to its registers: the affine map,
 // the residual, and then an activation that is a clamp. Offsets and channels count from where it was made.
 struct Shortcut {
@@ -94,7 +96,7 @@ struct Shortcut {
         for (int j = 0; j < vectors; ++j) finish(sums[i][j], row + j * kLanes, channel + j * kLanes, i, j);
       }
     };
-    if (last_lanes < kLanes) {
+    if (!kMasksAreFree && last_lanes < kLanes) {
       Floats kept[rows][vectors];
       int64_t offsets[rows];
       each([&](Floats sum, int64_t at, int64_t, int i, int j) MICONV_LAMBDA {
@@ -103,14 +105,19 @@ struct Shortcut {
       });
       return put_ragged(kept[0], offsets, std::min<int64_t>(count, rows), channel, vectors, last_lanes);
     }
+    const auto with_lanes = [&](auto finish) MICONV_LAMBDA {
+      each([&](Floats sum, int64_t at, int64_t c, int, int j) MICONV_LAMBDA {
+        if constexpr (kMasksAreFree)
+          if (j == vectors - 1) return finish(sum, at, c, last_lanes);
+        finish(sum, at, c);
+      });
+    };
     if (is_identity)
-      return each([to = result](Floats sum, int64_t at, auto...) MICONV_LAMBDA { store(to + at, sum); });
+      return with_lanes([to = result](Floats sum, int64_t at, int64_t, auto... lanes)
+                            MICONV_LAMBDA { store(to + at, sum, lanes...); });
     const Shortcut way = *this;
-    if (residual)
-      return each([&](Floats sum, int64_t at, int64_t c, auto...)
-                      MICONV_LAMBDA { way.put_vector(true, sum, at, c); });
-    each([&](Floats sum, int64_t at, int64_t c, auto...)
-             MICONV_LAMBDA { way.put_vector(false, sum, at, c); });
+    if (residual) return with_lanes([&](auto... place) MICONV_LAMBDA { way.put_vector(true, place...); });
+    with_lanes([&](auto... place) MICONV_LAMBDA { way.put_vector(false, place...); });
   }
 
   __attribute__((noinline)) void put_ragged(const Floats* sums, const int64_t* offsets, int64_t rows,

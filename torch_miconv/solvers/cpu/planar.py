@@ -152,6 +152,8 @@ def _gather_plan(problem: Problem, layer: Layer, tiling: Tiling, boxes: Boxes) -
             pixels * (2.5 / lanes + 1.5 * (layer.phases[2] > 1)) + lines * 15 * layer.phases[2] + _TILE_CYCLES
         )
     cycles = (groups * cycles + write) * boxes.mean_size / boxes.size
+    if g.taps == 1 and lanes == 16:  # a single tap leaves the planes' streams no arithmetic to hide behind
+        cycles *= 1.35
 
     scratch = (
         at_once * _plane_vectors(layer, runs * length) * lanes + (groups * chunks if keep else 1) * weights
