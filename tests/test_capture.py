@@ -552,6 +552,18 @@ def test_weight_norm_through_a_hook_is_captured_until_another_hook_comes(device,
     assert_trains_alike(model, stock, x)
 
 
+def test_a_scriptable_type_check_is_captured_for_each_answer(device, attempts):
+    def forward(self, x, skip=None):
+        is_image = torch.jit.isinstance(skip, torch.Tensor) and skip.dim() == x.dim()
+        return self.body(x + skip if is_image else x)
+
+    model, stock, x = both(with_forward(forward), device)
+    for skip in (x.sin(), None, 3):
+        assert_close(model(x, skip), stock(x, skip), 1e-10)
+        assert is_fused(model, x, skip) and "stops Dynamo" not in mc.report(model)
+    assert set(attempts) == {"Model"}
+
+
 def test_instance_norms_are_captured_below_a_forward_that_dynamo_cannot_take(device):
     inner = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Sequential(nn.InstanceNorm2d(4), nn.ReLU()))
     model, stock, x = both(nn.Sequential(inner, nn.Conv2d(4, 4, 1)), device)

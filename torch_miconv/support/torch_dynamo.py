@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import fx, nn
-from torch._dynamo import config, convert_frame, exc, utils
+from torch import _jit_internal, fx, nn
+from torch._dynamo import config, convert_frame, exc, trace_rules, utils
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+from torch._dynamo.variables.functions import UserFunctionVariable
 from torch._dynamo.variables.lists import RangeIteratorVariable
 from torch._ops import HigherOrderOperator
 from torch.fx.experimental import _config as shapes_config
@@ -54,6 +55,16 @@ _SHAPE_SETTINGS = {"use_duck_shape": False, "soft_pending_unbacked_not_found_err
 # These would log that, and the errors of bad input, which the original forward then raises.
 _LOGGERS = list(
     map(logging.getLogger, ("torch.fx.experimental.symbolic_shapes", "torch._subclasses.fake_tensor"))
+)
+# Plain Python that Dynamo would refuse for the file that it stands in.
+_INLINED = dict.fromkeys(
+    (
+        torch.jit.isinstance,
+        _jit_internal._isinstance,
+        _jit_internal.get_origin,
+        _jit_internal.check_args_exist,
+    ),
+    UserFunctionVariable,
 )
 
 
@@ -108,6 +119,7 @@ def record(
         torch_state.capture_heard_by(listen),
         mock.patch.object(torch._C, "_select_conv_backend", torch_fakes.select_unguarded),
         mock.patch.object(utils, "run_node", torch_fakes.remembering(utils.run_node)),
+        mock.patch.dict(trace_rules.get_torch_obj_rule_map(), _INLINED),
         contextlib.ExitStack() as undo,
     ):
         undo.callback(random.setstate, random.getstate())
