@@ -15,7 +15,9 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
 import torch_miconv as mc
+from torch_miconv.chain import autograd
 from torch_miconv.native.schedule import Schedule
+from torch_miconv.passes.copying import laid_out
 from torch_miconv.rewrite.graph.matcher import find_chains
 from torch_miconv.selection import dispatch
 
@@ -145,6 +147,50 @@ def test_weight_norm_runs_once_when_frozen_and_again_after_an_edit():
             assert not [name for name in profiled(lambda: model(x))[1] if "norm" in name]
             for each in (model, stock):
                 each[0].parametrizations.weight.original0.data.mul_(2)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_weight_norms_hook_runs_once_when_frozen_and_still_renews_the_weight(mode):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.utils.weight_norm(nn.Conv1d(4, 8, 3)), nn.ELU(), nn.Conv1d(8, 4, 1)).eval()
+
+    model, stock, x = mc.fuse(make(), freeze=True), make(), torch.randn(2, 4, 9)
+    edits = (
+        lambda conv: conv.weight_g.data.mul_(2),
+        lambda conv: conv.weight.data.zero_(),
+        lambda conv: None,
+    )
+    with mode():
+        for edit in edits:
+            assert_close(model(x), stock(x), 1e-5)
+            assert not [name for name in profiled(lambda: model(x))[1] if "norm" in name]
+            assert_close(model[0].weight, stock[0].weight)
+            edit(model[0]), edit(stock[0])
+
+
+class Normed(nn.Module):
+    """Stock's instance norm is contiguous whatever its input is. Only the first one's is foreign."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(4, 4, 3, padding=1) for _ in range(4))
+
+    def forward(self, x):
+        h = self.convs[0](F.instance_norm(x))
+        h = self.convs[1](F.instance_norm(h).relu()) + h
+        return self.convs[3](F.instance_norm(self.convs[2](h)))
+
+
+def test_a_channels_last_model_copies_only_the_gradient_that_leaves(device, monkeypatch):
+    stock = Normed().to(device, memory_format=torch.channels_last)
+    x = randn((2, 4, 5, 6), device).to(memory_format=torch.channels_last).requires_grad_()
+    model, dy, copies = mc.fuse(copy.deepcopy(stock)), torch.randn_like(x), []
+    monkeypatch.setattr(autograd, "laid_out", lambda t, last: copies.append(last) or laid_out(t, last))
+    ours, theirs = (torch.autograd.grad(each(x), x, dy)[0] for each in (model, stock))
+    assert copies.count(False) == 1 and ours.stride() == theirs.stride()
+    assert_close(ours, theirs, 1e-4)
 
 
 class Measured(nn.Module):

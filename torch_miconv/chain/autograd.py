@@ -36,7 +36,7 @@ from torch_miconv.conv.operators import takes
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, current_recording, run, viewed
 from torch_miconv.passes.cast import cast_launch
 from torch_miconv.passes.copying import copied, laid_out
-from torch_miconv.passes.frame import Frame
+from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
@@ -156,6 +156,8 @@ def _run_in_parts(
         y, statistics, x = run_stage(
             x, (*chain[: cut.links], (RESULT, {"use": use, "measures": cut.measures})), fork
         )
+        if use:
+            rest = (*rest[:-1], (RESULT, result_of(chain) | {"own_input": True}))
         if cut.measures:
             rest, statistics = with_moments(rest, statistics), None
     elif restated := OPS[name].restate(x, values, rest):
@@ -223,9 +225,8 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     places = {name: at for at, name in enumerate((*tensors, *made))}
     picks = _pick(list(map(list(tensors).index, wanted))), _pick([places[name] for name in kept])
     shelters = tuple(name for name in compute.SHELTERED if name in kept)
-    unmoved = tuple(
-        name for name in ("x", *RESIDUALS) if moved and name in wanted and not is_moved(tensors[name])
-    )
+    leaving = RESIDUALS if result_of(chain).get("own_input") and is_channels_last(x) else ("x", *RESIDUALS)
+    unmoved = tuple(name for name in leaving if moved and name in wanted and not is_moved(tensors[name]))
     moved = flow.use != Use.SEEN and moved
     joins = "x" in wanted and compute.joins(stage, tensors)
     note = Note(

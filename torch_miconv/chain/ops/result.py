@@ -1,6 +1,7 @@
 """A last link that changes nothing. It tells the result's `use`, and whether the chain `measures` it.
 
 With a `span`, the result may go into that slice of a `buffer`, or of a new one. See joining.py.
+With `own_input`, nothing foreign sees the chain's input, and so neither the format of its gradient.
 """
 
 from dataclasses import dataclass

@@ -12,6 +12,7 @@ from torch_miconv.conv.checks import autocast_state
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.rewrite.graph.freezing import stamp_of
 from torch_miconv.rewrite.graph.lowering import links_of
+from torch_miconv.support.torch_modules import weight_norm
 
 # By name: the calls that give the same result each time.
 _DETERMINED = frozenset((
@@ -24,21 +25,30 @@ _DETERMINED = frozenset((
 
 
 class Derived:
+    """A weight that the graph also returns, as weight norm's hook stores it, is itself watched for edits."""
+
     def __init__(self, nodes: list[fx.Node], sources: list[fx.Node], is_frozen: Callable[[], bool]) -> None:
+        self._is_shown = len(_readers(nodes[-1])) < len(nodes[-1].users)
         self._calls: list[Any] = [(node, node.op, node.target, node.args, node.kwargs) for node in nodes]
         self._sources, self._is_frozen = sources, is_frozen
         self.release()
 
     def release(self) -> None:
-        self._state: tuple[list[Hashable], Tensor | None] = ([], None)
+        self._state: tuple[list[Hashable], Any] = ([], None)
 
     def run(self, *given: Tensor) -> Any:
         (known, kept), autocast = self._state, autocast_state()
         stamps: list[Hashable] = [stamp_of(each, autocast) for each in given] if self._is_frozen() else [None]
         if not all(stamps):
             return self._compute(given)
-        if stamps != known:  # on copies, as an op may lower the flags that the stamps have raised
-            self._state = (stamps, kept := self._compute(tuple(each.detach().clone() for each in given)))
+
+        def with_own(weight: Tensor | None) -> list[Hashable]:
+            return [*stamps, stamp_of(weight, autocast)] if self._is_shown and weight is not None else stamps
+
+        if with_own(kept) != known:  # on copies, as an op may lower the flags that the stamps have raised
+            kept = self._compute(tuple(each.detach().clone() for each in given))
+            known = with_own(kept)
+            self._state = (known, kept) if all(known) else ([], None)
         return kept
 
     def _compute(self, given: tuple[Tensor, ...]) -> Any:
@@ -57,6 +67,11 @@ def weights_of(node: fx.Node) -> list[Any]:
     ]
 
 
+def _readers(weight: fx.Node) -> list[fx.Node]:
+    """Its users, less the graph's output if it is the new tensor that a weight norm gives."""
+    return [user for user in weight.users if user.op != "output" or weight.target is not weight_norm]
+
+
 def _origins(weight: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
     """The calls that make it and the stored tensors that they start from, if that is all there is to it."""
     calls, sources, pending = set[fx.Node](), dict[fx.Node, None](), [weight]
@@ -73,7 +88,7 @@ def _origins(weight: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
     if not calls or not sources:
         return None
     # Up to its last reader, as it may be a view of something that is edited later.
-    span = (min(calls), *between(min(calls), max(weight.users)))
+    span = (min(calls), *between(min(calls), max(_readers(weight))))
     if any(TRAINING in links if (links := links_of(each)) else may_mutate(each) for each in span):
         return None
     return sorted(calls), list(sources)
@@ -98,7 +113,7 @@ def add_derived(graph: fx.Graph, is_frozen: Callable[[], bool]) -> list[Derived]
     for node in list(graph.nodes):
         _fold(node)
     for weight in dict.fromkeys(each for node in graph.nodes for each in weights_of(node)):
-        is_ours = isinstance(weight, fx.Node) and all(map(links_of, weight.users))  # so nothing edits it
+        is_ours = isinstance(weight, fx.Node) and all(map(links_of, _readers(weight)))  # so nothing edits it
         if is_ours and (origins := _origins(weight)):
             calls, sources = origins
             made.append(derived := Derived(calls, sources, is_frozen))

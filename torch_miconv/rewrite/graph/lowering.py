@@ -28,6 +28,8 @@ def lower(graph: fx.Graph, matches: list[Match], carries: bool, learns: bool = F
     privacy, measurers = privacy_of(graph, matches, carries), {match.measurer for match in matches}
     for match in matches:
         result = {"use": int(privacy.uses[match.nodes[-1]]), "measures": match in measurers}
+        if learns and result["use"] and match.input in privacy.hidden:
+            result["own_input"] = True
         _replace(match, [(RESULT, result)] * any(result.values()))
     if carries:
         for node in poolings(graph):
