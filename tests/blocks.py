@@ -1,6 +1,6 @@
 """Small blocks of present-day networks, spelt as their libraries spell them.
 
-Most activations are smooth: in 16 bits, a value that rounds across a kink would decide a gradient's error.
+The activations are smooth: in 16 bits, a value that rounds across a kink would decide a gradient's error.
 """
 
 import functools
@@ -138,14 +138,14 @@ class Gated(Block):
 
 
 class FrozenNorm(Block):
-    gone = ("mul", "add", "relu", "sub")
+    gone = ("mul", "add", "silu", "sub")
 
     def build(self, axes, width):
         self.scale, self.shift = self.vector(1, width, *[1] * axes), self.vector(width, *[1] * axes)
         self.gate = self.vector()
 
     def body(self, x, code):
-        return self.b((self.a(x) * self.scale + self.shift).relu()) * self.gate - 2 + x
+        return self.b(F.silu(self.a(x) * self.scale + self.shift)) * self.gate - 2 + x
 
 
 class Excite(Block):
