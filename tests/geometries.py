@@ -66,6 +66,15 @@ RAGGED_DEPTHWISE = [
 ]
 # For `pointwise`, which reads the weights in place, and for `igemm`, which skips the padding.
 FEW_PIXELS = [conv(1, 77, 301, (1, 1), 1), conv(4, 130, 19, (1,), 1), conv(1, 3, 5, (1, 3, 1), 1)]
+# For `overlap_add`: patches that overlap, meet, leave gaps and overhang, in several boxes and blocks.
+PATCHES = [
+    conv(1, 1, 70, (1400,), 256, stride=64),
+    conv(1, 75, 40, (16,), 16, stride=8),
+    conv(3, 37, 9, (4, 4), 4),
+    conv(2, 2, 21, (22, 45), 22, stride=22, padding=10),
+    conv(2, 3, 18, (16, 9, 21), (8, 3, 6), stride=(4, 5, 2), padding=(3, 0, 7), dilation=(1, 1, 2)),
+    conv(2, 5, 7, (70, 61), 3, stride=2, padding=1),
+]
 MOSTLY_PADDING = [
     conv(3, 40, 150, (4, 4), 4),
     conv(2, 300, 36, (17, 19), 3, padding=12, dilation=12),

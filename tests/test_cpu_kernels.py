@@ -8,7 +8,7 @@ import dataclasses
 import pytest
 import torch
 from forcing import Trials, assert_equal, exact, sample
-from geometries import FEW_COLUMNS, FEW_PIXELS, MOSTLY_PADDING, RAGGED_DEPTHWISE, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, MOSTLY_PADDING, PATCHES, RAGGED_DEPTHWISE, TOOM_COOK
 from reference import assert_close
 from solver_checks import check_shapes
 
@@ -26,6 +26,7 @@ NAMES = ("igemm", "winograd", "depthwise", "grouped")
 TYPED = [*((name, "float32") for name in NAMES), ("igemm", "bfloat16")]
 AVX2 = Device("cpu", "", "x86_64", 2, "avx2")
 GATHERS = (Direction.FORWARD, Direction.BACKWARD_DATA)
+OVERLAP_ADD = ("overlap_add", "float32", Direction.BACKWARD_DATA)
 # For each solver, a layer of several blocks, chunks and boxes.
 WIDE = {
     "igemm": conv(3, 200, 328, (17, 18), 3, stride=2, padding=1),
@@ -33,6 +34,7 @@ WIDE = {
     "depthwise": depthwise(2, 592, (23, 40), 5, padding=2),
     "grouped": conv(2, 272, 272, (19, 21), 3, padding=1, groups=68),
     "planar": conv(2, 210, 21, (40, 70), 3, padding=1, groups=3),
+    "overlap_add": conv(2, 70, 150, (21, 38), 4, stride=2, padding=1),
 }
 SPECIAL = {
     "winograd": TOOM_COOK,
@@ -68,8 +70,10 @@ def check(name, result, expected):
     (assert_close if name == "winograd" else assert_equal)(result, expected)
 
 
-@pytest.mark.parametrize("direction", Direction)
-@pytest.mark.parametrize(("name", "dtype"), [*TYPED, ("planar", "float32")])
+@pytest.mark.parametrize(
+    ("name", "dtype", "direction"),
+    [*((*each, way) for each in [*TYPED, ("planar", "float32")] for way in Direction), OVERLAP_ADD],
+)
 def test_plans_for_any_thread_count(name, dtype, direction, monkeypatch):
     """Plans for many cores run here on few threads, so each thread takes several workers in turn."""
     monkeypatch.setattr("torch_miconv.solvers.cpu.tiled._LEAST_WORKER_CYCLES", 1)
@@ -87,8 +91,9 @@ def test_plans_for_any_thread_count(name, dtype, direction, monkeypatch):
     trials.verdict()
 
 
-@pytest.mark.parametrize("direction", GATHERS)
-@pytest.mark.parametrize(("name", "dtype"), TYPED)
+@pytest.mark.parametrize(
+    ("name", "dtype", "direction"), [*((*each, way) for each in TYPED for way in GATHERS), OVERLAP_ADD]
+)
 def test_packed_weights_give_the_same_bits(name, dtype, direction):
     solver, trials = solver_named(name), Trials()
     for turn, geometry in enumerate([WIDE[name], *EDGES]):
@@ -97,7 +102,7 @@ def test_packed_weights_give_the_same_bits(name, dtype, direction):
             continue
         first, weight = laid_out(problem, *sample(direction, geometry, "cpu", False)[:2])
         for config in solver.configs(problem):
-            if solver.kernel_for(problem, config)[1] == "few_pixels":  # which packs nothing
+            if solver.program(problem, config).steps[0][1] == "few_pixels":  # which packs nothing
                 continue
             with trials(solver, problem, config):
                 expected = solver.prepare(problem, config)((first, weight))[0]
@@ -114,6 +119,27 @@ def test_special_shapes(name, direction):
     trials.verdict()
 
 
+def test_patches_are_added():
+    trials, (name, dtype, direction) = Trials(), OVERLAP_ADD
+    check_shapes(trials, solver_named(name), Device.of(torch.device("cpu")), direction, dtype, PATCHES)
+    trials.verdict()
+
+
+@pytest.mark.parametrize("device", [AVX2, AVX2._replace(isa="avx512")], ids=str)
+@pytest.mark.parametrize(
+    ("geometry", "chosen"),
+    [
+        (conv(1, 1, 514, (2432,), 512, stride=128), True),
+        (conv(1, 192, 384, (12,), 12, stride=6), True),
+        (conv(8, 64, 128, (64, 64), 2, stride=2), False),
+        (conv(8, 64, 64, (28, 28), 3, padding=1), False),
+    ],
+)
+def test_a_transposed_layer_on_few_pixels_adds_patches(geometry, chosen, device):
+    problem = problem_for(Direction.BACKWARD_DATA, geometry, device=device)
+    assert (offers(problem, Options())[0].solver.name == "overlap_add") == chosen
+
+
 def test_every_pair_of_rules_is_tested():
     solver = solver_named("winograd")
     problems = [problem_for(direction, g, device=AVX2) for g in TOOM_COOK for direction in GATHERS]
@@ -128,7 +154,7 @@ def test_every_pair_of_rules_is_tested():
 @pytest.mark.parametrize(
     ("direction", "geometry"),
     [
-        (Direction.BACKWARD_DATA, conv(1, 1, 514, (30208,), 512, stride=128)),
+        (Direction.BACKWARD_DATA, conv(8, 1, 514, (301_568,), 512, stride=128)),
         (Direction.FORWARD, depthwise(1, 3, (300, 300), (99, 1))),
         (Direction.FORWARD, conv(1, 384, 3, (80, 80), 1)),
     ],

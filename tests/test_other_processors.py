@@ -8,7 +8,7 @@ import emulator
 import pytest
 import torch
 from forcing import Trials, make_problem
-from geometries import FEW_COLUMNS, FEW_PIXELS, RAGGED_DEPTHWISE, TOOM_COOK
+from geometries import FEW_COLUMNS, FEW_PIXELS, PATCHES, RAGGED_DEPTHWISE, TOOM_COOK
 from merged_layers import all_tensors, case, recordings, worst_error
 from solver_checks import LAST, check_shapes
 
@@ -104,6 +104,11 @@ def test_the_tile_sizes_of_avx512(stand_in, name, shapes, direction):
 
 
 @pytest.mark.slow
+def test_patches_with_the_sizes_of_avx512(stand_in):
+    check("overlap_add", AVX512, Direction.BACKWARD_DATA, "float32", PATCHES)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision", "direction"),
     [
@@ -111,7 +116,8 @@ def test_the_tile_sizes_of_avx512(stand_in, name, shapes, direction):
         for name in ("igemm", "winograd", "depthwise", "grouped", "planar", "pointwise")
         for precision in ("float32", "bfloat16", "float16")[: 3 if name == "igemm" else 1]
         for direction in Direction
-    ],
+    ]
+    + [("overlap_add", "float32", Direction.BACKWARD_DATA)],
 )
 def test_arm_under_emulation(arm, name, precision, direction, monkeypatch):
     monkeypatch.setattr(Program, "load", lambda program, label: arm.load(program, label))
@@ -120,6 +126,7 @@ def test_arm_under_emulation(arm, name, precision, direction, monkeypatch):
         "planar": FEW_COLUMNS,
         "pointwise": FEW_PIXELS,
         "depthwise": RAGGED_DEPTHWISE,
+        "overlap_add": PATCHES,
     }
     shapes = EDGES + own.get(name, [])
     check(name, ARM, direction, precision, shapes[:: 1 if precision == "float32" else 4])

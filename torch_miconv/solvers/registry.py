@@ -9,6 +9,7 @@ from torch_miconv.solvers.base import Solver
 from torch_miconv.solvers.cpu.amx import Amx
 from torch_miconv.solvers.cpu.depthwise import CpuDepthwise, CpuGrouped
 from torch_miconv.solvers.cpu.igemm import Igemm
+from torch_miconv.solvers.cpu.overlap_add import OverlapAdd
 from torch_miconv.solvers.cpu.planar import Planar
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.winograd import Winograd
@@ -44,6 +45,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     CpuDepthwise(),
     CpuGrouped(),
     Planar(),
+    OverlapAdd(),
     Amx(),
     HopperPointwise(),
     IgemmSm90(),

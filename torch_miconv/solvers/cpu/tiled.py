@@ -209,14 +209,19 @@ class TiledSolver(NativeSolver[Tiling]):
                 arguments["moments"] = operands.moments(plan.workers)
         program.step(*self.kernel_for(problem, config), **arguments)
 
-    def packing(self, problem: Problem, config: Tiling) -> Packing | None:
-        if problem.direction is Direction.BACKWARD_WEIGHTS:
-            return None
+    def packed_program(self, problem: Problem, config: Tiling) -> Program:
+        """As `program`, for weights that were packed before."""
         program = Program()
         operands = Operands(program, problem, self.stores_whole(problem))
         self.emit(program, operands, operands.problem, config, packed=True)
-        [(unit, _, arguments)] = program.steps
         operands.finish()
+        return program
+
+    def packing(self, problem: Problem, config: Tiling) -> Packing | None:
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return None
+        program = self.packed_program(problem, config)
+        unit, _, arguments = program.steps[0]
         layer, columns = layer_of(problem), self._plan_for(problem, config).columns
         g, chunk = layer.geometry, config.chunk
         planes = ceil_div(layer.channels, chunk) * columns.groups * ceil_div(columns.per_group, columns.lanes)
