@@ -3,7 +3,9 @@
 The tensors here have no guard bytes around them, so that .ci/check_cpu.py's sanitizers see any overrun.
 """
 
+import ctypes
 import dataclasses
+import mmap
 
 import pytest
 import torch
@@ -138,6 +140,39 @@ def test_patches_are_added():
 def test_a_transposed_layer_on_few_pixels_adds_patches(geometry, chosen, device):
     problem = problem_for(Direction.BACKWARD_DATA, geometry, device=device)
     assert (offers(problem, Options())[0].solver.name == "overlap_add") == chosen
+
+
+def before_a_hole(values):
+    """A channels-last copy that ends where readable memory does."""
+    size = values.numel() * values.element_size()
+    room = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, room + mmap.PAGESIZE)
+    hole = ctypes.addressof(ctypes.c_char.from_buffer(memory, room))
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(hole), mmap.PAGESIZE, 0) == 0
+    flat = torch.frombuffer(memory, dtype=values.dtype, count=values.numel(), offset=room - size)
+    return flat.view(values.movedim(1, -1).shape).movedim(-1, 1).copy_(values)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("direction", GATHERS)
+@pytest.mark.parametrize(
+    ("name", "geometry"),
+    [
+        ("depthwise", depthwise(3, 3, (40, 45), 5, stride=2, padding=2)),
+        ("depthwise", depthwise(2, 2, (9, 30, 2), (3, 4, 1), padding=(4, 0, 0), dilation=2)),
+        ("depthwise", conv(2, 5, 15, (31, 33), 3, groups=5)),
+        ("grouped", conv(2, 21, 14, (30, 41), 3, stride=2, padding=1, groups=7)),
+    ],
+)
+def test_spare_lanes_neither_reach_a_result_nor_leave_the_source(name, geometry, direction, dtype):
+    problem, solver = problem_for(direction, geometry, dtype), solver_named(name)
+    first, weight = laid_out(problem, *sample(direction, geometry, "cpu")[:2])
+    first[0, 0, 1, 1] = torch.nan
+    expected = exact(direction, geometry, first, weight).to(problem.dtype)
+    for box in (8, 100):
+        run = solver.prepare(problem, solver.default_config(problem)._replace(box=box))
+        result = run((before_a_hole(first), weight))[0]
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_pair_of_rules_is_tested():

@@ -4,6 +4,8 @@
 // the writer's shortcut, the kernels store into the result themselves.
 #include "cpu/depthwise.h"
 
+#include <optional>
+
 #include "cpu/gather.h"
 
 namespace miconv {
@@ -64,19 +66,25 @@ struct Convolve {
   }
 };
 
+// A way to read the source, with each phase's pieces.
+struct Reader {
+  Vectors vectors;
+  std::vector<Pieces<Convolve>> pieces;
+};
+
 struct DepthwisePlan : GatherPlan {
   LaneGroups groups;
-  Vectors vectors;
   int64_t spread;  // of a tile's cells; if over 1, the width has a stride of 1 and a single phase
   int64_t tile, strip_rows, strip_cells;
   int64_t pitch, row_pitch, weights_at, sums_at;
-  std::vector<Pieces<Convolve>> pieces;  // of each phase
+  Reader exact;
+  // Where the groups do not fill a vector, its spare lanes may as well hold whatever follows them in place.
+  // No sum that is stored takes those lanes, but the boxes at the source's end cannot be read so.
+  std::optional<Reader> loose;
 
   explicit DepthwisePlan(const Arguments& arguments)
       : GatherPlan(arguments),
         groups(filter.channels, columns.per_group / arguments.geometry().groups, columns.lanes),
-        vectors(source, axes, grid, groups.source_lanes, columns.block_vectors, arguments.integer("in_place"),
-                scratch),
         spread(arguments.integer("spread")),
         tile(arguments.integer("tile")),
         strip_rows(arguments.list("strip")[0]),
@@ -85,12 +93,34 @@ struct DepthwisePlan : GatherPlan {
         row_pitch(strip_cells * axes[2].phases * pitch),
         weights_at(scratch.reserve(kLanes + columns.block_vectors * filter.plane) +
                    kLanes),  // for an early load
-        sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch + kLanes)) {
+        sums_at(scratch.reserve(strip_rows * axes[1].phases * row_pitch + kLanes)),
+        exact(make_reader(arguments.integer("in_place"))) {
+    if (arguments.integer("loose")) loose = make_reader(true);
+  }
+
+  // Whether a whole vector from `channel` on lies within the source, at each pixel that a box reads.
+  bool may_read_loosely(const Box& box, int64_t channel) const {
+    int64_t room =
+        source.size[1] - channel + (source.size[0] - box.first[0] - box.size[0]) * source.stride[0];
+    for (int a = 0; a < 3; ++a) {
+      const int64_t last = (box.first[a + 1] + box.size[a + 1] - 1) * axes[a].stride + highest[a];
+      room += (source.size[a + 2] - 1 - std::clamp<int64_t>(last, 0, source.size[a + 2] - 1)) *
+              source.stride[a + 2];
+    }
+    return room >= kLanes;
+  }
+
+ private:
+  const int64_t highest[3] = {axes[0].highest(), axes[1].highest(), axes[2].highest()};
+
+  Reader make_reader(bool in_place) {
+    Reader reader{{source, axes, grid, groups.source_lanes, columns.block_vectors, in_place, scratch}, {}};
     for (const Filter::FilterPhase& phase : filter.phases) {
       const auto first = filter.taps.begin() + phase.first_slot;
-      pieces.emplace_back(std::vector(first, first + phase.slots), phase.first_slot, axes, vectors.addressing,
-                          tile, groups.mixed, spread);
+      reader.pieces.emplace_back(std::vector(first, first + phase.slots), phase.first_slot, axes,
+                                 reader.vectors.addressing, tile, groups.mixed, spread);
     }
+    return reader;
   }
 };
 
@@ -100,6 +130,7 @@ struct DepthwiseWorker {
   float* scratch;
   Writer& writer;
   const float* weights = nullptr;
+  const Reader* reader = nullptr;
   std::vector<Reach> reaches = std::vector<Reach>(2 * plan.filter.taps.size());
 
   void compute(const Item& item) {
@@ -109,20 +140,23 @@ struct DepthwiseWorker {
     if (item.fresh)
       weights = plan.filter.planes(call, 0, plan.columns, block, 0, plan.columns.block_vectors,
                                    scratch + plan.weights_at);
-    const Element* source =
-        plan.vectors.read(source_of(block), box, plan.groups.source_channels(block.count), scratch);
+    const int64_t vectors = ceil_div(block.count, plan.columns.lanes),
+                  channels = plan.groups.source_channels(block.count),
+                  last = plan.groups.source_channels(block.first) + (vectors - 1) * plan.groups.source_lanes;
+    const bool loosely = plan.loose && plan.may_read_loosely(box, last);
+    reader = loosely ? &*plan.loose : &plan.exact;
+    const Element* source = reader->vectors.read(source_of(block), box, channels, scratch);
 
     const int64_t apart = plan.axes[2].phases * plan.spread;
-    DepthwiseWork work{
-        {source, 0, plan.vectors.vector_step, ceil_div(block.count, plan.columns.lanes), plan.vectors.ahead},
-        plan.groups,
-        weights,
-        plan.filter.plane,
-        block.count,
-        plan.columns.lanes,
-        apart * plan.pitch,
-        apart * result.stride[4]};
-    work.early_lanes = plan.vectors.early_lanes(plan.groups.source_channels(block.count));
+    DepthwiseWork work{{source, 0, reader->vectors.vector_step, vectors, reader->vectors.ahead},
+                       plan.groups,
+                       weights,
+                       plan.filter.plane,
+                       block.count,
+                       plan.columns.lanes,
+                       apart * plan.pitch,
+                       apart * result.stride[4]};
+    work.early_lanes = loosely ? 0 : reader->vectors.early_lanes(channels);
     work.result_ahead = is_far(result) ? plan.axes[1].phases * result.stride[3] : 0;
     const Box results = result_box(box, plan.axes, result);
     for_each_position({results.size[0], results.size[1], ceil_div(box.size[2], plan.strip_rows),
@@ -151,16 +185,17 @@ struct DepthwiseWorker {
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t height = h + row / axes[1].phases;
       const auto* pieces =
-          &plan.pieces[(depth_phase * axes[1].phases + row % axes[1].phases) * axes[2].phases];
+          &reader->pieces[(depth_phase * axes[1].phases + row % axes[1].phases) * axes[2].phases];
       // A stretch of the row takes one tile for each phase, or for each step of the spread.
       for (int64_t cell = 0; cell * phases < columns; cell += plan.tile * plan.spread) {
         int64_t position[3] = {(box.first[1] + depth) * axes[0].stride,
                                (box.first[2] + height) * axes[1].stride,
                                (box.first[3] + w + cell) * axes[2].stride};
-        int64_t pixel = plan.vectors.origin(box) + plan.vectors.addressing.at(n, depth, height, w + cell);
+        int64_t pixel =
+            reader->vectors.origin(box) + reader->vectors.addressing.at(n, depth, height, w + cell);
         for (int64_t turn = 0, column = cell * phases; turn < apart && column < columns; ++turn, ++column) {
           const int64_t left = columns - column, phase = plan.spread > 1 ? 0 : turn;
-          if (turn > phase) ++position[2], pixel += plan.vectors.addressing.cell[3];
+          if (turn > phase) ++position[2], pixel += reader->vectors.addressing.cell[3];
           work.cells = left > (plan.tile - 1) * apart ? plan.tile : apart == 1 ? left : ceil_div(left, apart);
           work.sums = scratch + plan.sums_at + row * plan.row_pitch + column * plan.pitch;
           work.result = offset_of(result, 0, 0, row, column);

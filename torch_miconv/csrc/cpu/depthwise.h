@@ -47,7 +47,7 @@ class Vectors {
       : slab(view, axes, grid.full),
         in_place(in_place),
         addressing(in_place ? Addressing::in_place(view, axes) : slab.addressing),
-        vector_step(in_place ? kLanes : plane_floats(slab.pixels)),
+        vector_step(in_place ? lanes : plane_floats(slab.pixels)),
         lanes_(lanes),
         slab_at_(scratch.reserve(in_place ? 0 : vectors * vector_step)) {
     if (!in_place) addressing.scale(kLanes);

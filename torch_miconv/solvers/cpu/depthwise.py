@@ -70,8 +70,12 @@ class CpuGrouped(TiledSolver):
         part = 2.5 if g.groups * layer.columns < layer.lanes else 1
         write = phases * (copy_cycles(layer.other_last) * part + 6 * (not layer.other_last))
         cycles = boxes.mean_size * (g.taps * layer.channels * (0.65 if slides else 1.3) * filled + write)
-        cycles = (cycles + slab * copy_cycles(layer.first_last) * part) * vectors / blocks
+        loose = not in_place[0] and _may_read_loosely(problem, layer)
+        staged = slab / boxes.total if loose else slab
+        cycles = (cycles + staged * copy_cycles(layer.first_last) * part) * vectors / blocks
         cycles += boxes.mean_size * phases / tile * _TILE_CYCLES
+        if loose and layer.lanes < 16:  # with no masks, every vector is stored in pieces
+            cycles *= 1.8
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             scratch = block * (slab + weights + (0 if in_place[1] else boxes.size | 1)) + 1
             return gradient_plan(layer, tiling, boxes, cycles, scratch, columns, in_place=in_place)
@@ -83,6 +87,7 @@ class CpuGrouped(TiledSolver):
         scratch = (block * (slab + weights) + strip_rows * row + 1) * layer.lanes
         arguments: dict[str, Argument] = {
             "in_place": in_place[0],
+            "loose": loose,
             "strip": (strip_rows, strip_cells),
             "spread": spread,
         }
@@ -120,6 +125,12 @@ def _in_place(problem: Problem, layer: Layer) -> tuple[bool, bool]:
         even and layer.first_last and groups * layer.channels == layer.lanes,
         even and layer.other_last and groups * layer.columns == layer.lanes,
     )
+
+
+def _may_read_loosely(problem: Problem, layer: Layer) -> bool:
+    """Whether all boxes but the last can read the source in place, in vectors that take too many channels."""
+    gathers = layer.direction is not Direction.BACKWARD_WEIGHTS
+    return gathers and layer.first_last and layer.addressable(problem.first_strides)
 
 
 def _spread(layer: Layer) -> int:

@@ -32,6 +32,7 @@ from torch_miconv.solvers.cpu.tiled import (
 
 _DEPTH = 512  # steps per product: enough to hide a tile's start and end, few enough to cache a panel
 _GRADIENT_DEPTHS = (128, 100)  # the second lets a panel stay in the 32 KiB nearest cache of a narrow core
+_DEPTH_BY_LINES = 48  # where each step of a gradient reads another cache line of x
 _TILE_CYCLES = 40
 _BY_TAP = 1  # the tile of a tiling that skips the padding, tap by tap
 
@@ -264,6 +265,8 @@ def gather_plan(layer: Layer, terms: int, reading: Reading, tiling: Tiling) -> W
     extra = 8 * (layer.columns % lanes > 0) / blocks if layer.other_last else 6 * width
     cycles += boxes.mean_size * phases * (width * copy_cycles(layer.other_last) + extra)
     cycles += width * g.taps * layer.channels * 8 / (boxes_per_worker if keep else 1)
+    if g.groups > 1 and layer.other_last and layer.columns % lanes and lanes < 16:
+        cycles *= 1.35  # each group comes back to its neighbours' cache lines, and stores pieces of them
 
     scratch = slab + plane * (chunks * block if keep else panel)
     scratch += boxes.size * phases * panel * (ceil_div(block, panel) if chunks > 1 else 1)
@@ -300,14 +303,10 @@ def _gradient_tilings(layer: Layer, terms: int) -> Iterable[Tiling]:
     panel = panel_for(ceil_div(layer.columns, lanes), layer)
     cells = ceil_div(layer.cells[0], terms) * math.prod(layer.cells[1:])
     blocks = (128 // lanes, 256 // lanes, 512 // lanes)
-    return gradient_tilings(
-        layer,
-        panel,
-        blocks,
-        CACHE_BYTES * 3 // 4 // (4 * lanes),
-        cells,
-        _GRADIENT_DEPTHS[layer.narrow_core] * (1 if layer.first_last else 2),
-    )
+    depth = _GRADIENT_DEPTHS[layer.narrow_core] * (1 if layer.first_last else 2)
+    if lanes < 16 <= layer.strides[2] and not layer.first_last:
+        depth = _DEPTH_BY_LINES
+    return gradient_tilings(layer, panel, blocks, CACHE_BYTES * 3 // 4 // (4 * lanes), cells, depth)
 
 
 def gradient_plan(
