@@ -22,6 +22,7 @@ from torch_miconv.solvers.base import Operands, Packing
 from torch_miconv.solvers.cpu.layer import Layer
 from torch_miconv.solvers.cpu.pointwise import Pointwise
 from torch_miconv.solvers.cpu.tiled import (
+    CACHE_BYTES,
     Boxes,
     Columns,
     TiledSolver,
@@ -35,6 +36,8 @@ from torch_miconv.solvers.cpu.tiled import (
 
 _POINTWISE = Pointwise()
 _MOST_PATCH_FLOATS = 1 << 22
+_HANDOVER = 1.15  # fitted: two steps in turn take this much longer than their counts
+_FAR_FLOAT_SECONDS = 0.5e-9  # for patches that outgrow the cache
 _BOX_VECTORS = 1024  # of sums
 _BOX_TERMS = 1 << 14  # that the kernel lists
 
@@ -83,7 +86,10 @@ class OverlapAdd(TiledSolver):
         return WorkPlan(*work, Columns.of(layer), boxes, {"block": block})
 
     def cost(self, problem: Problem, config: Tiling) -> float:
-        return _POINTWISE.cost(_product(problem), config) + super().cost(problem, config)
+        product = _product(problem)
+        floats = math.prod(product.shapes[2])
+        traffic = _FAR_FLOAT_SECONDS * floats * (4 * floats > CACHE_BYTES)
+        return _HANDOVER * (_POINTWISE.cost(product, config) + super().cost(problem, config)) + traffic
 
     def workspace_bytes(self, problem: Problem, config: Tiling) -> int:
         return self.program(problem, config).workspace_bytes
