@@ -99,7 +99,8 @@ def measure(problem: Problem, least: float) -> tuple[float, float]:
     """The figure and our seconds. A wrong result has the figure 0."""
     operands = random_inputs(problem, CPU)
     call = Call(problem.direction, problem.geometry, problem.channels_last, current_options())
-    stock = stock_sums(*call[:3], like=torch.empty_strided(problem.shapes[2], problem.result_strides))
+    like = torch.empty_strided(problem.shapes[2], problem.result_strides, dtype=problem.dtype)
+    stock = stock_sums(*call[:3], like=like)
     sides = (lambda: stock(*operands), lambda: compute(call, *operands))
     result, bound = sides[1](), error_bound(problem.dtype, False)
     if not relative_error(result, sides[0]()) <= bound:  # either may be at fault: float64 decides

@@ -45,6 +45,13 @@ def test_sizes_that_do_not_fit_are_named(sizes, message):
     assert message in python("benchmarks/models.py", "upscaler", "--device", "cpu", *sizes, status=2)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_sweep_checks_each_direction(dtype):
+    lines = python("benchmarks/cpu_sweep.py", "--shapes", 2, "--dtype", dtype, "--least", 0).splitlines()
+    assert [line.split()[0] for line in lines] == ["dense", "pointwise"]
+    assert all(line.endswith("0 of 3 under") for line in lines)
+
+
 def test_a_row_takes_its_speeds_and_memory_from_one_route(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from report import model_table
