@@ -395,3 +395,47 @@ def test_a_mirrored_or_repeated_border_keeps_the_format(device, mode, widths):
     if mode == "reflect":
         with pytest.raises(RuntimeError, match="adding size should be less"):
             model(x[(..., *[slice(2)] * axes)])
+
+
+class Pooled(nn.Module):
+    """A branch whose image is both contiguous and channels-last, and a layer that goes by its strides."""
+
+    def __init__(self, channels, body):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(4, channels, 1), nn.Conv2d(4, channels, 1)
+        self.norm, self.act = nn.BatchNorm2d(channels), nn.SiLU()
+        self.last, self.body = nn.Conv2d(channels, 3, 3, padding=2), body
+
+    def forward(self, x):
+        y = self.body(self, self.first(x), self.second(x))
+        return self.last(y) if self.last.in_channels == 1 else F.interpolate(y, (3, 4), mode="bilinear")
+
+
+@pytest.mark.parametrize(("channels", "pixels"), [(6, (1, 1)), (1, (3, 5))])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, a, b: a,
+        lambda m, a, b: m.norm(a),
+        lambda m, a, b: m.norm(a).relu(),
+        lambda m, a, b: m.act(a),
+        lambda m, a, b: a.sigmoid(),
+        lambda m, a, b: a.relu_(),
+        lambda m, a, b: F.relu6(a),
+        lambda m, a, b: a * 2,
+        lambda m, a, b: a + b,
+        lambda m, a, b: a.add_(b),
+        lambda m, a, b: b + a.tanh(),
+        lambda m, a, b: a.tanh() + b,
+        lambda m, a, b: a.tanh() + b + a,
+    ],
+)
+def test_an_image_in_both_formats_steers_the_next_layer_as_in_stock(device, body, channels, pixels):
+    stock = Pooled(channels, body).to(device)
+    model = mc.fuse(copy.deepcopy(stock))
+    x = torch.randn(3, 4, *pixels, device=device).to(memory_format=torch.channels_last)
+    for training in (True, True, False, False, False):
+        with torch.set_grad_enabled(training):
+            result, expected = model.train(training)(x), stock.train(training)(x)
+        assert result.stride() == expected.stride()
+        assert_close(result, expected, 1e-4)

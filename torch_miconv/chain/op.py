@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch_miconv.chain.moved import Use
 from torch_miconv.conv.autograd import Call
 from torch_miconv.conv.checks import autocast_dtype
-from torch_miconv.problem.layout import Sizes
+from torch_miconv.problem.layout import Sizes, dense_strides, is_dense
 
 # An op's tensors and scalars by name. The kernels know them by the names of `Epilogue` and `Scalars`.
 Values = dict[str, Any]
@@ -52,6 +52,15 @@ class Flow(NamedTuple):
         """Whether autocast would bring a float32 result back to this dtype before anything saw it."""
         lowered = torch.is_autocast_enabled(self.x.device.type) and self.x.dtype is not torch.float64
         return self.use == Use.CONVOLVED and lowered and autocast_dtype(self.x) is self.x.dtype
+
+    def afresh(self) -> "Flow":
+        """After an op of stock's that makes a contiguous result whenever its operands are contiguous.
+
+        An image of one pixel or one channel is so in either format, but its strides steer the next layer's.
+        """
+        if not (self.marks and self.channels_last and is_dense(self.shape, dense_strides(self.shape, True))):
+            return self
+        return self._replace(channels_last=False) if self.held or self.x.is_contiguous() else self
 
 
 class Found(NamedTuple):

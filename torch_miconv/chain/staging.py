@@ -16,7 +16,9 @@ from torch_miconv.problem.epilogue import ACTIVATIONS, Scalars
 TRAINING, RESULT = "BatchNormTraining", "Result"
 
 # How a model spelt an op. That is settled once a stage holds it.
-_AS_WRITTEN = ("in_place", "residual_first", "written", "widened", "flat", "axes", "use", "span", "own_input")
+_AS_WRITTEN = (
+    "in_place", "afresh", "residual_first", "written", "widened", "flat", "axes", "use", "span", "own_input",
+)  # fmt: skip
 _NEW_FORMAT = ("conv", "norm", "group norm")  # stock gives their results in one of the two formats
 
 Tensors = dict[str, Tensor]

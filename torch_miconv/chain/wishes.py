@@ -30,6 +30,8 @@ class Wishes:
         name, values = self.activation
         if not OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):
             return stage, {}
+        if values.get("afresh") and flow.afresh() is not flow:  # the two results would need different marks
+            return stage, {}
         vectors, settings = split(flow.x, (self.activation,))
         del vectors["x"]
         numbers = {key: settings[key] for key in Scalars._fields if key in settings}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
-from torch_miconv.chain.op import ADDS, AFFINE, Found, Link, Op, Values, spellings
+from torch_miconv.chain.op import ADDS, AFFINE, Flow, Found, Link, Op, Values, spellings
 from torch_miconv.problem.epilogue import ACTIVATIONS
 from torch_miconv.problem.layout import Sizes
 
@@ -83,18 +83,23 @@ _KNOWN: dict[str, tuple[type[nn.Module], Callable[[Any], Values | None]]] = {
 }
 
 
+def _link(values: Values, in_place: bool) -> Link:
+    """Stock's hardtanh keeps its input's strides, as anything does that works in place."""
+    return "Activation", values if in_place or values["mode"] == "clipped_relu" else values | {"afresh": True}
+
+
 def _read(name: str, in_place: bool, input: Any, *args: Any, **kwargs: Any) -> Found | None:
     if any(isinstance(value, fx.Node) for value in (*args, *kwargs.values())):
         return None
     kind, values_of = _KNOWN[name]
     values = values_of(module := kind(*args, **kwargs))
     in_place = in_place or getattr(module, "inplace", False)
-    return Found(input, ("Activation", values), in_place) if values else None
+    return Found(input, _link(values, in_place), in_place) if values else None
 
 
 def _read_module(name: str, module: Any, x: Tensor) -> tuple[Tensor, Link] | None:
     values = _KNOWN[name][1](module)
-    return None if values is None else (x, ("Activation", values))
+    return None if values is None else (x, _link(values, getattr(module, "inplace", False)))
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,10 @@ class Activation(_Nonlinearity):
         for suffix in ("", "_")
         for target in spellings(name + suffix)
     }
+
+    @staticmethod
+    def fit(values: Values, flow: Flow) -> Flow | None:
+        return flow.afresh() if values.get("afresh") else flow
 
     @staticmethod
     def formula(x: Tensor, values: Values) -> Tensor:

@@ -111,7 +111,8 @@ class _Norm(Op):
                 if learnt or vector.dim() != 1:  # PyTorch only counts a vector's elements
                     return None
         keeps_format = len(flow.shape) > 3 and values.get("written") != "instance"
-        return flow._replace(channels_last=flow.channels_last and keeps_format)
+        flow = flow._replace(channels_last=flow.channels_last and keeps_format)
+        return flow.afresh() if flow.x.is_cpu else flow
 
     @classmethod
     def formula(cls, x: Tensor, values: Values) -> Tensor:
