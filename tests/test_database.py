@@ -164,3 +164,14 @@ def test_damaged_export_imports_nothing(record_path, tmp_path, capsys, damage):
     assert main(["db", "import", str(export)]) == 2
     assert "nothing was imported" in capsys.readouterr().err
     assert not stored()
+
+
+def test_a_key_with_solvers_switched_off_is_that_of_format_1(monkeypatch):
+    def key(setting):
+        monkeypatch.setenv("MICONV_SOLVERS", setting)
+        return database.key_of(mc.Problem.from_tensors(X, W), Options())
+
+    remaining = "depthwise depthwise_sm90 grouped igemm igemm_sm90 igemm_tiled igemm_triton naive pointwise"
+    assert key("-winograd,-stem") == key("") | {"solvers": remaining.split()}
+    settings = ["", "-planar", "-amx", "-winograd", "-winograd,-planar", "planar,naive", "naive"]
+    assert len({json.dumps(key(setting)) for setting in settings}) == len(settings)

@@ -19,13 +19,18 @@ from torch_miconv.native.extension import cache_dir
 from torch_miconv.problem import Problem
 from torch_miconv.selection import card_records
 from torch_miconv.selection.candidates import Choice
-from torch_miconv.selection.options import Options, allowed_solvers, default_solvers
+from torch_miconv.selection.options import Options, allowed_solvers, default_solvers, names_solvers
 from torch_miconv.solvers.registry import solvers_for
 from torch_miconv.support.files import write_json
 from torch_miconv.support.notices import warn_once
 
 FORMAT = 1
 _MOST_UNSAVED = 4096
+# Where solvers are switched off, a key lists those of these that remain, and so outlives a new solver.
+_FIRST_SOLVERS = frozenset((
+    "depthwise", "depthwise_sm90", "grouped", "igemm", "igemm_sm90", "igemm_tiled", "igemm_triton", "naive",
+    "pointwise", "stem", "winograd",
+))  # fmt: skip
 
 _unsaved: dict[Path, "Record"] = {}  # what could not be written still serves this process
 _ignored = threading.Event()
@@ -83,7 +88,10 @@ def key_of(problem: Problem, options: Options) -> dict[str, Any]:
     fields = ((field, getattr(problem, field.name)) for field in dataclasses.fields(problem))
     key = {field.name: _plain(value) for field, value in fields if value != field.default}
     if (solvers := set(allowed_solvers(options))) != set(default_solvers()):
-        key["solvers"] = sorted(solvers)
+        named = names_solvers(options)
+        key["solvers"] = sorted(solvers if named else solvers & _FIRST_SOLVERS)
+        if not named and (others := set(default_solvers()) - solvers - _FIRST_SOLVERS):
+            key["without"] = sorted(others)
     if options.workspace_limit is not None:
         key["workspace_limit"] = options.workspace_limit
     return key

@@ -50,11 +50,15 @@ def _listed_solvers() -> tuple[list[str], list[str]]:
     return named, removed
 
 
+def names_solvers(options: Options) -> bool:
+    return bool(options.solvers or _listed_solvers()[0])
+
+
 def heeds_timings(options: Options, device: Device) -> bool:
     """Whether what was timed on an unmeasured card has a say. Stock is timed on cuDNN or MIOpen alone."""
     return (
         card_records.is_unmeasured(device)
-        and not (options.solvers or _listed_solvers()[0] or torch_state.deterministic())
+        and not (names_solvers(options) or torch_state.deterministic())
         and torch.backends.cudnn.enabled
     )
 
