@@ -71,10 +71,11 @@ class CpuGrouped(TiledSolver):
         write = phases * (copy_cycles(layer.other_last) * part + 6 * (not layer.other_last))
         cycles = boxes.mean_size * (g.taps * layer.channels * (0.65 if slides else 1.3) * filled + write)
         loose = not in_place[0] and _may_read_loosely(problem, layer)
-        staged = slab / boxes.total if loose else slab
+        fitted = loose and layer.lanes < 16  # with AVX-512, the estimate still counts a staged source
+        staged = slab / boxes.total if fitted else slab
         cycles = (cycles + staged * copy_cycles(layer.first_last) * part) * vectors / blocks
         cycles += boxes.mean_size * phases / tile * _TILE_CYCLES
-        if loose and layer.lanes < 16:  # with no masks, every vector is stored in pieces
+        if fitted:  # with no masks, every vector is stored in pieces
             cycles *= 1.8
         if layer.direction is Direction.BACKWARD_WEIGHTS:
             scratch = block * (slab + weights + (0 if in_place[1] else boxes.size | 1)) + 1
