@@ -24,10 +24,8 @@ def test_the_model_benchmark_checks_and_times_each_route():
     assert any("miconv::norm.backward" in line for line in lines)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=() if name == "vocoder" else pytest.mark.slow) for name in SMALL_SAMPLES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SMALL_SAMPLES)
 def test_a_workload_is_right_as_shipped_and_channels_last(device, name, tmp_path):
     file, routes = tmp_path / "figures.json", ["contiguous", "unmodified", "fused"]
     sizes = ["--batch", 1, "--shape", *SMALL_SAMPLES[name]]

@@ -195,8 +195,10 @@ def test_freezing_ends(pair, thaw, snapshots):
     "edit",
     [
         lambda m: m[0].weight.mul_(0.9),
-        lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight * 0.9)),
-        lambda m: setattr(m[1], "eps", m[1].eps * 2),
+        pytest.param(
+            lambda m: setattr(m[0], "weight", nn.Parameter(m[0].weight * 0.9)), marks=pytest.mark.slow
+        ),
+        pytest.param(lambda m: setattr(m[1], "eps", m[1].eps * 2), marks=pytest.mark.slow),
     ],
 )
 @torch.no_grad()

@@ -57,7 +57,10 @@ def check(name, device, direction, precision, shapes):
     trials.verdict()
 
 
-@pytest.mark.parametrize("direction", Direction)
+@pytest.mark.parametrize(
+    "direction",
+    [way if way is Direction.FORWARD else pytest.param(way, marks=pytest.mark.slow) for way in Direction],
+)
 def test_amx_through_the_stand_in(stand_in, direction):
     several_chunks = conv(1, 300, 70, (5, 6), 3, padding=1)
     shapes = [*POINTWISE[1::3], *DENSE[:-1], *GROUPED[7:], *STEM[7:], several_chunks]

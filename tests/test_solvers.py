@@ -56,7 +56,7 @@ class Target:
     def marks(self):
         """Another instruction set costs its compilation, so a quick run takes only some of its kernels."""
         own = self.device.type == "cuda" or self.device == Device.of(torch.device("cpu"))
-        sampled = self.device.isa == "avx2" or self.solver.name == "igemm"
+        sampled = self.solver.name == "igemm" and self.direction is not Direction.BACKWARD_WEIGHTS
         return () if own or (sampled and self.precision == "float32") else pytest.mark.slow
 
     def problems(self, layouts, shapes=EDGES, **fields):

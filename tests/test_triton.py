@@ -40,12 +40,23 @@ def compiled(call, architecture, pointers=POINTERS):
     return triton.compile(triton.compiler.ASTSource(kernel, signature, constants, aligned), target, options)
 
 
-IN_CI = ("gfx90a", "gfx942", "gfx1100", "sm_80")
-NEWER = ("gfx950", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "sm_103", "sm_110", "sm_121")
+IN_CI = ("gfx1100", "sm_80")
+OTHERS = (
+    "gfx90a",
+    "gfx942",
+    "gfx950",
+    "gfx1101",
+    "gfx1102",
+    "gfx1151",
+    "gfx1200",
+    "sm_103",
+    "sm_110",
+    "sm_121",
+)
 
 
 @pytest.mark.parametrize("direction", Direction)
-@pytest.mark.parametrize("architecture", [*IN_CI, *(pytest.param(a, marks=pytest.mark.slow) for a in NEWER)])
+@pytest.mark.parametrize("architecture", [*IN_CI, *(pytest.param(a, marks=pytest.mark.slow) for a in OTHERS)])
 def test_kernels_use_the_matrix_units_and_fit(architecture, direction):
     card, geometry = ARCHITECTURES[architecture], conv(64, 256, 256, (28, 28), 3, stride=2, padding=1)
     problem = Problem.dense(direction, geometry, torch.bfloat16, gpu_named(architecture, 100), True)
