@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 from forcing import Trials, all_configs, assert_equal, exact, make_problem, sample
-from solver_checks import FIRST, LAST, check_epilogue, check_integers
+from solver_checks import FIRST, LAST, check_epilogue, check_integers, rich_epilogues
 
 from torch_miconv.problem import Direction
 from torch_miconv.problem.device import Device
@@ -79,6 +79,39 @@ def test_each_tile_in_each_size_of_cluster_on_cuda(direction, precision):
         if direction is not Direction.BACKWARD_WEIGHTS:
             with trials(solver, problem, config):
                 check_epilogue(solver, dataclasses.replace(problem, epilogue=epilogue), config)
+    trials.verdict()
+
+
+ROWS = [
+    conv(2, 13, 21, (1304,), 3, padding=1),
+    conv(2, 32, 32, (2600,), 11, padding=25, dilation=5),
+    conv(1, 72, 40, (1, 1096), (1, 7), padding=(0, 7)),
+    conv(3, 24, 64, (2112,), 8, stride=4, padding=2),
+    conv(5, 8, 6, (24,), 9),
+]
+
+
+@pytest.mark.parametrize("direction", Direction, ids=str)
+@pytest.mark.parametrize("geometry", ROWS, ids=lambda g: f"c{g.c}")
+def test_haloed_tiles_turn_contiguous_rows_on_cuda(direction, geometry):
+    device, trials = Device.of(torch.device("cuda"))._replace(cores=3), Trials()
+    solver = solvers_for(device)["halo"]
+    views = [(f"first:{view}",) * 3 for view in ("channels", "crop")]
+    for turn, layout in enumerate(
+        [FIRST, FIRST, ("first", "last", "last"), ("last", "first", "first"), *views]
+    ):
+        problem = make_problem(direction, geometry, ("bfloat16", "float16")[turn == 1], device, layout)
+        if refusal := solver.refusal(problem):
+            pytest.skip(refusal)
+        configs = all_configs(solver, problem)
+        check_integers(trials, solver, problem, configs[turn % 2 :: 2] if turn > 1 else configs)
+        if turn == 0 and direction is not Direction.BACKWARD_WEIGHTS:
+            forms = (EVERYTHING, *rich_epilogues(problem.dtype, problem.shapes[2], False))
+            for epilogue, config in zip(forms, itertools.cycle(configs)):
+                fused = dataclasses.replace(problem, epilogue=epilogue)
+                if config in all_configs(solver, fused):
+                    with trials(solver, fused, config):
+                        check_epilogue(solver, fused, config)
     trials.verdict()
 
 

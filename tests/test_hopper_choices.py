@@ -44,6 +44,14 @@ def test_a_narrow_layer_takes_haloed_tiles_in_each_direction(direction):
     assert steps_of(LAYERS["halo"], Epilogue(), direction)[0] == "halo"
 
 
+@pytest.mark.parametrize("direction", Direction, ids=str)
+@pytest.mark.parametrize(("length", "copies"), [(48000, False), (48001, True)])
+def test_a_contiguous_sequence_is_copied_only_if_its_rows_are_unaligned(direction, length, copies):
+    name, steps = steps_of(conv(12, 24, 40, (length,), 5, padding=6, dilation=3), Epilogue(), direction)
+    assert name == "halo"
+    assert any("repack" in kernel for kernel in steps) == copies
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_moments_of_each_sample_come_from_the_store(name):
     _, steps = steps_of(LAYERS[name], Epilogue(statistics=True, per_sample=("statistics",)))

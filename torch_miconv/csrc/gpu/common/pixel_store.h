@@ -28,6 +28,17 @@ struct ChannelRuns {
   }
 };
 
+// Whether in each tensor that is stored a plane's pixels are adjacent, and start at a multiple of 8 bytes.
+template <class T>
+bool has_aligned_planes(const Outputs<T>& to) {
+  const auto aligned = [](const Slice<T>& each) {
+    const uintptr_t steps = (each.sample_stride | each.channel_stride) * sizeof(T);
+    return !each.data ||
+           (each.pixel_stride == 1 && (reinterpret_cast<uintptr_t>(each.data) | steps) % 8 == 0);
+  };
+  return aligned(to.tensors.sums) && aligned(to.tensors.result) && aligned(to.tensors.second_result);
+}
+
 // In shared memory, for each set of kN columns in their order.
 template <int kN>
 struct alignas(16) ColumnTable {
@@ -53,6 +64,7 @@ class PixelStore {
   static constexpr int kOwn = Runs::kOwn, kRun = Runs::kRun, kPerWord = 4 / sizeof(T),
                        kWords = kRun / kPerWord;
   using Words = Pack<uint32_t, kWords>;
+  static constexpr bool kStoresPlanes = kPerWord == 2 && kN <= 64 && !kMoments;  // others lack the registers
   static_assert(kRich);
 
  public:
@@ -64,9 +76,14 @@ class PixelStore {
     int pixels[kRows];    // or -1
   };
 
-  // `in_runs` is what ChannelRuns::fit says.
-  MICONV_INLINE PixelStore(const Outputs<T>& to, bool in_runs)
-      : to_(to), in_runs_(in_runs), first_stage_(to.first_stage()), has_affine_(to.epilogue.has_affine()) {}
+  // `in_runs` is what ChannelRuns::fit says. With `in_planes`, each four of the 16 rows are pixels that exist
+  // together, and make 8 aligned bytes of a plane.
+  MICONV_INLINE PixelStore(const Outputs<T>& to, bool in_runs, bool in_planes = false)
+      : to_(to),
+        in_runs_(in_runs),
+        in_planes_(in_planes),
+        first_stage_(to.first_stage()),
+        has_affine_(to.epilogue.has_affine()) {}
 
   MICONV_INLINE void prefetch(const Place& place) const {
     if (!in_runs_) return;
@@ -207,13 +224,14 @@ class PixelStore {
         T* to = run<kInRuns>(tensor, place, row, i);
         if constexpr (kInRuns) {
           store_if(count(row, i) > 0, to, words);
-        } else {
+        } else if (!(kStoresPlanes && owner.in_planes_)) {
           const auto elements = bit_cast<Pack<T, kRun>>(words);
 #pragma unroll
           for (int j = 0; j < kRun; ++j, to += tensor.channel_stride)
             store_if(j < count(row, i), to, elements.at[j]);
         }
       });
+      if (!kInRuns && kStoresPlanes && owner.in_planes_) owner.store_in_planes(tensor, place, rounded);
       if (kMoments && stage == kResult && !second_result) owner.tally(place, rounded);
     }
 
@@ -236,6 +254,32 @@ class PixelStore {
     return bit_cast<Words>(elements);
   }
 
+  // Transposed, a lane has two pixels of a channel in each eight. It trades one pair with its neighbour.
+  MICONV_INLINE void store_in_planes(const Slice<T>& tensor, const Place& place,
+                                     const Words (&rounded)[kRows][kOwn / kRun]) const {
+    const int lane = threadIdx.x % 32, channel = place.channel + lane / 8 * kRun + lane / 4 % 2;
+    const bool odd = lane % 2;
+#pragma unroll
+    for (int row = 0; row < kRows; row += 2) {
+      const int pixel =
+          __shfl_sync(~0u, odd ? place.pixels[row + 1] : place.pixels[row], (lane & 2) * 8 + odd);
+      T* first = tensor.data + place.sample * tensor.sample_stride + channel * tensor.channel_stride + pixel;
+#pragma unroll
+      for (int i = 0; i < kOwn; i += 2) {
+        uint32_t pairs[2];
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+          asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                       : "=r"(pairs[half])
+                       : "r"(rounded[row + half][i / kRun].at[i % kRun / kPerWord]));
+        const uint32_t traded = __shfl_xor_sync(~0u, odd ? pairs[0] : pairs[1], 1);
+        store_if(pixel >= 0 && channel + int(Runs::distance(i)) < to_.channels,
+                 first + Runs::distance(i) * tensor.channel_stride,
+                 Pack<uint32_t, 2>{{odd ? traded : pairs[0], odd ? pairs[1] : traded}});
+      }
+    }
+  }
+
   // The sums are of the deviations from the first value that the lane has stored.
   MICONV_INLINE void tally(const Place& place, const Words (&rounded)[kRows][kOwn / kRun]) {
 #pragma unroll
@@ -254,7 +298,7 @@ class PixelStore {
   }
 
   const Outputs<T>& to_;
-  const bool in_runs_;
+  const bool in_runs_, in_planes_;
   const int first_stage_;
   const bool has_affine_;
   int counted_ = 0;

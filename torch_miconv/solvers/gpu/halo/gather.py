@@ -62,11 +62,12 @@ class GatherPlan:
         g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
         self.problem, self.config, self.windows = problem, config, windows_of(problem.direction, g)
         n, blocks, planes, across, line, _ = config
+        if ring.comes_in_squares(problem, 0):
+            self.windows = (*self.windows[:2], self.windows[2].aligned_to(ring.SECTOR_PIXELS))
         self.column_tiles, self.product_bytes = ceil_div(result[1], n), n * planes * SLICE_BYTES
         self.tile = (8 * GROUPS * blocks // across, 8 * across) if across else (1, 64 * GROUPS * blocks)
-        sides = (side + w.reach // w.step for side, w in zip(self.tile, self.windows[1:], strict=True))
         self.stages = 0
-        if not (box := PlaneBox.of(next(sides), next(sides), tuple(w.step for w in self.windows[1:]), line)):
+        if not (box := self._box()):
             return
         self.box, self.pixel_bytes = box, ring.whole_swizzles(box.lines * line)
         self.tallies = problem.epilogue.statistics and _shapes()[n, blocks, planes] and self.column_tiles == 1
@@ -89,6 +90,23 @@ class GatherPlan:
         self.counts.append(ceil_div(self.windows[0].positions, self.run))
         self.items = g.n * math.prod(self.counts)
 
+    def _box(self) -> PlaneBox | None:
+        height, width = (
+            side + w.reach // w.step for side, w in zip(self.tile, self.windows[1:], strict=True)
+        )
+        if ring.comes_in_squares(self.problem, 0):
+            return PlaneBox.squares(width, self.config.line)
+        return PlaneBox.of(height, width, tuple(w.step for w in self.windows[1:]), self.config.line)
+
+    def _stores_in_fours(self) -> bool:
+        """Whether a channels-first result's pixels can leave four at a time, if its planes are aligned."""
+        problem = self.problem
+        return (
+            problem.dtype.itemsize == 2
+            and len(self.windows[2].phases) == 1
+            and problem.shapes[2][-1] % 4 == 0
+        )
+
     def _best_run(self, columns: int) -> int:
         """Each run of tiles along the depth loads two more planes, but short ones fill the last wave."""
         depth, cores = self.windows[0].positions, self.problem.device.cores
@@ -101,9 +119,8 @@ class GatherPlan:
     def seconds(self) -> float:
         problem, script, (n, blocks, planes, _, line, _) = self.problem, self.script, self.config
         epilogue, made = problem.epilogue, problem.shapes[2][1]
-        products = (
-            script.products * GROUPS * blocks * ring.product_cycles(n * planes) + script.loads * _STEP_CYCLES
-        )
+        products = script.products * GROUPS * blocks * ring.product_cycles(n * planes)
+        products += script.loads * (_STEP_CYCLES + ring.turning_cycles(self.box))
         loading = script.loads * self.box.lines * ring.CYCLES_PER_LINE[line]
         loading += (not self.resident_bytes) * script.products * self.product_bytes / _WEIGHT_BYTES_PER_CYCLE
         in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
@@ -162,7 +179,7 @@ class GatherPlan:
             **self.box.map("source", source),
             **common.tally_rows(operands, self.tallies, samples, self.items, thread_blocks),
             **operands.epilogue,
-            ring=(self.stages, self.stage_bytes, table_at + self.own_bytes),
+            ring=(self.stages, self.stage_bytes, table_at + self.own_bytes, self.box.in_squares),
             counts=self.counts,
             items=self.items,
             run=self.run,
@@ -185,6 +202,8 @@ class GatherPlan:
             table_at=table_at,
             shares_at=table_at + self.table_bytes,
             resident_bytes=self.resident_bytes,
+            loads=script.loads,
+            in_fours=not problem.channels_last and self._stores_in_fours(),
             thread_blocks=thread_blocks,
             shared_bytes=table_at + self.own_bytes + ring.BARRIER_BYTES,
         )

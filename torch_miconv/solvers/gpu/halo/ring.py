@@ -1,19 +1,22 @@
 """What both haloed-tile kernels have: a config, a library, and a ring of stages in shared memory."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 
 from torch_miconv.native.extension import Unit
 from torch_miconv.passes.frame import enriched
-from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.gpu.common import FAST_MATH
+from torch_miconv.solvers.gpu.sm90.tensor_map import PlaneBox
 
 VARIANTS = "gpu/sm90/halo.def"
 GROUPS = 4  # warpgroups that multiply
+SECTOR_PIXELS = 16  # squares start at a multiple of this
 LINES = (32, 64, 128)  # the bytes of a pixel that a stage may hold
 SHARED_BYTES, BARRIER_BYTES, MOST_STAGES = 227 << 10, 256, 8
 
@@ -37,6 +40,24 @@ class HaloConfig(NamedTuple):
 def product_cycles(columns: int) -> float:
     """For 64 rows: the longer of multiplying and of reading both operands."""
     return max(columns / 2, 16 + columns / 4)
+
+
+def comes_in_squares(problem: Problem, operand: int) -> bool:
+    """Whether the first or second operand is a channels-first row that a tile reads where it lies."""
+    g, (*outer, _) = problem.geometry, problem.shapes[operand]
+    *strides, pixel_stride = (problem.first_strides, problem.second_strides)[operand]
+    is_x = operand == 0 and problem.direction is not Direction.BACKWARD_DATA
+    if problem.dtype.itemsize != 2 or not problem.aligned or pixel_stride != 1 or (is_x and g.stride[-1] > 1):
+        return False
+    return math.prod((*g.input[:-1], *g.filter[:-1], *g.output[:-1])) == 1 and all(
+        size == 1 or (stride > 0 and 2 * stride % ALIGNMENT_BYTES == 0)
+        for size, stride in zip(outer, strides, strict=True)
+    )
+
+
+def turning_cycles(box: PlaneBox) -> float:
+    """That shared memory spends on transposing a box."""
+    return box.in_squares * 2 * box.lines * box.line_bytes / 128
 
 
 def whole_swizzles(count_bytes: int) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from torch_miconv.native.extension import Unit
-from torch_miconv.native.program import Program
+from torch_miconv.native.program import Program, View
 from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
@@ -12,11 +12,20 @@ from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.common import GpuSolver
 from torch_miconv.solvers.gpu.halo import gather, weight_gradient
 from torch_miconv.solvers.gpu.halo.gather import GatherPlan
-from torch_miconv.solvers.gpu.halo.ring import STREAMING, HaloConfig, halo_unit
+from torch_miconv.solvers.gpu.halo.ring import STREAMING, HaloConfig, comes_in_squares, halo_unit
 from torch_miconv.solvers.gpu.halo.weight_gradient import GradientPlan
 from torch_miconv.solvers.gpu.sm90.solver import readable, wgmma_refusal
 
 _MOST_NARROWER_SIDE, _MOST_WIDER_SIDE, _MOST_STRIDE = 96, 384, 8
+
+
+def _sources(program: Program, operands: Operands, problem: Problem) -> list[View]:
+    """The operands that are images, repacked where need be."""
+    images = (operands.first, operands.second)[: 1 + (problem.direction is Direction.BACKWARD_WEIGHTS)]
+    return [
+        view if comes_in_squares(problem, index) else readable(program, problem, view)
+        for index, view in enumerate(images)
+    ]
 
 
 class Halo(GpuSolver[HaloConfig]):
@@ -46,12 +55,8 @@ class Halo(GpuSolver[HaloConfig]):
 
     def estimate(self, problem: Problem) -> dict[HaloConfig, float]:
         program = Program()
-        operands, weights = (
-            Operands(program, problem, whole=True),
-            problem.direction is Direction.BACKWARD_WEIGHTS,
-        )
-        for view in (operands.first, operands.second)[: 1 + weights]:
-            readable(program, problem, view)
+        _sources(program, Operands(program, problem, whole=True), problem)
+        weights = problem.direction is Direction.BACKWARD_WEIGHTS
         kind = GradientPlan if weights else GatherPlan
         plans = (
             kind(problem, config) for config in (weight_gradient if weights else gather).configs(problem)
@@ -61,13 +66,11 @@ class Halo(GpuSolver[HaloConfig]):
         }
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: HaloConfig) -> None:
-        first = readable(program, problem, operands.first)
+        sources = _sources(program, operands, problem)
         if problem.direction is Direction.BACKWARD_WEIGHTS:
-            GradientPlan(problem, config).emit(
-                program, first, readable(program, problem, operands.y), operands.result
-            )
+            GradientPlan(problem, config).emit(program, sources[0], sources[1], operands.result)
         else:
-            GatherPlan(problem, config).emit(program, operands, first)
+            GatherPlan(problem, config).emit(program, operands, sources[0])
 
     def units(self, device: Device) -> Sequence[Unit]:
         kinds = ((False, False), (False, True), (True, False))

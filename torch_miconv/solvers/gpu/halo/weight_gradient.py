@@ -118,7 +118,19 @@ class GradientPlan:
         self.tile = height, width = (self.runs, _RUN) if across else (1, self.runs * _RUN)
         x = PlaneBox.of(height + patterns.reaches[0], width + patterns.reaches[1], g.stride[1:], line)
         y = PlaneBox.of(height, width + patterns.reaches[2], (1, 1), y_line)
-        values = (g.taps, *g.pad_low, patterns.lead * g.stride[2], g.filter[0] * g.dilation[0])
+        self.skews = [0, 0]  # how many pixels early the boxes of x and y start
+        if ring.comes_in_squares(problem, 0):
+            self.skews[0] = -patterns.lead % ring.SECTOR_PIXELS
+            x = PlaneBox.squares(width + patterns.reaches[1] + self.skews[0], line)
+        if ring.comes_in_squares(problem, 1):
+            self.skews[1] = patterns.y_origin % ring.SECTOR_PIXELS
+            y = PlaneBox.squares(width + patterns.reaches[2] + self.skews[1], y_line)
+        values = (
+            g.taps,
+            *g.pad_low,
+            patterns.lead * g.stride[2] + self.skews[0],
+            g.filter[0] * g.dilation[0],
+        )
         if not (x and y) or len(patterns.each) > _MOST_PATTERNS or max(values) > _MOST_VALUE:
             return
         self.x, self.y, self.y_at = x, y, ring.whole_swizzles(x.lines * line)
@@ -144,6 +156,7 @@ class GradientPlan:
         problem, (n, _, _, _, line, y_line) = self.problem, self.config
         products = self.runs * self.patches * ring.product_cycles(n) + _TILE_CYCLES
         products += (problem.dtype.itemsize == 4) * self.stage_bytes / _SPLITTING_BYTES_PER_CYCLE
+        products += ring.turning_cycles(self.x) + ring.turning_cycles(self.y)
         loading = self.x.lines * ring.CYCLES_PER_LINE[line] + self.y.lines * ring.CYCLES_PER_LINE[y_line]
         waves = ceil_div(math.prod(self.parts) * self.shares, problem.device.cores)
         cycles = waves * ceil_div(self.tiles, self.shares) * common.overlapped(products, loading)
@@ -155,10 +168,12 @@ class GradientPlan:
     def emit(self, program: Program, x: View, y: View, result: View) -> None:
         problem, g, (n, _, _, across, line, y_line) = self.problem, self.g, self.config
         listed: list[int] = []
-        for origin, patches in self.patterns.each:
-            listed += (*origin, len(patches))
+        x_skew, y_skew = self.skews
+        for (d, h, w), patches in self.patterns.each:
+            listed += (d, h, w - x_skew, len(patches))
             for patch in (*patches, *patches[:1] * (GROUPS - len(patches))):
-                listed += (patch.x_rows * self.x.width + patch.x_columns, *patch[2:])
+                x_line = patch.x_rows * self.x.width + patch.x_columns
+                listed += (x_line + x_skew, patch.y_columns + y_skew, *patch[3:])
         ring_bytes = self.stages * self.stage_bytes + self.overhang
         program.step(
             ring.halo_unit(problem.device, problem.dtype, True, False),
@@ -167,7 +182,7 @@ class GradientPlan:
             **self.y.map("y", y),
             result=result,
             partials=common.partial_sums(program, self.shares * self.sharers, result),
-            ring=(self.stages, self.stage_bytes, ring_bytes),
+            ring=(self.stages, self.stage_bytes, ring_bytes, self.x.in_squares or self.y.in_squares),
             patterns=listed,
             parts=self.parts,
             counts=self.counts,
@@ -175,7 +190,7 @@ class GradientPlan:
             shares=self.shares,
             tile=self.tile,
             x_step=g.stride,
-            y_origin=self.patterns.y_origin,
+            y_origin=self.patterns.y_origin - y_skew,
             runs=self.runs,
             line_bytes=(line, y_line),
             pitch=(self.x.width, self.y.width) if across else (_RUN, _RUN),

@@ -108,6 +108,7 @@ class PlaneBox(NamedTuple):
     number: int
     steps: Sizes  # between the pixels that it takes, in height and width
     line_bytes: int
+    in_squares: bool = False  # of a channels-first row, which the kernel transposes
 
     @staticmethod
     def of(height: int, width: int, steps: Sizes, line_bytes: int) -> "PlaneBox | None":
@@ -119,6 +120,11 @@ class PlaneBox(NamedTuple):
         number = ceil_div(width, most - most % 8)  # each must start where the swizzle does
         return PlaneBox(1, ceil_div(width, 8 * number) * 8, number, steps, line_bytes)
 
+    @staticmethod
+    def squares(width: int, line_bytes: int) -> "PlaneBox":
+        """For 16-bit values."""
+        return PlaneBox(1, line_bytes // 2, ceil_div(width, line_bytes // 2), (1, 1), line_bytes, True)
+
     @property
     def lines(self) -> int:
         return self.height * self.width * self.number
@@ -127,10 +133,16 @@ class PlaneBox(NamedTuple):
         axes = list(zip(view.sizes, view.strides, strict=True))
         height, width = self.height * self.steps[0], self.width * self.steps[1]
         box = (self.line_bytes // view.dtype.itemsize, width, height, 1, 1)
-        return _map(name, view, [axes[i] for i in (1, 4, 3, 2, 0)], box) | {
+        order = (4, 1, 3, 2, 0) if self.in_squares else (1, 4, 3, 2, 0)
+        return _map(name, view, [axes[i] for i in order], box) | {
             f"{name}_steps": self.steps[::-1],
             f"{name}_line_bytes": self.line_bytes,
-            f"{name}_boxes": (self.number, self.height * self.width * self.line_bytes, width),
+            f"{name}_boxes": (
+                self.number,
+                self.height * self.width * self.line_bytes,
+                width,
+                self.in_squares,
+            ),
         }
 
 

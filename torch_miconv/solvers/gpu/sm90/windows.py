@@ -39,6 +39,12 @@ class Window(NamedTuple):
         number, first, distance = self.phases[phase]
         return [(first + i * self.tap_step, distance + i * self.distance_step) for i in range(number)]
 
+    def aligned_to(self, pixels: int) -> "Window":
+        """The same, with `lower` moved down to a multiple."""
+        skew = self.lower % pixels
+        phases = tuple(taps._replace(distance=taps.distance + skew) for taps in self.phases)
+        return self._replace(lower=self.lower - skew, phases=phases)
+
     def is_identity(self, source_size: int) -> bool:
         return (self.positions, self.lower, self.step, self.reach) == (source_size, 0, 1, 0)
 

@@ -25,8 +25,8 @@ struct HaloLayout {
   int rows[4][2];              // from a lane's first row to each, in the result's pixels
   int line_bytes, group_bytes;
   int weights_at, table_at,
-      shares_at;  // in shared memory. Unless they are resident, weights_at is in a stage.
-  int resident_bytes;
+      shares_at;              // in shared memory. Unless they are resident, weights_at is in a stage.
+  int resident_bytes, loads;  // the latter of one tile
 };
 
 struct HaloJob {
@@ -38,7 +38,7 @@ struct HaloJob {
   Script script;
   const char* weights;
   Outputs<T> to;
-  bool in_runs;
+  bool in_runs, in_planes;
 };
 
 struct HaloItem {
@@ -71,14 +71,14 @@ MICONV_INLINE void feed_tiles(const HaloJob& job) {
         if (!step.loads) continue;
         const int weight_bytes = layout.resident_bytes ? 0 : step.taps * step.slices * kProductBytes;
         ring.empty().wait(ring.lap ^ 1);
-        ring.landed().arrive_expecting(job.boxes.count * job.boxes.bytes + weight_bytes);
-        job.boxes.load(job.map, ring.stage(), ring.landed(), step.channel,
+        ring.loaded().arrive_expecting(job.boxes.count * job.boxes.bytes + weight_bytes);
+        job.boxes.load(job.map, ring.stage(), ring.loaded(), step.channel,
                        item.w * layout.source_step[2] + step.origin[2],
                        item.h * layout.source_step[1] + step.origin[1],
                        d * layout.source_step[0] + step.origin[0], item.n);
         if (weight_bytes)
           load_bytes(job.weights + step.first_product * kProductBytes, ring.stage() + layout.weights_at,
-                     weight_bytes, ring.landed());
+                     weight_bytes, ring.loaded());
         ring.advance();
       }
   }
@@ -139,7 +139,7 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
   if (group >= 2) signal_threads(1 + (group ^ 2), 256);
   if (layout.resident_bytes) ring.spare().wait(0);
 
-  Store store(job.to, job.in_runs);
+  Store store(job.to, job.in_runs, job.in_planes);
   // A lane's first row, in the result's pixels from the tile's corner.
   const int eighth = threadIdx.x / 32 % 4 * 2;
   const int* own_block = layout.blocks[group * kBlocks];
@@ -199,7 +199,11 @@ template <class Shape, bool kMoments>
 __global__ void __launch_bounds__(kHaloThreads, 1) halo_gather(const __grid_constant__ HaloJob job) {
   if (threadIdx.x == kUserThreads) prefetch(job.map);
   in_roles(
-      job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); });
+      job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); },
+      [&] {
+        turn_stages(job.ring, ceil_div(job.layout.items - blockIdx.x, gridDim.x) * job.layout.loads,
+                    [&](uint32_t stage) { job.boxes.turn(stage); });
+      });
 }
 
 inline HaloLayout halo_layout(const Arguments& arguments) {
@@ -209,7 +213,7 @@ inline HaloLayout halo_layout(const Arguments& arguments) {
   MICONV_READ(result_size), MICONV_READ(result_step), MICONV_READ(group), MICONV_READ(blocks),
       MICONV_READ(rows), MICONV_READ(line_bytes);
   MICONV_READ(group_bytes), MICONV_READ(weights_at), MICONV_READ(table_at), MICONV_READ(shares_at);
-  MICONV_READ(resident_bytes);
+  MICONV_READ(resident_bytes), MICONV_READ(loads);
   return layout;
 }
 
@@ -224,6 +228,7 @@ Step prepare_gather(const Arguments& arguments) {
   const TensorMapRecipe source(arguments, "source");
   const OutputArguments outputs(arguments);
   const View packed = arguments.view("packed");
+  const bool in_fours = arguments.integer("in_fours");
   const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))), dim3(kHaloThreads),
                   size_t(arguments.integer("shared_bytes"))};
   const SharedMemoryPermit permit;
@@ -234,6 +239,7 @@ Step prepare_gather(const Arguments& arguments) {
     job.weights = packed.data<char>(call);
     job.to = outputs.bind<T>(call);
     job.in_runs = ChannelRuns<T, Shape::kN>::fit(job.to);
+    job.in_planes = in_fours && has_aligned_planes(job.to);
     permit.obtain(call, halo_gather<Shape, kMoments>, kMostSharedBytes);
     launch(call, halo_gather<Shape, kMoments>, grid, job);
   };

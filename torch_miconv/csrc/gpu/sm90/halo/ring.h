@@ -8,6 +8,7 @@ namespace miconv::sm90::halo {
 
 using T = MICONV_ELEMENT;
 constexpr int kGroups = 4, kUserThreads = 128 * kGroups, kHaloThreads = kUserThreads + 128;
+constexpr int kTurningWarps = 3;  // those beside the one that feeds
 constexpr int kMostSharedBytes = 227 * 1024;
 constexpr int kUsersBarrier = 1 + kGroups;
 
@@ -40,8 +41,10 @@ MICONV_INLINE void shift_sums(float (&sums)[kBlocks][kCount]) {
 
 // The pixels of one plane that a stage holds, each as one swizzled line. TMA's boxes are at most 256 pixels
 // wide, so a long row comes in several.
+//
+// A channels-first row comes as squares whose lines run along the pixels. Each is then transposed in place.
 struct PixelBoxes {
-  int count, bytes, advance;
+  int count, bytes, advance, squares = 0;
 
   PixelBoxes(const Arguments& arguments, const std::string& name) {
     read_into(arguments, name + "_boxes", *this);
@@ -50,14 +53,37 @@ struct PixelBoxes {
   MICONV_INLINE void load(const CUtensorMap& map, uint32_t to, Barrier landed, int channel, int w, int h,
                           int d, int n) const {
 #pragma unroll 1
-    for (int box = 0; box < count; ++box)
-      load_box(map, to + box * bytes, landed, channel, w + box * advance, h, d, n);
+    for (int box = 0; box < count; ++box, w += advance)
+      load_box(map, to + box * bytes, landed, squares ? w : channel, squares ? channel : w, h, d, n);
+  }
+
+  // The turning warps share the pairs of 16 x 16 blocks that trade places.
+  MICONV_INLINE void turn(uint32_t first) const {
+    if (!squares) return;
+    const int line = 2 * advance, bits = advance / 32, mask = (1 << bits) - 1, lane = threadIdx.x % 32;
+    const int read = lane % 16 * line + lane / 16 * 16;
+    const int written = (lane / 16 * 8 + lane % 8) * line + lane / 8 % 2 * 16;
+#pragma unroll 1
+    for (int block = threadIdx.x / 32 % 4 - 1; block < count << 2 * bits; block += kTurningWarps) {
+      const int i = block & mask, j = block >> bits & mask;
+      if (i > j) continue;
+      const auto at = [&](int row, int column, int own) {
+        const uint32_t address = first + (block >> 2 * bits) * bytes + row * 16 * line + column * 32 + own;
+        return address ^ (address >> 3 & line - 16);
+      };
+      const uint4 upper = load_matrices_transposed(at(i, j, read));
+      const uint4 lower = i < j ? load_matrices_transposed(at(j, i, read)) : upper;
+      __syncwarp();
+      store_matrices(at(j, i, written), upper);
+      if (i < j) store_matrices(at(i, j, written), lower);
+    }
   }
 };
 
 // The stages lie at the start of shared memory. Each has two barriers, and one more barrier follows those.
+// Where stages have squares to turn, each has a third, after all these.
 struct StagePlan {
-  int stages, stage_bytes, barriers_at;
+  int stages, stage_bytes, barriers_at, turns = 0;
 
   explicit StagePlan(const Arguments& arguments) { read_into(arguments, "ring", *this); }
 };
@@ -70,6 +96,10 @@ struct StageRing {
   MICONV_INLINE Barrier landed() const { return {shared_base() + plan.barriers_at + 16 * index}; }
   MICONV_INLINE Barrier empty() const { return {landed().address + 8}; }
   MICONV_INLINE Barrier spare() const { return StageRing{plan, plan.stages}.landed(); }
+  // The one that TMA signals.
+  MICONV_INLINE Barrier loaded() const {
+    return plan.turns ? Barrier{spare().address + 16 + 8 * index} : landed();
+  }
   MICONV_INLINE void advance() {
     if (++index == plan.stages) index = 0, lap ^= 1;
   }
@@ -79,13 +109,29 @@ struct StageRing {
   }
 };
 
-// A kernel's whole body. One thread calls feed(), and the warpgroups call use(their number).
-template <class Feed, class Use>
-MICONV_INLINE void in_roles(const StagePlan& plan, Feed feed, Use use) {
+// Hands each of so many stages from TMA on to its users, after turn(its address).
+template <class Turn>
+MICONV_INLINE void turn_stages(const StagePlan& plan, int count, Turn turn) {
+#pragma unroll 1
+  for (StageRing ring{plan}; count > 0; --count, ring.advance()) {
+    ring.loaded().wait(ring.lap);
+    turn(ring.stage());
+    publish_shared();
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring.landed().arrive();
+  }
+}
+
+// A kernel's whole body. One thread calls feed(), the warpgroups call use(their number), and the turning
+// warps call turn() if the plan has work for them.
+template <class Feed, class Use, class Turn = std::nullptr_t>
+MICONV_INLINE void in_roles(const StagePlan& plan, Feed feed, Use use, Turn turn = nullptr) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (threadIdx.x <= plan.stages) {
     const StageRing own{plan, int(threadIdx.x)};
-    own.landed().initialise(1), own.empty().initialise(kUserThreads / 32);
+    const bool turns = plan.turns && own.index < plan.stages;
+    own.landed().initialise(turns ? kTurningWarps : 1), own.empty().initialise(kUserThreads / 32);
+    if (turns) own.loaded().initialise(1);
     publish_shared();
   }
   __syncthreads();
@@ -93,6 +139,8 @@ MICONV_INLINE void in_roles(const StagePlan& plan, Feed feed, Use use) {
   if (warp >= 4 * kGroups) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     if (warp == 4 * kGroups && elect_one()) feed();
+    if constexpr (!std::is_null_pointer_v<Turn>)
+      if (warp > 4 * kGroups && plan.turns) turn();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
     use(warp / 4);

@@ -66,11 +66,11 @@ MICONV_INLINE void feed_gradient(const GradientJob& job) {
     const int w = layout.counts[0].peel(n) * layout.tile[1], h = layout.counts[1].peel(n) * layout.tile[0],
               d = layout.counts[2].peel(n);
     ring.empty().wait(ring.lap ^ 1);
-    ring.landed().arrive_expecting(job.x_boxes.count * job.x_boxes.bytes +
+    ring.loaded().arrive_expecting(job.x_boxes.count * job.x_boxes.bytes +
                                    job.y_boxes.count * job.y_boxes.bytes);
-    job.x_boxes.load(job.x_map, ring.stage(), ring.landed(), part.c, w * layout.x_step[2] + origin[2],
+    job.x_boxes.load(job.x_map, ring.stage(), ring.loaded(), part.c, w * layout.x_step[2] + origin[2],
                      h * layout.x_step[1] + origin[1], d * layout.x_step[0] + origin[0], n);
-    job.y_boxes.load(job.y_map, ring.stage() + layout.y_at, ring.landed(), part.k, w + layout.y_origin, h, d,
+    job.y_boxes.load(job.y_map, ring.stage() + layout.y_at, ring.loaded(), part.k, w + layout.y_origin, h, d,
                      n);
   }
 }
@@ -160,7 +160,13 @@ template <int kN>
 __global__ void __launch_bounds__(kHaloThreads, 1)
     halo_weight_gradient(const __grid_constant__ GradientJob job) {
   if (threadIdx.x == kUserThreads) prefetch(job.x_map), prefetch(job.y_map);
-  in_roles(job.ring, [&] { feed_gradient(job); }, [&](int group) { use_gradient<kN>(job, group); });
+  in_roles(
+      job.ring, [&] { feed_gradient(job); }, [&](int group) { use_gradient<kN>(job, group); },
+      [&] {
+        const GradientLayout& layout = job.layout;
+        turn_stages(job.ring, ceil_div(layout.tiles - GradientPart(layout).share, layout.shares),
+                    [&](uint32_t stage) { job.x_boxes.turn(stage), job.y_boxes.turn(stage + layout.y_at); });
+      });
 }
 
 struct GradientJoin {
