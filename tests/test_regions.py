@@ -439,3 +439,11 @@ def test_an_image_in_both_formats_steers_the_next_layer_as_in_stock(device, body
             result, expected = model.train(training)(x), stock.train(training)(x)
         assert result.stride() == expected.stride()
         assert_close(result, expected, 1e-4)
+
+
+def test_a_head_with_one_output_gives_a_channels_last_gradient(device):
+    stock = nn.Sequential(nn.Conv2d(4, 1, 3), nn.Sigmoid()).to(device, memory_format=torch.channels_last)
+    x = torch.randn(2, 4, 6, 7, device=device).to(memory_format=torch.channels_last).requires_grad_()
+    result, expected = (torch.autograd.grad(m(x).sum(), x)[0] for m in (mc.fuse(copy.deepcopy(stock)), stock))
+    assert result.stride() == expected.stride() == x.stride()
+    assert_close(result, expected, 1e-4)

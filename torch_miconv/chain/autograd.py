@@ -206,7 +206,9 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
         return (), _Cut(count, bool(count) and wants_moments(flow, chain[count:]))
     tensors, settings = split(flow.x, held_chain(flow))
     wanted = wanted_of(tensors | operands)
-    settings["x_last"] = flow.channels_last or is_moved(x)  # the format of a convolution's input gradient
+    # The format of a convolution's input gradient. An image in both formats does not tell it.
+    steers = flow.call.channels_last if flow.call and flow.is_in_both_formats else flow.channels_last
+    settings["x_last"] = steers or is_moved(x)
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
     moved = flow.order or stage.channels_last != flow.channels_last
     if span := result_of(chain).get("span"):

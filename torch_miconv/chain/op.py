@@ -53,12 +53,17 @@ class Flow(NamedTuple):
         lowered = torch.is_autocast_enabled(self.x.device.type) and self.x.dtype is not torch.float64
         return self.use == Use.CONVOLVED and lowered and autocast_dtype(self.x) is self.x.dtype
 
+    @property
+    def is_in_both_formats(self) -> bool:
+        """As an image of one pixel or one channel is."""
+        return is_dense(self.shape, dense_strides(self.shape, True))
+
     def afresh(self) -> "Flow":
         """After an op of stock's that makes a contiguous result whenever its operands are contiguous.
 
-        An image of one pixel or one channel is so in either format, but its strides steer the next layer's.
+        An image in both formats is so either way, but its strides steer the next layer's.
         """
-        if not (self.marks and self.channels_last and is_dense(self.shape, dense_strides(self.shape, True))):
+        if not (self.marks and self.channels_last and self.is_in_both_formats):
             return self
         return self._replace(channels_last=False) if self.held or self.x.is_contiguous() else self
 
