@@ -132,6 +132,19 @@ def test_no_stage_is_refilled_under_its_readers_on_cuda(name, direction, side, s
     trials.verdict()
 
 
+@pytest.mark.parametrize("direction", [Direction.FORWARD, Direction.BACKWARD_DATA], ids=str)
+def test_depthwise_strips_take_a_contiguous_source_on_cuda(direction):
+    device, trials = Device.of(torch.device("cuda")), Trials()
+    solver, layouts = solvers_for(device)["depthwise_sm90"], direction.by_name("first", "first", "last")
+    problem = make_problem(direction, depthwise(3, 40, (13, 21), 3, padding=1), "bfloat16", device, layouts)
+    if refusal := solver.refusal(problem):
+        pytest.skip(refusal)
+    check_integers(trials, solver, problem, all_configs(solver, problem))
+    fused = dataclasses.replace(problem, epilogue=EVERYTHING)
+    check_epilogue(solver, fused, solver.default_config(fused))
+    trials.verdict()
+
+
 HUGE = {
     "pointwise": lambda rows: conv(1, 64, 64, (rows, 1024), 1),
     "igemm_sm90": lambda rows: conv(1, 64, 64, (rows, 1024), 3, padding=1),

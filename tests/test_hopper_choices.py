@@ -52,6 +52,13 @@ def test_a_contiguous_sequence_is_copied_only_if_its_rows_are_unaligned(directio
     assert any("repack" in kernel for kernel in steps) == copies
 
 
+@pytest.mark.parametrize("add", [None, "before"])
+def test_a_depthwise_layer_between_two_formats_copies_its_input(add):
+    geometry, layouts = depthwise(24, 192, (18, 18), 3, padding=1), ("first", "first", "last")
+    problem = make_problem(Direction.FORWARD, geometry, "bfloat16", CARD, layouts, epilogue=Epilogue(add=add))
+    assert cheapest(problem, Options()).solver.name == "depthwise_sm90"
+
+
 @pytest.mark.parametrize("name", LAYERS)
 def test_moments_of_each_sample_come_from_the_store(name):
     _, steps = steps_of(LAYERS[name], Epilogue(statistics=True, per_sample=("statistics",)))

@@ -23,6 +23,7 @@ from torch_miconv.solvers.gpu.common import GpuSolver
 _SOURCE = "gpu/portable/depthwise.cu"
 _THREADS = 128
 _MOST_ROWS_APART = 4
+_SECTOR_BYTES = 32
 
 # Fitted on an H100: the overheads, and the time and traffic that each line under a warp's load adds.
 _PATCH_INSTRUCTIONS, _BLOCK_INSTRUCTIONS = 230, 1000
@@ -201,6 +202,12 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         fits_pairs = 2 * _Plan(problem, axes, _all_variants()[0]).table_bytes <= room
         channels = 2 if in_pairs and fits_pairs else 1
         memory, found = common.memory_seconds(problem), {}
+        crosses = along_channels != (operands.result.strides[1] == 1) and g.c > 1
+        if (
+            crosses and problem.direction is not Direction.BACKWARD_WEIGHTS
+        ):  # each value has a sector to itself
+            accesses = operands.result.numel * (1 + bool(problem.epilogue.add))
+            memory += accesses * _SECTOR_BYTES / common.MEMORY_BYTES_PER_SECOND
         for variant in _variants(problem, axes):
             plan = _Plan(problem, axes, variant)
             options = (32, 16, 8, 4, 2, 1) if along_channels else (1,)

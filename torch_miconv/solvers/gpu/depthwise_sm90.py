@@ -19,6 +19,7 @@ from torch_miconv.problem.layout import Sizes, ceil_div, even_part
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common
 from torch_miconv.solvers.gpu.common import GpuSolver
+from torch_miconv.solvers.gpu.sm90.solver import readable
 from torch_miconv.solvers.gpu.sm90.tensor_map import LINE_BYTES, box_map
 
 _SOURCE = "gpu/sm90/depthwise_sm90.cu"
@@ -161,7 +162,9 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         if problem.direction is Direction.BACKWARD_DATA and g.stride != (1, 1):
             return "needs stride 1 in backward-data"
         operands = Operands(Program(), problem)
-        if not (problem.aligned and all(map(repacking.has_aligned_pixels, (operands.x, operands.y)))):
+        weights = problem.direction is Direction.BACKWARD_WEIGHTS
+        in_place = (operands.x, operands.y) if weights else (operands.result,)  # a source may be repacked
+        if not (problem.aligned and all(map(repacking.has_aligned_pixels, in_place))):
             return "needs aligned, channels-last images"
         return None if self._estimates(problem) else "needs too much workspace for so wide an image"
 
@@ -173,7 +176,9 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         memory = common.memory_seconds(problem, _TMA_BYTES_PER_SECOND) * (3 if problem.epilogue.add else 1)
         with_epilogue = problem.epilogue != Epilogue()
         plans = (_StripPlan(problem, config) for config in dict.fromkeys(_configs(problem)))
-        return {plan.config: plan.seconds(memory, with_epilogue) for plan in plans if plan.fits()}
+        readable(program := Program(), problem, Operands(program, problem).first)
+        copying = common.repacking_seconds(program)
+        return {plan.config: plan.seconds(memory, with_epilogue) + copying for plan in plans if plan.fits()}
 
     def emit(self, program: Program, operands: Operands, problem: Problem, config: StripConfig) -> None:
         g, plan = problem.geometry, _StripPlan(problem, config)
@@ -191,10 +196,11 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
                 own["moments"] = operands.moments(g.n * bands * plan.strips * config.slots)
             elif problem.epilogue.statistics:
                 own["moments"] = operands.moments(plan.shares)
+        source = readable(program, problem, operands.first)
         program.step(
             common.kernel_unit(_SOURCE, problem),
             f"strips_{side}_{stride}_{config.columns}",
-            **box_map("source", operands.first, plan.channels, plan.span, stride),
+            **box_map("source", source, plan.channels, plan.span, stride),
             result=operands.result,
             sizes=(g.n, g.c, plan.height, plan.width),
             pad=[side - 1 - pad for pad in g.pad_low] if backward_data else g.pad_low,
@@ -208,5 +214,5 @@ class DepthwiseSm90(GpuSolver[StripConfig]):
         )
 
     def units(self, device: Device) -> Sequence[Unit]:
-        dtypes = (torch.bfloat16, torch.float16) if common.is_hopper(device) else ()
-        return common.kernel_units(_SOURCE, device, dtypes)
+        own = common.kernel_units(_SOURCE, device, (torch.bfloat16, torch.float16))
+        return (repacking.repack_unit(device), *own) if common.is_hopper(device) else ()

@@ -136,8 +136,9 @@ class GradientPlan:
         self.x, self.y, self.y_at = x, y, ring.whole_swizzles(x.lines * line)
         self.stage_bytes = self.y_at + ring.whole_swizzles(y.lines * y_line)
         self.shift_lines = (patterns.shifts[0] * x.width * x.number + patterns.shifts[1], patterns.shifts[2])
-        # Shifts past a patch's own still read, to no effect, and must stay in shared memory.
-        self.overhang = max(self.shift_lines[0] * 128, self.shift_lines[1] * 2 * n)
+        # Shifts past a patch's own still read, to no effect, and must stay in shared memory. So must a whole
+        # operand from any start, as compute-sanitizer does not see that the shifts overlap.
+        self.overhang = max(max(self.shift_lines[0], _RUN) * 128, max(self.shift_lines[1], _RUN) * 2 * n)
         room = ring.SHARED_BYTES - ring.BARRIER_BYTES - self.overhang
         self.stages = min(room // self.stage_bytes, ring.MOST_STAGES)
         self.parts = (len(patterns.each), ceil_div(g.c * itemsize, line), ceil_div(g.k * itemsize, y_line))

@@ -20,7 +20,8 @@ _SQUARE = 128 * 128  # sums, for which the times below are given
 _PRODUCT_SECONDS = {1: 0.263e-6, 2: 0.199e-6}  # by the number of teams
 _POWER_LIMIT = 0.18  # the extra where all multiprocessors work
 # A long kernel runs at the power limit, where it pays for its products and its loads together. Its thread
-# blocks also drift apart, so that L2 merges fewer of their requests.
+# blocks also drift apart, so that L2 merges fewer of their requests. With two teams and a filter's long sum,
+# they do so at any number of columns.
 _LONG_SECONDS, _SUSTAINED_PRODUCT_SECONDS = 130e-6, 0.27e-6
 _SUSTAINED_A_LINE_SECONDS, _SUSTAINED_B_LINE_SECONDS = 0.4e-9, 0.22e-9
 _DRIFTING_TRAFFIC, _MERGED_COLUMNS = 0.1, 4
@@ -125,7 +126,8 @@ class _TiledGemm:
         a_lines, b_lines = gemm.lines_per_step(tile_m, tile_n, taps)
         self.loading = _loading_seconds(gemm, a_lines, b_lines), _loading_seconds(gemm, a_lines, 0)
         energy = self.products / _PRODUCT_SECONDS[self.teams] * _SUSTAINED_PRODUCT_SECONDS
-        drift = 2 if n_tiles > _MERGED_COLUMNS and not gemm.backward_weights else 1
+        merged = 1 if self.teams == 2 and gemm.g.taps > 1 else _MERGED_COLUMNS
+        drift = 2 if n_tiles > merged and not gemm.backward_weights else 1
         energy += drift * (a_lines * _SUSTAINED_A_LINE_SECONDS + b_lines * _SUSTAINED_B_LINE_SECONDS)
         self.sustained_step = energy if tile_n > 64 else 0
         warpgroups = 3 if tile_m == 192 else 2

@@ -39,6 +39,39 @@ MICONV_INLINE void shift_sums(float (&sums)[kBlocks][kCount]) {
                    : "memory");
 }
 
+// The turning warps transpose so many swizzled squares in place. A square has kSide x kSide blocks of 16 x 16
+// values. A warp takes four blocks at a time, among which each one's mirror image lies.
+template <int kSide>
+MICONV_INLINE void turn_squares(uint32_t first, int count) {
+  constexpr int kLine = 32 * kSide, kRowBytes = 16 * kLine, kSquareBytes = kSide * kRowBytes;
+  const auto place = [](unsigned line, unsigned half) {
+    return line * kLine + (half ^ line * kLine / 128 % (2 * kSide)) * 16;
+  };
+  unsigned lane;  // read afresh, or each size's addresses would be kept in registers that these warps lack
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  const uint32_t read = first + place(lane % 16, lane / 16);
+  const uint32_t written = first + place(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+#pragma unroll 1
+  for (int four = threadIdx.x / 32 % 4 - 1; 4 * four < count * kSide * kSide; four += kTurningWarps) {
+    const auto each_block = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int square = kSide == 1 ? 4 * four + i : kSide == 2 ? four : four >> 2, row = i % kSide;
+        const int column = kSide == 1 ? 0 : kSide == 2 ? i / 2 : i ^ (four & 3);
+        if (kSide > 1 || square < count) visit(i, square * kSquareBytes, row, column);
+      }
+    };
+    uint4 blocks[4];
+    each_block([&](int i, int square, int row, int column) {
+      blocks[i] = load_matrices_transposed(((read + square) ^ 32 * column) + row * kRowBytes);
+    });
+    __syncwarp();
+    each_block([&](int i, int square, int row, int column) {
+      store_matrices(((written + square) ^ 32 * row) + column * kRowBytes, blocks[i]);
+    });
+  }
+}
+
 // The pixels of one plane that a stage holds, each as one swizzled line. TMA's boxes are at most 256 pixels
 // wide, so a long row comes in several.
 //
@@ -57,26 +90,11 @@ struct PixelBoxes {
       load_box(map, to + box * bytes, landed, squares ? w : channel, squares ? channel : w, h, d, n);
   }
 
-  // The turning warps share the pairs of 16 x 16 blocks that trade places.
   MICONV_INLINE void turn(uint32_t first) const {
     if (!squares) return;
-    const int line = 2 * advance, bits = advance / 32, mask = (1 << bits) - 1, lane = threadIdx.x % 32;
-    const int read = lane % 16 * line + lane / 16 * 16;
-    const int written = (lane / 16 * 8 + lane % 8) * line + lane / 8 % 2 * 16;
-#pragma unroll 1
-    for (int block = threadIdx.x / 32 % 4 - 1; block < count << 2 * bits; block += kTurningWarps) {
-      const int i = block & mask, j = block >> bits & mask;
-      if (i > j) continue;
-      const auto at = [&](int row, int column, int own) {
-        const uint32_t address = first + (block >> 2 * bits) * bytes + row * 16 * line + column * 32 + own;
-        return address ^ (address >> 3 & line - 16);
-      };
-      const uint4 upper = load_matrices_transposed(at(i, j, read));
-      const uint4 lower = i < j ? load_matrices_transposed(at(j, i, read)) : upper;
-      __syncwarp();
-      store_matrices(at(j, i, written), upper);
-      if (i < j) store_matrices(at(i, j, written), lower);
-    }
+    if (advance == 16) return turn_squares<1>(first, count);
+    if (advance == 32) return turn_squares<2>(first, count);
+    turn_squares<4>(first, count);
   }
 };
 

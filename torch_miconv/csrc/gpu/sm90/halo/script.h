@@ -38,36 +38,33 @@ struct Script {
 struct PackJob {
   Script script;
   const T* weights;
-  uint4* packed;
+  T* packed;
   int made, summed, slide_tap_step;
   int64_t made_stride, summed_stride, tap_strides[3];
   Divisor filter[3];
 };
 
-// Block (x, y) packs part x of step y, and a thread half a line.
+// Block (x, y) packs part x of step y. A thread takes only one value: the card puts the blocks on the first
+// few multiprocessors that the kernel before leaves, and more scattered loads would queue there.
 template <int kN, int kPlanes>
 __global__ void __launch_bounds__(256) halo_pack(const __grid_constant__ PackJob job) {
-  constexpr int kHalf = kSlice / 2;
   const ScriptStep& step = job.script.steps[blockIdx.y];
-  const int index = blockIdx.x * 256 + threadIdx.x, line = index / 2 % (kN * kPlanes),
-            product = index / 2 / (kN * kPlanes);
+  const int index = blockIdx.x * 256 + threadIdx.x, line = index / kSlice % (kN * kPlanes),
+            product = index / kSlice / (kN * kPlanes);
   await_previous_kernel();
   if (product >= step.taps * step.slices) return;
   int tap = job.script.taps[step.first_tap + product / step.slices].number + step.plane_tap +
             (kPlanes - 1 - line / kN) * job.slide_tap_step;
   const int made = step.column + ChannelRuns<T, kN>::channel_of(line % kN);
-  const int first =
-      step.channel + product % step.slices * kSlice + (index % 2 ^ line / 4 % 2) * kHalf;  // swizzled
-  const T* from = job.weights + made * job.made_stride;
+  const int summed = step.channel + product % step.slices * kSlice +
+                     (index % kSlice ^ line / 4 % 2 * (kSlice / 2));  // swizzled
+  const T* from = job.weights + made * job.made_stride + summed * job.summed_stride;
 #pragma unroll
   for (int axis = 2; axis >= 0; --axis) from += job.filter[axis].peel(tap) * job.tap_strides[axis];
-  Pack<T, kHalf> values = {};
-#pragma unroll
-  for (int i = 0; i < kHalf; ++i) {
-    if (made < job.made && first + i < job.summed) values.at[i] = from[(first + i) * job.summed_stride];
-    if (sizeof(T) == 4) values.at[i] = narrow<T>(bit_cast<float>(rounded_to_tf32(widen(values.at[i]))));
-  }
-  job.packed[step.first_product * 2 * kN * kPlanes + index] = bit_cast<uint4>(values);
+  T value = {};
+  if (made < job.made && summed < job.summed) value = *from;
+  if (sizeof(T) == 4) value = narrow<T>(bit_cast<float>(rounded_to_tf32(widen(value))));
+  job.packed[step.first_product * kSlice * kN * kPlanes + index] = value;
 }
 
 template <int kN, int kPlanes>
@@ -88,10 +85,10 @@ Step prepare_pack(const Arguments& arguments) {
   int products = 1;
   for (int i = 0; i < prepared.script.count; ++i)
     products = std::max(products, prepared.script.steps[i].taps * prepared.script.steps[i].slices);
-  const Grid grid{dim3(ceil_div(products * kN * kPlanes * 2, 256), prepared.script.count), dim3(256)};
+  const Grid grid{dim3(ceil_div(products * kN * kPlanes * kSlice, 256), prepared.script.count), dim3(256)};
   return [=](const Call& call) {
     PackJob job = prepared;
-    job.weights = weights.data<T>(call), job.packed = packed.data<uint4>(call);
+    job.weights = weights.data<T>(call), job.packed = packed.data<T>(call);
     launch(call, halo_pack<kN, kPlanes>, grid, job);
   };
 }
