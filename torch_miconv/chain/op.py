@@ -58,14 +58,18 @@ class Flow(NamedTuple):
         """As an image of one pixel or one channel is."""
         return is_dense(self.shape, dense_strides(self.shape, True))
 
+    @property
+    def passes_for_contiguous(self) -> bool:
+        return self.marks and self.is_in_both_formats and bool(self.held or self.x.is_contiguous())
+
     def afresh(self) -> "Flow":
         """After an op of stock's that makes a contiguous result whenever its operands are contiguous.
 
         An image in both formats is so either way, but its strides steer the next layer's.
         """
-        if not (self.marks and self.channels_last and self.is_in_both_formats):
-            return self
-        return self._replace(channels_last=False) if self.held or self.x.is_contiguous() else self
+        return (
+            self._replace(channels_last=False) if self.channels_last and self.passes_for_contiguous else self
+        )
 
 
 class Found(NamedTuple):

@@ -96,10 +96,9 @@ class Add(Op):
             theirs = stock_is_channels_last(residual) or looks_last(order, flow.shape)
             if (order if values.get("residual_first") else flow.order) and ours and theirs:
                 return None  # stock's sum would be channels-last, or not, by rules of its own
-            if values.get("in_place") is False and flow.marks and residual.is_contiguous():
-                fresh = flow._replace(channels_last=ours or theirs).afresh()
-                if (ours or theirs) and not fresh.channels_last:
-                    return fresh._replace(order=None)
+            afresh = values.get("in_place") is False and (ours or theirs) and flow.passes_for_contiguous
+            if afresh and residual.is_contiguous():
+                return flow._replace(channels_last=False, order=None)
             if not values.get("residual_first"):
                 return flow
             if order and (flow.use or is_moved(residual)):
