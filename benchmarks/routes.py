@@ -18,9 +18,10 @@ from torch_miconv.support.torch_state import tensors_in
 RUNTIMES = ("onnxruntime", "openvino")  # for float32 inference on the CPU
 STOCK = ("eager", "contiguous", "compiled", *RUNTIMES)
 OURS = ("converted", "unmodified", "fused", "frozen", "tuned", "fused-compiled", "backend")
+COMPILED = ("compiled", "fused-compiled", "backend")
 AS_SHIPPED = ("contiguous", "unmodified", *RUNTIMES)  # these keep the layout of the model's library
 INFERENCE_ONLY = (*RUNTIMES, "frozen")
-LEARNING_CALLS = 4  # after which our routes repeat their launches, as they do while timed
+LEARNING_CALLS = 4  # after which a route compiles no more, and ours repeat their launches
 CHECKED_SAMPLES = 4  # in inference, where samples are independent
 
 Step = Callable[[], Tensor]
@@ -159,12 +160,14 @@ def prepare(arguments: argparse.Namespace) -> list[Route]:
             own_x = channels_last(x)
             for parameter in model.parameters():
                 parameter.data = channels_last(parameter.data)
+        if name in COMPILED and not train:  # filling a cache, such as YOLO's anchors, would break the graph
+            make_step(model, own_x, False, None)()
         run = rewritten(name, model, own_x, train)
         step = make_step(run, own_x, train, dtype if dtype.itemsize == 2 else None)
         if name == "tuned":
             step = mc.options(find="search")(step)
         with compiler_settings(name, train):
-            for _ in range(LEARNING_CALLS * (name in OURS)):
+            for _ in range(LEARNING_CALLS * (name in OURS + COMPILED)):
                 step()
             found = results(step, model, train)
         routes.append(Route(name, step, list(map(relative_error, found, expected))))
@@ -172,7 +175,7 @@ def prepare(arguments: argparse.Namespace) -> list[Route]:
 
 
 def compiler_settings(name: str, train: bool) -> contextlib.AbstractContextManager[object]:
-    if not name.endswith(("compiled", "backend")):
+    if name not in COMPILED:
         return contextlib.nullcontext()
     from torch._inductor import config
 
