@@ -141,7 +141,7 @@ def test_other_dtypes_cards_and_names_leave_the_layers_apart():
 
 
 @pytest.mark.parametrize(("dtype", "sizes"), [(torch.bfloat16, [3, 2]), (torch.float16, [2])], ids=str)
-def test_a_shortcut_merges_by_default_only_in_the_dtype_that_has_run(dtype, sizes):
+def test_a_shortcut_merges_by_default_only_in_the_dtype_that_was_timed(dtype, sizes):
     ((_, launches, results),) = recordings(*prepared(Seam(16, 64, 16), 2, (9, 10), dtype, "cpu"))
     first = launches[0].launch
     unnamed = first._replace(subject=first.subject._replace(options=Options()))
