@@ -35,8 +35,8 @@ from torch_miconv.conv.checks import PLAIN_TYPES, autocast, autocast_dtype, auto
 from torch_miconv.conv.operators import takes
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, current_recording, run, viewed
 from torch_miconv.passes.cast import cast_launch
-from torch_miconv.passes.copying import copied, laid_out
-from torch_miconv.passes.frame import Frame, is_channels_last
+from torch_miconv.passes.copying import copied, framed, laid_out
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.passes.sample_norm import moments_launch
 from torch_miconv.selection import dispatch
 from torch_miconv.support import torch_state
@@ -176,8 +176,8 @@ def _run_in_parts(
 def _moments(y: Tensor) -> Tensor:
     if not (runs_eagerly(y, y) and 2 <= y.dim() <= 5 and y.numel()):
         return moments_of(y)
-    last = y.dim() > 2 and y.stride(1) == 1
-    return run(moments_launch(Frame.of(y, last)), (laid_out(y, last),))[0]
+    frame, (y,) = framed(y.dim() > 2 and y.stride(1) == 1, x=y)
+    return run(moments_launch(frame), (y,))[0]
 
 
 def _run_indirectly(x: Tensor, chain: Chain) -> tuple[Tensor, Tensor | None]:

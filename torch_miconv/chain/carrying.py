@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from torch_miconv.chain.joining import Place, empty
+from torch_miconv.chain.joining import empty, place_for
 from torch_miconv.chain.moved import is_moved, looks_last, mark, mark_of, restored, stock_is_channels_last
 from torch_miconv.chain.op import Values, call
 from torch_miconv.chain.ops.upsample import upsample
-from torch_miconv.chain.pooling import max_pool2d, pool_into
+from torch_miconv.chain.pooling import max_pool2d, pool_into, pooling_of
 from torch_miconv.conv.checks import autocast_state, runs_eagerly
 from torch_miconv.native.launch_graph import is_recording, run, run_foreign, viewed
-from torch_miconv.passes.copying import copy_into, laid_out
-from torch_miconv.passes.frame import Frame, is_channels_last
-from torch_miconv.passes.pooling import describe
+from torch_miconv.passes.copying import copy_into, framed
+from torch_miconv.passes.frame import is_channels_last
 from torch_miconv.passes.sample_norm import mean_launch
 
 UNARY = ("neg", "abs", "sin", "cos", "exp", "log", "sqrt", "rsqrt", "square", "pow", "clamp", "clip", "erf")
@@ -45,8 +44,8 @@ def _needs_no_gradient(x: Any) -> bool:
     return bool(x.numel()) and is_channels_last(x)
 
 
-def upsampled(x: Any, values: Values, place: Place | None = None) -> Any:
-    """The op Upsample with no convolution after it."""
+def upsampled(x: Any, values: Values, **where: Any) -> Any:
+    """The op Upsample with no convolution after it. `where` is as `place_for` takes it."""
     factors = values["factors"]
     plain = _needs_no_gradient(x) and (
         x.element_size() <= 4 if values.get("widened") else not autocast_state()
@@ -55,7 +54,7 @@ def upsampled(x: Any, values: Values, place: Place | None = None) -> Any:
         return carried(upsample, x, values)
     steps = factors if isinstance(factors, tuple) else (factors,) * (x.dim() - 2)
     shape = (*x.shape[:2], *map(operator.mul, x.shape[2:], steps))
-    y = place(shape, x) if place else None
+    y = place(shape, x) if (place := place_for(**where)) else None
     copy_into(y := empty(x, shape) if y is None else y, x)
     return mark(y, x.dim() == 3 or is_moved(x))
 
@@ -81,11 +80,13 @@ def _padded(x: Any, pad: Sequence[int], mode: str = "constant", value: Any = Non
     return y
 
 
-def pooled(x: Any, /, *args: Any, place: Place | None = None, **kwargs: Any) -> Any:
-    """`max_pool2d`."""
-    pooling = describe(Frame.of(x, True), *args, **kwargs) if _needs_no_gradient(x) else None
-    if pooling is None:
+def pooled(
+    x: Any, /, *args: Any, place: Any = None, span: Any = None, buffer: Any = None, **kwargs: Any
+) -> Any:
+    """`max_pool2d`, with the arguments of `place_for`."""
+    if (pooling := pooling_of(x, *args, **kwargs)) is None:
         return carried(max_pool2d, x, *args, **kwargs)
+    place = place_for(place, span, buffer)
     return mark(pool_into(pooling, x, place(pooling.pooled_shape, x) if place else None), is_moved(x))
 
 
@@ -121,6 +122,5 @@ def pixel_mean(rank: int, function: Callable[..., Any] | str, x: Any, /, *args: 
     plain = runs_eagerly(x, x) and x.dim() == rank and x.numel() and not (rank == 5 and autocast_state())
     if not plain or (torch.is_grad_enabled() and x.requires_grad):
         return reduced(function, x, *args, **kwargs)
-    last = is_channels_last(x)
-    launch = mean_launch(Frame.of(x, last), rank > 3 and stock_is_channels_last(x))
-    return run(launch, (laid_out(x, last),))[0]
+    frame, given = framed(is_channels_last(x), x=x)
+    return run(mean_launch(frame, rank > 3 and stock_is_channels_last(x)), tuple(given))[0]

@@ -19,7 +19,7 @@ from torch_miconv.chain.inputs import (
     Wanted,
     checked,
     epilogue_of,
-    full_size,
+    framed_with,
     gradient_for,
     kernel_name,
     overwritten,
@@ -31,7 +31,7 @@ from torch_miconv.conv.autograd import Call, operand_gradients
 from torch_miconv.native.launch_graph import run, spoil
 from torch_miconv.passes import norm, sample_norm
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.copying import framed, laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last
 from torch_miconv.passes.norm import Batch, Evidence, Gradients
 from torch_miconv.passes.pass_program import mask_bytes
@@ -115,8 +115,9 @@ def forward(stage: Stage, tensors: Tensors, wanted: Wanted = ()) -> Tensors:
     outputs = [tensors["destination"], *outputs] if "destination" in tensors else outputs
     made, partials = dict(zip(names, outputs, strict=False)), outputs[len(names) :]
     if "measured" in layout:
-        launch = sample_norm.moments_launch(Frame.of(made["y"], stage.channels_last), sum(map(len, partials)))
-        (made["measured"],) = run(launch, tuple(partials) or (made["y"],))
+        last, rows = stage.channels_last, sum(map(len, partials))
+        frame, given = (Frame.of(made["y"], last), partials) if rows else framed(last, x=made["y"])
+        (made["measured"],) = run(sample_norm.moments_launch(frame, rows), tuple(given))
     return made
 
 
@@ -138,11 +139,10 @@ def _normalize(stage: Stage, tensors: Tensors, shape: Sizes, made: Collection[st
     x, call, last, momentum = tensors["x"], stage.call, stage.channels_last, stage.settings.get("momentum")
     epilogue, given = epilogue_of(stage, tensors, shape, x, True)
     buffers = running_buffers(tensors, shape[1], x.device)
-    z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [laid_out(x, last)]
+    z, *moments = call.run((x, tensors["weight"]), Epilogue(statistics=True)) if call else [x]
+    frame, (z,) = framed(last, x=z)
     batch = batch_of(buffers, momentum, moments[0].shape[0] if moments else 0)
-    launch = norm.forward_launch(
-        Frame.of(z, last), epilogue, batch if stage.training else None, "mask" in made
-    )
+    launch = norm.forward_launch(frame, epilogue, batch if stage.training else None, "mask" in made)
     if batch.cumulative:
         spoil()
         buffers[2].add_(1)
@@ -226,23 +226,21 @@ def tail_backward(stage: Stage, saved: Tensors, gradient: Tensor, wanted: Wanted
 def _scaled(x: Tensor, gain: float, channels_last: bool) -> Tensor:
     if gain == 1:
         return x
-    launch = norm.forward_launch(Frame.of(x, channels_last), Epilogue(), None, False)
-    return run(launch, (laid_out(x, channels_last),), Scalars(gain=gain))[0]
+    frame, (x,) = framed(channels_last, x=x)
+    return run(norm.forward_launch(frame, Epilogue(), None, False), (x,), Scalars(gain=gain))[0]
 
 
 def _normalize_backward(
     stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]
 ) -> list[Tensor]:
-    last, shape = stage.channels_last, gradient.shape
-    dy, z = laid_out(gradient, last), saved.get("sums" if "Conv" in stage.ops else "x")
-    epilogue, given = epilogue_of(stage, saved, shape, dy, False)
-    full = {"input": z, "output": saved.get("y")}
-    inputs = [full_size(name, t, shape, dy, last) for name, t in full.items() if t is not None]
+    z, joining = saved.get("sums" if "Conv" in stage.ops else "x"), saved.get("joining")
+    frame, (dy, *inputs) = framed_with(gradient, stage.channels_last, x=z, y=saved.get("y"), joining=joining)
+    epilogue, given = epilogue_of(stage, saved, dy.shape, dy, False)
+    given += [] if joining is None else [inputs.pop()]
     inputs += [saved[name].contiguous() for name in ("mask", "statistics") if name in saved]
     evidence = Evidence(z is not None, "y" in saved, "mask" in saved, stage.training)
     asked = Gradients(**dict.fromkeys(map(kernel_name, names), True))
-    launch = norm.backward_launch(Frame.of(dy, last), epilogue, evidence, asked, "joining" in saved)
-    given += [full_size("gradient", saved["joining"], shape, dy, last)] if "joining" in saved else []
+    launch = norm.backward_launch(frame, epilogue, evidence, asked, "joining" in saved)
     found = asked.named(run(launch, (dy, *inputs, *given), stage.scalars))
     return [found[kernel_name(name)] for name in names]
 
@@ -260,7 +258,7 @@ def launch_convolution(joining: Tensor | None, call: Call, *operands: Tensor) ->
 def gradients(stage: Stage, saved: Tensors, dy: Tensor, joining: Tensor | None, wanted: Wanted) -> Tensors:
     """The wanted gradients, by the kernels. `joining` is added to that of x."""
     if stage.channels_last and is_channels_last(dy) and computed(stage, wanted):
-        dy = laid_out(dy, True)  # a slice, which the passes would gather for themselves alone
+        _, (dy,) = framed(True, dy=dy)  # the passes would gather a ragged slice for themselves alone
     given = (stage, saved if joining is None or stage.call else saved | {"joining": joining}, dy, wanted)
     return backward(*given, tail_backward(*given), functools.partial(launch_convolution, joining))
 

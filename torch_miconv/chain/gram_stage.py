@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain import compute
-from torch_miconv.chain.inputs import Wanted, full_size, vector_of
+from torch_miconv.chain.inputs import Wanted, check_alike, vector_of
 from torch_miconv.chain.moved import Use
 from torch_miconv.chain.ops.batch_norm import RUNNING
 from torch_miconv.chain.staging import Stage, Tensors
@@ -82,7 +82,9 @@ def gradients(
     asked = gram.Asked(scale, shift, "y" in saved, "x" in wanted, (weight.shape, weight.stride()))
     inputs = [x, weight, dy, saved["table"].contiguous(), saved["statistics"].contiguous()]
     inputs += [vectors["scale"]] if "scale" in vectors else []
-    inputs += [full_size("output", saved["y"], shape, dy, True)] if "y" in saved else []
+    if "y" in saved:
+        check_alike("output", saved["y"], shape, dy)
+        inputs.append(laid_out(saved["y"], True))
     ceiling = stage.scalars.alpha if stage.activation == "clipped_relu" else math.nan
     launch = gram.gradients_launch(_frame(call, x), x.shape[1], asked)
     made = dict(zip(asked.outputs, run(launch, tuple(inputs), (ceiling,)), strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.native.launch_graph import run, viewed
 from torch_miconv.passes import norm
-from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.copying import framed, laid_out
 from torch_miconv.passes.frame import Frame
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.epilogue import INPUTS, Epilogue
@@ -24,6 +24,7 @@ RESIDUALS = ("residual", "second_residual")
 _BROADCAST = ("lift", "factor", "term", "alpha", "beta")
 # Where a stage has no scale or shift of its own, the epilogue's serve for these.
 _STAND_INS = {"factor": "scale", "term": "shift"}
+_ROLES = {"x": "input", "y": "output", "joining": "gradient"}
 
 
 def checked(name: str, vector: Tensor, sizes: Sizes, device: torch.device) -> Tensor:
@@ -73,9 +74,12 @@ def check_alike(name: str, tensor: Tensor, shape: Sizes, like: Tensor) -> None:
         )
 
 
-def full_size(name: str, tensor: Tensor, shape: Sizes, like: Tensor, channels_last: bool) -> Tensor:
-    check_alike(name, tensor, shape, like)
-    return laid_out(tensor, channels_last)
+def framed_with(dy: Tensor, channels_last: bool, **others: Tensor | None) -> tuple[Frame, list[Tensor]]:
+    """As `framed`, for a backward pass."""
+    for name, tensor in others.items():
+        if tensor is not None:
+            check_alike(_ROLES[name], tensor, dy.shape, dy)
+    return framed(channels_last, dy=dy, **others)
 
 
 def slice_strides(x: Tensor) -> Sizes | None:

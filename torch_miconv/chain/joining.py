@@ -1,5 +1,7 @@
 """`cat` with an unseen result. Its parts may lie in their slices of a buffer already."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -41,15 +43,29 @@ def span_of(buffer: Tensor | None, span: Span, shape: Sizes, like: Tensor) -> Te
     return viewed(buffer, buffer[:, start : start + width], any_size=True)
 
 
+def place_for(
+    place: Place | None = None, span: Span | None = None, buffer: Tensor | None = None
+) -> Place | None:
+    """A span, which is settled for a whole graph, comes before what a launch graph wishes."""
+    return functools.partial(span_of, buffer, span) if span else place
+
+
 def buffer_of(part: Any, span: Span) -> Tensor | None:
-    """The one that `span_of` made, if a chain's result went there."""
-    start, width, total = span
-    if not runs_eagerly(part, part) or part.dim() < 3 or part.shape[1] != width:
+    """The one that `span_of` made, if a part went there, or else a new one."""
+    start, _, total = span
+    if not runs_eagerly(part, part):
         return None
     strides = dense_strides(shape := _widened(part.shape, total), True)
     found = (part.stride(), part.storage_offset(), part.untyped_storage().nbytes())
-    is_placed = found == (strides, start, math.prod(shape) * part.element_size())
-    return part.detach().as_strided(shape, strides, 0) if is_placed else None
+    if found != (strides, start, math.prod(shape) * part.element_size()):
+        return empty(part, shape)
+    return viewed(part, part.detach().as_strided(shape, strides, 0), any_size=True)
+
+
+def fill(place: Tensor, part: Tensor) -> None:
+    """Copy a part into its slice, unless it was written there."""
+    if (place.data_ptr(), place.stride()) != (part.data_ptr(), part.stride()):
+        copy_into(place, part)
 
 
 def are_joinable(parts: Sequence[Any], dim: int) -> bool:
@@ -84,19 +100,19 @@ def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
     return mark_joined(torch.cat([part.movedim(1, -1) for part in given], axis).movedim(-1, 1), parts)
 
 
-def concatenated_in(parts: Sequence[Any], buffer: Tensor | None, widths: Sizes) -> Tensor:
-    """Along the channels, at the start of a buffer that was laid out for parts of these widths."""
-    if buffer is None or not are_joinable([*parts, buffer], 1):
-        return concatenated(parts, 1)
-    fits = tuple([part.shape[1] for part in parts]) == widths
-    return _filled(buffer[:, : sum(widths)], parts, 1) if fits else concatenated(parts, 1)
+def concatenated_in(parts: Sequence[Any], buffer: Tensor | None, bounds: Sizes) -> Tensor:
+    """Along the channels, in a buffer that was laid out for parts between these bounds."""
+    if buffer is not None and are_joinable([*parts, buffer], 1):
+        found = list(itertools.accumulate([part.shape[1] for part in parts], initial=bounds[0]))
+        if found[-1] == bounds[-1] and set(bounds).issubset(found):
+            return _filled(viewed(buffer, buffer[:, bounds[0] : bounds[-1]], any_size=True), parts, 1)
+    return concatenated(parts, 1)
 
 
 def _filled(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
     sizes = [part.shape[dim] for part in parts]
     for place, part in zip(result.split(sizes, dim), parts, strict=True):
-        if (place.data_ptr(), place.stride()) != (part.data_ptr(), part.stride()):
-            copy_into(viewed(result, place, any_size=dim == 1), part)
+        fill(viewed(result, place, any_size=dim == 1), part)
     if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
         result = _record((result, sizes, dim), *(map(entering, parts) if _moves(parts) else parts))
     return mark_joined(result, parts)

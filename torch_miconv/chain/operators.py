@@ -19,6 +19,7 @@ from torch_miconv.chain import compute
 from torch_miconv.chain.encoding import SCHEMA, decode, encode
 from torch_miconv.chain.formulas import differentiable_backward, run_formulas
 from torch_miconv.chain.inputs import RESIDUALS, Wanted
+from torch_miconv.chain.joining import empty, span_of
 from torch_miconv.chain.op import Chain, Flow
 from torch_miconv.chain.ops import OPS, conv
 from torch_miconv.chain.ops.batch_norm import update_running
@@ -40,6 +41,7 @@ from torch_miconv.conv import operators
 from torch_miconv.conv.checks import autocast, has_kernels
 from torch_miconv.conv.operators import as_channels_first, as_channels_last
 from torch_miconv.native.launch_graph import LaunchGraph
+from torch_miconv.passes.frame import is_readable
 from torch_miconv.problem import Direction
 from torch_miconv.problem.layout import dense_strides
 from torch_miconv.selection import dispatch
@@ -108,6 +110,7 @@ def _decompose_stage(flow: Flow, measures: bool) -> tuple[Tensor, Tensor | None]
     settings |= {"measures": True} if measures else {}
     names = [name for name, _ in chain]
     y, *rest = FORWARD(*encode((tensors, names, settings, wanted, call, moved or flow.channels_last)))
+    y = operators.made_here(y) if moved else y
     y = as_channels_first(y) if moved and not flow.channels_last else y
     return y, rest[-1] if measures or TRAINING in names else None
 
@@ -129,7 +132,7 @@ def _check(stage: Stage, like: Tensor, shape: Sequence[int]) -> None:
         raise RuntimeError(f"no fused kernel takes {list(shape)} of {like.dtype}")
 
 
-def _real_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
+def _check_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> None:
     _check(stage, tensors["x"], compute.layouts(stage, tensors["x"], wanted)["y"][0])
     taken = {"x", *(name for op in stage.ops for name in OPS[op].tensors)} - _OUTSIDE
     needed = {"mean", "variance", *RESIDUALS, "weight"} & taken
@@ -137,7 +140,32 @@ def _real_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
         raise RuntimeError(f"miconv::stage_forward: {', '.join(stage.ops)} do not take {', '.join(tensors)}")
     if stage.call:
         operators.check_operands(stage.call, tensors["x"], tensors["weight"])
+
+
+def _real_forward(stage: Stage, tensors: Tensors, wanted: Wanted) -> Tensors:
+    _check_forward(stage, tensors, wanted)
     return compute.forward(stage, tensors, wanted)
+
+
+def _real_into(*arguments: Any) -> list[Tensor]:
+    """As forward, with its result in a buffer's channels. Without a buffer, it makes one and gives that."""
+    *encoded, given, start, total = arguments
+    _check_forward(*(read := _read(*encoded)))
+    stage, tensors, wanted = read
+    shape = compute.layouts(stage, x := tensors["x"], wanted)["y"][0]
+    buffer = empty(x, (shape[0], total, *shape[2:])) if given is None else given
+    fits = stage.channels_last and 0 <= start <= total - shape[1] and is_readable(buffer, True)
+    if not fits or (place := span_of(buffer, (start, shape[1], total), shape, x)) is None:
+        raise RuntimeError(f"miconv::_stage_into: no room for {list(shape)} in {list(buffer.shape)}")
+    _, *rest = compute.forward(stage, tensors | {"destination": place}, wanted).values()
+    return [buffer, *rest] if given is None else rest
+
+
+def _fake_into(*arguments: Any) -> list[Tensor]:
+    *encoded, given, _, total = arguments
+    y, *rest = _fake_forward(*encoded)
+    shape = (y.shape[0], total, *y.shape[2:])
+    return [y.new_empty_strided(shape, dense_strides(shape, True)), *rest] if given is None else rest
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -228,6 +256,9 @@ def _replayed(kernel: Callable[..., Tensors]) -> Callable[..., Sequence[Tensor]]
 
 _OUTSIDE = frozenset(name for op in OPS.values() for name in op.outside)
 FORWARD = operators.define_kernel("stage_forward", SCHEMA, _replayed(_real_forward), _fake_forward, _flops)
+FORWARD_INTO = operators.define_kernel(
+    "_stage_into", SCHEMA.replace(")", ", Tensor(a!)? buffer, int start, int total)"), _real_into, _fake_into
+)
 BACKWARD = operators.define_kernel("stage_backward", SCHEMA, _replayed(_real_backward), _fake_backward)
 torch.library.register_autograd(FORWARD, _backward, setup_context=_remember, lib=operators.library)
 operators.define_composite("chain", SCHEMA, lambda *arguments: decompose(*decode(*arguments)))

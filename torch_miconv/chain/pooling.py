@@ -28,20 +28,28 @@ from torch_miconv.problem.layout import Sizes, dense_strides
 
 def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """See `torch.nn.functional.max_pool2d`."""
-    pooling = None
-    if runs_eagerly(input, input) and is_channels_last(input):
-        pooling = describe(Frame.of(input, True), *args, **kwargs)
-    learns = pooling is not None and torch.is_grad_enabled() and input.requires_grad
-    if pooling is None or (learns and pooling.stride != STRIDE):
+    if (pooling := pooling_of(input, *args, **kwargs)) is None:
         return nn.functional.max_pool2d(input, *args, **kwargs)
-    return _MaxPool.apply(pooling, input) if learns else pool_into(pooling, input, None)
+    return pool_into(pooling, input, None)
+
+
+def pooling_of(input: Tensor, *args: Any, **kwargs: Any) -> Pooling | None:
+    """None for a call that our kernels do not take."""
+    if not (runs_eagerly(input, input) and is_channels_last(input)):
+        return None
+    pooling = describe(Frame.of(input, True), *args, **kwargs)
+    return None if pooling and pooling.stride != STRIDE and _learns(input) else pooling
+
+
+def _learns(x: Tensor) -> bool:
+    return torch.is_grad_enabled() and x.requires_grad
 
 
 def pool_into(pooling: Pooling, x: Tensor, destination: Tensor | None) -> Tensor:
-    """Outside autograd. The result is the destination, if the kernels can write that."""
-    x = x if (pitch := _pitch(x)) else laid_out(x, True)
-    pitches = pitch, 0 if destination is None else _pitch(destination)
-    inputs = (x, destination) if destination is not None and pitches[1] else (x,)
+    """The result is the destination, if the kernels can write that."""
+    if _learns(x):
+        return _MaxPool.apply((pooling, destination), x)
+    inputs, pitches = pool_operands(x, destination)
     settings = pooling.window, pooling.stride, pooling.padding, 1, pooling.ceil_mode
     made = run(
         forward_launch(pooling, False, *pitches),
@@ -49,6 +57,13 @@ def pool_into(pooling: Pooling, x: Tensor, destination: Tensor | None) -> Tensor
         origin=lambda: Origin(_resized, (settings, pitches), True),
     )
     return made[0] if made else inputs[-1]
+
+
+def pool_operands(x: Tensor, destination: Tensor | None) -> tuple[tuple[Tensor, ...], tuple[int, int]]:
+    """A forward launch's inputs, and its pitches."""
+    x = x if (pitch := _pitch(x)) else laid_out(x, True)
+    pitches = pitch, 0 if destination is None else _pitch(destination)
+    return (x, destination) if destination is not None and pitches[1] else (x,), pitches
 
 
 def _resized(inputs: tuple[Tensor, ...], settings: Any, pitches: Sizes) -> NativeLaunch | None:
@@ -61,24 +76,29 @@ def _pitch(x: Tensor) -> int:
     (samples, _, height, width), pitch = x.shape, x.stride(3)
     strides = dense_strides((samples, pitch, height, width), True)
     aligned = x.is_cpu or (x.data_ptr() | pitch * x.element_size()) % GPU_ACCESS_BYTES == 0
-    fits = x.stride() == strides and samples * strides[0] * x.element_size() <= MOST_ELEMENTS
+    fits = (
+        pitch >= x.shape[1]
+        and x.stride() == strides
+        and samples * strides[0] * x.element_size() <= MOST_ELEMENTS
+    )
     return pitch if aligned and fits else 0
 
 
 class _MaxPool(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pooling: Pooling, x: Tensor) -> Tensor:
-        y, taps = forward_launch(pooling, True, pitch := _pitch(x))((x if pitch else laid_out(x, True),))
-        ctx.pooling = pooling
+    def forward(ctx: Any, given: tuple[Pooling, Tensor | None], x: Tensor) -> Tensor:
+        ctx.pooling, (inputs, pitches) = given[0], pool_operands(x, given[1])
+        *made, taps = forward_launch(ctx.pooling, True, *pitches)(inputs)
         ctx.save_for_backward(taps)
-        return y
+        return made[0] if made else inputs[-1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
         (taps,), plain = ctx.saved_tensors, readable(gradient)
         if plain is None or torch.is_grad_enabled():
             return None, _scatter(ctx.pooling, gradient, taps)
-        return None, backward_launch(ctx.pooling)((laid_out(plain, True), laid_out(taps, True)))[0]
+        (dy,), (pitch, _) = pool_operands(plain, None)
+        return None, backward_launch(ctx.pooling, pitch)((dy, laid_out(taps, True)))[0]
 
 
 def _scatter(pooling: Pooling, gradient: Tensor, taps: Tensor) -> Tensor:

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from torch_miconv.chain.inputs import checked, epilogue_of, full_size, overwritten, vector_of
+from torch_miconv.chain.inputs import checked, epilogue_of, framed_with, overwritten, vector_of
 from torch_miconv.chain.ops.group_norm import groups_of
 from torch_miconv.chain.staging import Stage, Tensors
 from torch_miconv.native.launch_graph import run
 from torch_miconv.passes import sample_norm
-from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.copying import framed
 from torch_miconv.passes.frame import Frame
 from torch_miconv.passes.sample_norm import TABLE_ROWS, VECTORS, Vector
 from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
@@ -15,7 +15,9 @@ from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
 Described = tuple[Frame, int, tuple[Vector, ...], Epilogue]
 
 
-def _described(stage: Stage, tensors: Tensors, x: Tensor, forward: bool) -> tuple[Described, list[Tensor]]:
+def _described(
+    stage: Stage, tensors: Tensors, frame: Frame, x: Tensor, forward: bool
+) -> tuple[Described, list[Tensor]]:
     if {"Conv", "Bias", "ChannelNorm", "BatchNormInference"}.intersection(stage.ops) or stage.training:
         raise RuntimeError(f"no fused kernel takes {', '.join(stage.ops)}")
     groups = groups_of(stage.settings, x.shape) if "GroupNorm" in stage.ops else 0
@@ -24,7 +26,7 @@ def _described(stage: Stage, tensors: Tensors, x: Tensor, forward: bool) -> tupl
     }
     vectors = tuple(Vector(name, vector.dtype, vector.dim() == 2) for name, vector in given.items())
     epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, forward, ("alpha", "beta"))
-    return (Frame.of(x, stage.channels_last), groups, vectors, epilogue), [*given.values(), *inputs]
+    return (frame, groups, vectors, epilogue), [*given.values(), *inputs]
 
 
 def _table(name: str, table: Tensor, rows: int, x: Tensor) -> Tensor:
@@ -34,8 +36,8 @@ def _table(name: str, table: Tensor, rows: int, x: Tensor) -> Tensor:
 
 
 def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
-    x = laid_out(tensors["x"], stage.channels_last)
-    described, inputs = _described(stage, tensors, x, True)
+    frame, (x,) = framed(stage.channels_last, x=tensors["x"])
+    described, inputs = _described(stage, tensors, frame, x, True)
     if "moments" in tensors:
         inputs.append(_table("moments", tensors["moments"], 2, x))
     return run(
@@ -48,17 +50,16 @@ def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
 
 def scale(stage: Stage, tensors: Tensors) -> list[Tensor]:
     """As `forward`, with no norm and no table."""
-    x = laid_out(tensors["x"], stage.channels_last)
-    (frame, _, vectors, epilogue), inputs = _described(stage, tensors, x, True)
+    frame, (x,) = framed(stage.channels_last, x=tensors["x"])
+    (_, _, vectors, epilogue), inputs = _described(stage, tensors, frame, x, True)
     launch = sample_norm.scale_launch(frame, vectors, epilogue)
     return run(launch, (x, *inputs), stage.scalars, overwritten(x, epilogue))
 
 
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:
-    dy = laid_out(gradient, stage.channels_last)
-    x = full_size("input", saved["x"], dy.shape, dy, stage.channels_last)
-    described, inputs = _described(stage, saved, x, False)
-    if "joining" in saved:
-        inputs.append(full_size("gradient", saved["joining"], dy.shape, dy, stage.channels_last))
-    given = (dy, x, _table("table", saved["table"], TABLE_ROWS, x), *inputs)
+    frame, (dy, x, *joining) = framed_with(
+        gradient, stage.channels_last, x=saved["x"], joining=saved.get("joining")
+    )
+    described, inputs = _described(stage, saved, frame, x, False)
+    given = (dy, x, _table("table", saved["table"], TABLE_ROWS, x), *inputs, *joining)
     return run(sample_norm.backward_launch(*described, names, "joining" in saved), given, stage.scalars)

@@ -20,12 +20,14 @@ class Wishes:
 
     def granted(self, stage: Stage, tensors: Tensors, flow: Flow) -> tuple[Stage, Tensors]:
         """The stage that does what it can of these, and its further tensors."""
-        if flow.use == Use.SEEN or stage.settings.get("measures"):
+        if flow.use == Use.SEEN:
             return stage, {}
         places = self.place and stage.channels_last
         if places and (destination := self.place(flow.shape, flow.x)) is not None:  # type: ignore[misc]
             return stage, {"destination": destination}
         if not (self.activation and stage.call and stage.activation == "identity") or flow.order:
+            return stage, {}
+        if stage.settings.get("measures"):
             return stage, {}
         name, values = self.activation
         if not OPS[name].join(values, flow._replace(held=(), use=Use.UNSEEN)):

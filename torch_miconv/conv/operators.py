@@ -195,6 +195,9 @@ def as_channels_last(tensor: Tensor) -> Tensor:
     source, version = getattr(tensor, "_miconv_source", (None, None))
     if version == torch_state.version(tensor) and not torch_state.has_gradient_hooks(tensor):
         return source
+    sizes, strides = (tuple(map(torch_state.hint, each)) for each in (tensor.shape, tensor.stride()))
+    if strides[-1] > sizes[1] > 1 and strides == dense_strides((sizes[0], strides[-1], *sizes[2:]), True):
+        return tensor  # a slice of channels, which the kernels read where it lies
     if tensor.dim() == 3:
         return tensor.transpose(1, 2).contiguous().transpose(1, 2)
     layout = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
@@ -202,10 +205,24 @@ def as_channels_last(tensor: Tensor) -> Tensor:
 
 
 def as_channels_first(tensor: Tensor) -> Tensor:
-    copy = tensor.clone(memory_format=torch.contiguous_format)
-    if not copy.is_inference():  # which has no version to show a later mutation
-        vars(copy)["_miconv_source"] = (tensor, torch_state.version(copy))
-    return copy
+    return note_source(tensor.clone(memory_format=torch.contiguous_format), tensor)
+
+
+def note_source(tensor: Tensor, source: Tensor) -> Tensor:
+    """Until the tensor is changed, `as_channels_last` gives the source in its place."""
+    if not tensor.is_inference():  # which has no version to show a later mutation
+        vars(tensor)["_miconv_source"] = (source, torch_state.version(tensor))
+    return tensor
+
+
+def made_here(tensor: Tensor) -> Tensor:
+    """Marks a result that its operator could write into a slice."""
+    vars(tensor)["_miconv_made"] = True
+    return tensor
+
+
+def is_made_here(tensor: Tensor) -> bool:
+    return "_miconv_made" in vars(tensor)
 
 
 def in_format_of(channels_last: bool, gradient: Tensor) -> Tensor:

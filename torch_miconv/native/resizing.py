@@ -129,9 +129,13 @@ def _finder(old: Made, new: Made) -> Callable[[tuple[Tensor, ...], list[Layout]]
     return find
 
 
-def _format(layout: Layout) -> bool | None:
-    """Whether a dense tensor is channels-last."""
-    return next((last for last in (False, True) if dense_strides(layout[0], last) == layout[1]), None)
+def _format(layout: Layout) -> tuple[bool, int] | None:
+    """Whether a dense tensor, or a slice of one's channels, is channels-last, and how many that has."""
+    sizes, strides = layout
+    for last, width in ((False, sizes[1:2]), (True, sizes[1:2]), (True, strides[-1:])):
+        if dense_strides((*sizes[:1], *width, *sizes[2:]), last) == strides:
+            return last, sum(width)
+    return None
 
 
 def _outline(layout: Layout) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""How a pass over a dense tensor is shared among threads. Each channel_walk.h in csrc/ follows these plans.
+"""How a pass over a tensor is shared among threads. Each channel_walk.h in csrc/ follows these plans.
 
 The tensor is [outer, channels, inner]: channels-last data has inner = 1. There are two ways through it.
 By columns, it is a matrix whose every column belongs to one channel, and each lane of a vector has its own.
@@ -54,15 +54,18 @@ def plan_walk(
     backwards: bool = False,
     samples: int = 1,
     light: bool = False,
+    gapped: bool = False,
 ) -> Walk:
     """The walk keeps `samples` apart, which are equal parts of `outer`.
 
     On a GPU, a walk `backwards` starts on what the kernel before it has left in the cache. A `light` pass
-    leaves no partials and computes little, so it gains from having many short blocks.
+    leaves no partials and computes little, so it gains from having many short blocks. In a `gapped` walk
+    some tensor is a slice of channels, so a row is one pixel. On a GPU that must be whole vectors.
     """
     if device.type == "cpu":
-        return _cpu_walk(device, dtype, samples, outer // samples, channels, inner)
-    return _gpu_walk(device, dtype, samples, outer // samples, channels, inner, backwards, light)
+        return _cpu_walk(device, dtype, samples, outer // samples, channels, inner, gapped)
+    walk = _gpu_walk(device, dtype, samples, outer // samples, channels, inner, backwards, light)
+    return walk._replace(arguments=walk.arguments | {"gapped": True}) if gapped else walk
 
 
 def plan_sample_walk(device: Device, dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> dict[str, int]:
@@ -97,10 +100,10 @@ def _matrix(outer: int, channels: int, inner: int, lanes: int) -> tuple[int, int
 
 
 def _cpu_walk(
-    device: Device, dtype: torch.dtype, samples: int, outer: int, channels: int, inner: int
+    device: Device, dtype: torch.dtype, samples: int, outer: int, channels: int, inner: int, gapped: bool
 ) -> Walk:
     lanes = _cpu_lanes(device, dtype)
-    rows, width = _matrix(outer, channels, inner, lanes)
+    rows, width = _matrix(outer, channels, inner, 1 if gapped else lanes)
     planes = inner >= lanes
     if planes:
         vectors = ceil_div(inner, lanes)

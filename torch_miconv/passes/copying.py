@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_miconv.native.launch_graph import run, run_foreign
 from torch_miconv.native.program import NativeLaunch, Program, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
-from torch_miconv.passes.frame import cached_pass, is_readable, unit
+from torch_miconv.passes.frame import Frame, cached_pass, is_readable, pitch_of, unit
 from torch_miconv.passes.repacking import has_aligned_pixels, has_aligned_planes, transpose, vector_elements
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.device import Device
@@ -26,6 +26,14 @@ def laid_out(x: Tensor, channels_last: bool) -> Tensor:
     if _has_kernel(x, x):
         return copied(x, dense_strides(x.shape, channels_last))
     return run_foreign(lambda x: _copy_with(x, dense_strides(x.shape, channels_last)), (x,), any_size=True)[0]
+
+
+def framed(channels_last: bool, **images: Tensor | None) -> tuple[Frame, list[Tensor]]:
+    """Those that are given, of one shape, for a pass that reads slices of channels where they lie."""
+    given = {name: x for name, x in images.items() if x is not None}
+    pitches = {name: pitch for name, x in given.items() if channels_last and (pitch := pitch_of(x))}
+    found = [x if name in pitches else laid_out(x, channels_last) for name, x in given.items()]
+    return Frame.of(found[0], channels_last)._replace(pitches=tuple(pitches.items())), found
 
 
 def _copy_with(x: Tensor, strides: Sizes) -> list[Tensor]:

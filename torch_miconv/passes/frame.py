@@ -1,4 +1,4 @@
-"""What the passes share: their libraries, and the dense tensors that they walk over."""
+"""What the passes share: their libraries, and the tensors that they walk over."""
 
 import functools
 import itertools
@@ -13,10 +13,11 @@ from torch_miconv.native.program import NativeLaunch, Origin
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.device import Device
-from torch_miconv.problem.layout import Sizes, dense_strides, is_dense, suggests_channels_last
+from torch_miconv.problem.layout import Sizes, dense_strides, even_step, is_dense, suggests_channels_last
 from torch_miconv.support.torch_state import is_lazy
 
 CACHED_PASSES = 2048
+_MOST_COUNTED = 2**31  # in 32 bits, as a slice's vectors and its pitch are
 
 _Parameters = ParamSpec("_Parameters")
 
@@ -72,10 +73,15 @@ class Frame(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     threads: int
+    pitches: tuple[tuple[str, int], ...] = ()  # by name, for those that are slices; see `pitch_of`
 
     @staticmethod
     def of(x: Tensor, channels_last: bool) -> "Frame":
         return Frame(x.shape, channels_last, x.dtype, x.device, torch.get_num_threads())
+
+    def strides(self, name: str) -> Sizes:
+        samples, channels, *plane = self.shape
+        return dense_strides((samples, dict(self.pitches).get(name, channels), *plane), self.channels_last)
 
 
 def is_channels_last(x: Tensor) -> bool:
@@ -92,9 +98,20 @@ def is_ordered(x: Tensor) -> bool:
 
 
 def is_readable(x: Tensor, channels_last: bool) -> bool:
-    """Whether it lies as a pass reads it: with no gaps and, on a GPU, aligned."""
+    """Whether it lies as every pass reads it: with no gaps and, on a GPU, aligned."""
     aligned = x.is_cpu or x.data_ptr() % GPU_ACCESS_BYTES == 0
     return aligned and is_dense(x.shape, x.stride(), channels_last) and not is_lazy(x)
+
+
+def pitch_of(x: Tensor) -> int:
+    """Between the pixels of a channels-last slice of channels, if a pass can read it there. Or zero."""
+    if x.dim() < 3 or x.shape[1] < 2 or x.stride(1) != 1 or is_lazy(x):
+        return 0
+    (samples, channels, *plane), strides = x.shape, x.stride()
+    pitch = even_step((samples, *plane), (strides[0], *strides[2:])) or 0
+    aligned = (x.data_ptr() | (channels | pitch) * x.element_size()) % GPU_ACCESS_BYTES == 0
+    counted = x.numel() * x.element_size() // GPU_ACCESS_BYTES < _MOST_COUNTED
+    return pitch if channels < pitch < _MOST_COUNTED and (x.is_cpu or (aligned and counted)) else 0
 
 
 def dense(x: Tensor, channels_last: bool) -> Tensor:

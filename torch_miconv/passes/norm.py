@@ -1,4 +1,4 @@
-"""The passes over a dense tensor that batch norm, activations and bias gradients need, as cached programs."""
+"""The passes over a tensor that batch norm, activations and bias gradients need, as cached programs."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_miconv.native.launch_graph import run
 from torch_miconv.native.program import NativeLaunch, View
-from torch_miconv.passes.copying import laid_out
+from torch_miconv.passes.copying import framed
 from torch_miconv.passes.frame import Frame, Purpose, cached_pass, is_channels_last
 from torch_miconv.passes.pass_program import BARE, Arguments, PassProgram, finishing_pass
 from torch_miconv.problem.epilogue import Epilogue, pixel_stride
@@ -20,14 +20,14 @@ def channel_sum(x: Tensor) -> Tensor:
     """The sum over every axis but the channels, outside autograd."""
     if not x.numel():
         return x.new_zeros(x.shape[1])
-    channels_last = is_channels_last(x)
-    return run(channel_sum_launch(Frame.of(x, channels_last)), (laid_out(x, channels_last),))[0]
+    frame, (x,) = framed(is_channels_last(x), x=x)
+    return run(channel_sum_launch(frame), (x,))[0]
 
 
 @cached_pass
 def channel_sum_launch(frame: Frame) -> NativeLaunch:
     program = PassProgram(frame)
-    x, total = program.input(*program.full), program.output(frame.dtype, (program.channels,))
+    x, total = program.image("x"), program.output(frame.dtype, (program.channels,))
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
     program.reduce("finish_sums", {**partials, "shift_gradient": total})
     return program.load("channel_sum")
@@ -37,7 +37,7 @@ def channel_sum_launch(frame: Frame) -> NativeLaunch:
 def statistics_launch(frame: Frame) -> NativeLaunch:
     """From (x,) to [statistics]."""
     program = PassProgram(frame)
-    x, statistics = program.input(*program.full), program.output(program.wide, (3, program.channels))
+    x, statistics = program.image("x"), program.output(program.wide, (3, program.channels))
     partials = program.walk(program.statistics_unit, "moments", {"x": x}, fields=3)
     program.reduce("finish_moments", {**partials, "statistics": statistics, "cumulative": False})
     return program.load("norm.statistics")
@@ -70,14 +70,15 @@ def forward_launch(
     """From (x, *epilogue inputs, [moments], [running mean, variance, [count]]) to
     [[y], [second result], [mask], [statistics], [moments of y]].
 
-    With a `batch`, the momentum follows the epilogue's scalars. With `x_strides`, x is a slice.
+    With a `batch`, the momentum follows the epilogue's scalars. With `x_strides`, x is any slice whose
+    pixels are evenly spaced, which takes the slower finishing pass.
     """
     if batch and {"bias", "mean", "variance"} & set(epilogue.per_sample):
         raise ValueError("a training batch norm takes only its scale and shift per sample")
     if x_strides:
         pixel_stride("x", frame.shape, x_strides)
     program = PassProgram(frame, epilogue.has_parameters)
-    x = program.input(*program.full[:2], x_strides or program.full[2])
+    x = program.input(*program.full[:2], x_strides or frame.strides("x"))
     finish = functools.partial(finishing_pass, program, program.device, x, frame.channels_last)
     arguments = program.epilogue(epilogue, *program.full)
     arguments["mask"] = program.output(*program.mask) if masked else None
@@ -140,8 +141,9 @@ def backward_launch(
             raise ValueError(f"the gradient of {name} needs it as a vector, and the activation's input")
     rich = epilogue.has_parameters
     program = PassProgram(frame, rich)
-    dy = program.input(*program.full)
-    x, y = (program.input(*program.full) if given else None for given in evidence[:2])
+    dy = program.image("dy")
+    x = program.image("x") if evidence.x else None
+    y = program.image("y") if evidence.y else None
     mask = program.input(*program.mask) if evidence.mask else None
     norm: Arguments = {}
     if evidence.statistics:

@@ -46,7 +46,7 @@ class PassProgram(Program):
 
     def __init__(self, frame: Frame, rich: bool = False, apart: bool = False) -> None:
         super().__init__()
-        self.device, self._channels_last = Device.of(frame.device), frame.channels_last
+        self.device, self._frame = Device.of(frame.device), frame
         self.full = (frame.dtype, tuple(frame.shape), dense_strides(frame.shape, frame.channels_last))
         self.wide = accumulator_dtype(frame.dtype)
         self.mask = (torch.uint8, (mask_bytes(frame.shape, frame.dtype),))
@@ -59,6 +59,10 @@ class PassProgram(Program):
         sizes = (outer, self.channels, inner)
         self._plan = functools.partial(plan_walk, self.device, frame.dtype, *sizes, samples=self.samples)
 
+    def image(self, name: str) -> View:
+        """Declare the next input, which is full-size and may be one of the frame's slices."""
+        return self.input(*self.full[:2], self._frame.strides(name))
+
     def walk(
         self,
         library: Unit,
@@ -67,9 +71,10 @@ class PassProgram(Program):
         fields: int = 0,
         backwards: bool = False,
         light: bool = False,
+        into_slice: bool = False,
     ) -> Arguments:
         """Append a pass. Returns what a finisher needs to find its partials, of `fields` values each."""
-        walk = self._plan(backwards, light=light)
+        walk = self._plan(backwards, light=light, gapped=into_slice or bool(self._frame.pitches))
         partials = (
             self.scratch(self.wide, (walk.partial_rows, fields, walk.partial_columns)) if fields else None
         )
@@ -77,28 +82,26 @@ class PassProgram(Program):
         return {"partials": partials, "adjacent": walk.adjacent}
 
     def normalize(self, x: View, arguments: Arguments, epilogue: Epilogue) -> None:
-        """Append the pass that applies an epilogue with no moments to a dense x."""
-        pitch = self._pitch(epilogue)
-        if (epilogue._replace(destination_strides=None) if pitch else epilogue).needs_finish(x.sizes[0]):
-            finishing_pass(self, self.device, x, self._channels_last, arguments, None)
+        """Append the pass that applies an epilogue with no moments to x."""
+        writes = self._walks_destination(epilogue)
+        if (epilogue._replace(destination_strides=None) if writes else epilogue).needs_finish(x.sizes[0]):
+            finishing_pass(self, self.device, x, self._frame.channels_last, arguments, None)
         else:
-            kernel = "normalize_into_slice" if pitch else "normalize"
             light = epilogue.activation in ("identity", "relu", "clipped_relu", "leaky_relu")
-            self.walk(self.norm_unit, kernel, {"x": x, "pitch": pitch, **arguments}, 0, True, light)
+            self.walk(self.norm_unit, "normalize", {"x": x, **arguments}, 0, True, light, writes)
 
-    def _pitch(self, epilogue: Epilogue) -> int | None:
-        """Between the pixels of a destination that the GPU's usual walk can write."""
+    def _walks_destination(self, epilogue: Epilogue) -> bool:
+        """Whether there is one that the GPU's usual walk can write."""
         (dtype, shape, _), strides = self.full, epilogue.destination_strides
         vectors, ragged = divmod(self.channels * dtype.itemsize, GPU_ACCESS_BYTES)
-        if not strides or strides[1] != 1 or not self._channels_last or self.device.type == "cpu":
-            return None
-        if ragged or vectors * self.count >= 2**31:
-            return None
-        return even_step((shape[0], *shape[2:]), (strides[0], *strides[2:]))
+        if not strides or strides[1] != 1 or not self._frame.channels_last or self.device.type == "cpu":
+            return False
+        pitch = even_step((shape[0], *shape[2:]), (strides[0], *strides[2:]))
+        return bool(pitch and not ragged and max(pitch, vectors * self.count) < 2**31)
 
     def input_gradient(self, arguments: Arguments, joins: bool) -> None:
         """Append a norm's last pass backward. If it `joins` another gradient, that is the next input."""
-        joining = self.input(*self.full) if joins else None
+        joining = self.image("joining") if joins else None
         self.walk(self.norm_unit, "joined_" * joins + "input_gradient", arguments | {"joining": joining})
 
     def reduce(self, kernel: str, arguments: Arguments, library: Unit | None = None) -> None:

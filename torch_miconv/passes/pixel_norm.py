@@ -2,14 +2,14 @@
 
 import math
 
-from torch_miconv.native.program import NativeLaunch, View
+from torch_miconv.native.program import NativeLaunch
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.passes.frame import Frame, cached_pass, unit
-from torch_miconv.passes.pass_program import BARE, PassProgram
+from torch_miconv.passes.pass_program import PassProgram
 from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
-from torch_miconv.problem.layout import ceil_div, is_dense
+from torch_miconv.problem.layout import ceil_div
 
 KINDS = ("layer", "rms", "unit")  # as PixelKind in csrc/common/pixel_norm.h
 MOST_CHANNELS = 3072  # that a GPU's largest team holds
@@ -98,18 +98,14 @@ def _plan(program: PassProgram, frame: Frame, backward: bool) -> tuple[str, dict
 def forward_launch(frame: Frame, kind: str, epilogue: Epilogue) -> NativeLaunch:
     """From (x, *epilogue inputs) to [[y]].
 
-    The epilogue has a scale, a shift, an activation and a destination at most.
+    The epilogue has a scale, a shift, an activation and a destination at most. The kernel must be able to
+    read that destination.
     """
     program = PassProgram(frame)
-    arguments = {"x": program.input(*program.full), **program.epilogue(epilogue, *program.full)}
-    result = arguments["result"]
-    if (strides := epilogue.destination_strides) and not is_dense(frame.shape, strides, frame.channels_last):
-        arguments["result"] = program.scratch(frame.dtype, tuple(frame.shape), frame.channels_last)
+    arguments = {"x": program.image("x"), **program.epilogue(epilogue, *program.full)}
     kernel, plan, _ = _plan(program, frame, False)
     library = unit("pixel_norm", program.device, frame.dtype)
     program.step(library, kernel, kind=KINDS.index(kind), **plan, **arguments)
-    if isinstance(written := arguments["result"], View) and written is not result:
-        program.normalize(written, BARE | {"result": result}, Epilogue(destination_strides=strides))
     return program.load("norm.channel")
 
 
@@ -117,7 +113,7 @@ def forward_launch(frame: Frame, kind: str, epilogue: Epilogue) -> NativeLaunch:
 def backward_launch(frame: Frame, kind: str, epilogue: Epilogue, wanted: tuple[str, ...]) -> NativeLaunch:
     """From (dy, x, *epilogue inputs) to the wanted gradients of "x", "scale" and "shift"."""
     program = PassProgram(frame)
-    arguments = {name: program.input(*program.full) for name in ("dy", "x")}
+    arguments = {name: program.image(name) for name in ("dy", "x")}
     arguments |= program.epilogue(epilogue, *program.full, outputs=False)  # type: ignore[arg-type]
     made = {
         f"{name}_gradient": program.output(

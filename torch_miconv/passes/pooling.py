@@ -84,14 +84,14 @@ def _program(pooling: Pooling, kernel: str, inputs: dict[str, int], outputs: tup
 
 @functools.lru_cache(CACHED_PASSES)
 def forward_launch(pooling: Pooling, with_taps: bool, pitch: int = 0, pooled_pitch: int = 0) -> NativeLaunch:
-    """From (x,) to [y, [taps]], or with a `pooled_pitch` from (x, y) to nothing."""
+    """From (x,) to [y, [taps]], or with a `pooled_pitch` from (x, y) to [[taps]]."""
     kernel = "max_pool" if pooling.stride == STRIDE else "max_pool_sliding"
     if pooled_pitch:
-        return _program(pooling, kernel, {"image": pitch, "pooled": pooled_pitch}, ())
+        return _program(pooling, kernel, {"image": pitch, "pooled": pooled_pitch}, ("taps",) * with_taps)
     launch = _program(pooling, kernel, {"image": pitch}, ("pooled", "taps") if with_taps else ("pooled",))
     return launch._replace(subject=None if with_taps else pooling)
 
 
 @functools.lru_cache(CACHED_PASSES)
-def backward_launch(pooling: Pooling) -> NativeLaunch:
-    return _program(pooling, "max_pool_gradient", {"pooled": 0, "taps": 0}, ("image",))
+def backward_launch(pooling: Pooling, pooled_pitch: int = 0) -> NativeLaunch:
+    return _program(pooling, "max_pool_gradient", {"pooled": pooled_pitch, "taps": 0}, ("image",))

@@ -65,7 +65,7 @@ def moments_launch(frame: Frame, partial_rows: int = 0) -> NativeLaunch:
     if partial_rows:
         partials: Arguments = {"partials": program.input(program.wide, (partial_rows, 3, program.channels))}
     else:
-        partials = program.partial_moments(program.input(*program.full))
+        partials = program.partial_moments(program.image("x"))
     program.reduce("sample_moments", {"adjacent": 1, **partials, "moments": moments})
     return program.load("norm.moments")._replace(subject=Purpose("moments", frame))
 
@@ -75,7 +75,7 @@ def mean_launch(frame: Frame, channels_last: bool) -> NativeLaunch:
     """From (x,) to [its mean over the pixels], which keeps every axis and has the strides of that format."""
     program, sizes = _SampleProgram(frame), (*frame.shape[:2], *[1] * (len(frame.shape) - 2))
     x, mean = (
-        program.input(*program.full),
+        program.image("x"),
         program.output(frame.dtype, sizes, dense_strides(sizes, channels_last)),
     )
     partials = program.walk(program.statistics_unit, "channel_sum", {"x": x}, fields=1)
@@ -92,7 +92,7 @@ def forward_launch(
     With no groups there is no norm.
     """
     program = _SampleProgram(frame, epilogue.has_parameters)
-    x = program.input(*program.full)
+    x = program.image("x")
     given = program.vectors(vectors) | {"divisor": 1}
     arguments = program.epilogue(epilogue, *program.full)
     table = program.output(*program.table_of(TABLE_ROWS))
@@ -114,7 +114,7 @@ def forward_launch(
 def scale_launch(frame: Frame, vectors: tuple[Vector, ...], epilogue: Epilogue) -> NativeLaunch:
     """As `forward_launch` with no groups, where no backward will need the table."""
     program = _SampleProgram(frame, epilogue.has_parameters)
-    x = program.input(*program.full)
+    x = program.image("x")
     given = {vector.name: program.input(*program.sizes_of(vector)) for vector in vectors}
     arguments = program.epilogue(epilogue, *program.full)
     program.normalize(x, arguments | {"scale": given.get("factor"), "shift": given.get("term")}, epilogue)
@@ -137,7 +137,7 @@ def backward_launch(
     """
     rich = epilogue.has_parameters
     program, fields = _SampleProgram(frame, rich), 2 + 2 * rich
-    dy, x = program.input(*program.full), program.input(*program.full)
+    dy, x = program.image("dy"), program.image("x")
     table = program.input(*program.table_of(TABLE_ROWS))
     given = program.vectors(vectors)
     norm = program.epilogue(epilogue, *program.full, outputs=False) | program.rows(table)

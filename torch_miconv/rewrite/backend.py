@@ -19,7 +19,8 @@ from torch_miconv.rewrite.graph.privacy import unwrap
 from torch_miconv.rewrite.graph.stretch import APART, add_stretches
 from torch_miconv.rewrite.inductor import pooling
 from torch_miconv.rewrite.inductor.batching import batch_updates
-from torch_miconv.rewrite.inductor.last_pass import LastPass
+from torch_miconv.rewrite.inductor.channels import keep_channels_last
+from torch_miconv.rewrite.inductor.last_pass import JointPass, LastPass
 from torch_miconv.rewrite.inductor.opaque import OpaqueStretch, set_apart
 from torch_miconv.support import torch_dynamo
 from torch_miconv.support.torch_inductor import compile_fx, config, list_mode_options
@@ -35,8 +36,9 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """The backend. `mode` and `options` are Inductor's, and hold for this graph alone."""
     patches = {**list_mode_options(mode or "default"), **(options or {})}
-    if config.post_grad_custom_post_pass is None:  # the user's own pass has priority
-        patches.setdefault("post_grad_custom_post_pass", LastPass())
+    for name, ours in (("joint_custom_post_pass", JointPass), ("post_grad_custom_post_pass", LastPass)):
+        if getattr(config, name) is None:  # the user's own pass has priority
+            patches.setdefault(name, ours())
     observer = Observer(list(map(uncompiled, torch_dynamo.modules_in_scope())), torch_dynamo.callers)
     run: Any = compile_fx(lower_graph(module, observer), example_inputs, config_patches=patches)
     watched: Any = observer.watching(run)
@@ -71,6 +73,7 @@ def lower_graph(module: fx.GraphModule, observer: Observer | None = None) -> fx.
                 node.meta[APART] = True  # Inductor's kernels beat PyTorch's own
             part.meta["stretches"] = add_stretches(graph, lambda: False, OpaqueStretch) if infers else []
             unwrap(graph)
+            keep_channels_last(graph)
             for node in pools.intersection(graph.nodes):
                 node.target = pooling.max_pool2d
             if part is module:

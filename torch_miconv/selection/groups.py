@@ -73,6 +73,7 @@ def _pass(each: Recorded, fresh: set[int]) -> Member | None:
         return None
     if (
         not (purpose.frame.channels_last and fresh.issuperset(each.inputs))
+        or purpose.frame.pitches
         or Scalars(*each.scalars[:8]) != Scalars()
     ):
         return None

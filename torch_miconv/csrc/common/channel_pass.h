@@ -13,6 +13,7 @@
 #pragma once
 
 #include "common/epilogue.h"
+#include "common/gapped.h"
 
 namespace miconv {
 

@@ -80,8 +80,8 @@ struct NormalizePass {
   };
 
   Norm<S> norm;
-  const T* x;
-  T* y;
+  Gapped<const T> x, residual;
+  Gapped<T> y;
   uint8_t* mask;
 
   MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
@@ -89,7 +89,7 @@ struct NormalizePass {
   }
 
   MICONV_INLINE Loaded load(Spot spot) const {
-    return {Access::fetch(x, spot), Access::fetch_any(static_cast<const T*>(norm.residual), spot)};
+    return {Access::fetch(x, spot), Access::fetch_any(residual, spot)};
   }
 
   MICONV_INLINE void visit(Spot spot, const Loaded& in, const Constants<Vector, kConstants>& constants,
@@ -109,9 +109,11 @@ struct NormalizePass {
   }
 
   static auto prepare(const Arguments& arguments) {
-    return [norm = NormArguments(arguments), x = arguments.view("x"), y = arguments.view("result"),
-            mask = arguments.view("mask")](const Call& call) {
-      return NormalizePass{norm.bind<S>(call), x.data<T>(call), y.data<T>(call), mask.data<uint8_t>(call)};
+    return [norm = NormArguments(arguments), x = arguments.view("x"), residual = arguments.view("residual"),
+            y = arguments.view("result"), mask = arguments.view("mask")](const Call& call) {
+      return NormalizePass{norm.bind<S>(call), Gapped<const T>::of(x, call),
+                           Gapped<const T>::of(residual, call), Gapped<T>::of(y, call),
+                           mask.data<uint8_t>(call)};
     };
   }
 };
@@ -133,7 +135,7 @@ struct ActivationGradientPass {
   };
 
   Norm<S> norm;
-  const T *dy, *x, *side;
+  Gapped<const T> dy, x, side;
   const uint8_t* mask;
   T *t, *dx;
   enum class Side { residual, input, output } side_is;
@@ -190,9 +192,9 @@ struct ActivationGradientPass {
     return [norm = NormArguments(arguments), dy = arguments.view("dy"), x = arguments.view("x"),
             side = arguments.view(side), mask = arguments.view("mask"), t = arguments.view("t"),
             dx = arguments.view("dx"), side_is](const Call& call) {
-      return ActivationGradientPass{
-          norm.bind<S>(call),       dy.data<T>(call), x.data<T>(call),  side.data<T>(call),
-          mask.data<uint8_t>(call), t.data<T>(call),  dx.data<T>(call), side_is};
+      const auto read = [&](const View& view) { return Gapped<const T>::of(view, call); };
+      return ActivationGradientPass{norm.bind<S>(call),       read(dy),        read(x),          read(side),
+                                    mask.data<uint8_t>(call), t.data<T>(call), dx.data<T>(call), side_is};
     };
   }
 };
@@ -214,7 +216,7 @@ struct InputGradient {
   Norm<S> norm;
   const S* corrections;  // [samples, 2, channels], from a finisher
   int64_t channels;
-  const T *dy, *x, *joining;
+  Gapped<const T> dy, x, joining;
   T* dx;
 
   MICONV_INLINE auto constants(int64_t channel, int64_t sample) const {
@@ -245,9 +247,10 @@ struct InputGradient {
     return [norm = NormArguments(arguments), corrections = arguments.view("corrections"),
             dy = arguments.view("dy"), x = arguments.view("x"), joining = arguments.view("joining"),
             dx = arguments.view("dx")](const Call& call) {
-      return InputGradient{norm.bind<S>(call), corrections.data<S>(call), corrections.size[4],
-                           dy.data<T>(call),   x.data<T>(call),           joining.data<T>(call),
-                           dx.data<T>(call)};
+      const auto read = [&](const View& view) { return Gapped<const T>::of(view, call); };
+      return InputGradient{
+          norm.bind<S>(call), corrections.data<S>(call), corrections.size[4], read(dy), read(x),
+          read(joining),      dx.data<T>(call)};
     };
   }
 };

@@ -25,8 +25,8 @@ struct PixelProblem {
   PixelKind kind;
   S each;          // one over the number of channels
   S most_inverse;  // a length counts as eps at least
-  const T *x, *dy;
-  T* result;  // y, or with dy the gradient of x
+  Gapped<const T> x, dy;
+  Gapped<T> result;  // y, or with dy the gradient of x
 
   MICONV_INLINE S share() const { return kind == PixelKind::unit ? 1 : each; }
 
@@ -46,9 +46,9 @@ struct PixelProblem {
                           kind,
                           S(1) / S(x.size[1]),
                           kind == PixelKind::unit ? 1 / bound.eps : S(INFINITY),
-                          x.data<T>(call),
-                          dy.data<T>(call),
-                          result.data<T>(call)};
+                          Gapped<const T>::of(x, call),
+                          Gapped<const T>::of(dy, call),
+                          Gapped<T>::of(result, call)};
     };
   }
 

@@ -1,7 +1,7 @@
 // Max pooling of channels-last images by square windows, a vector of channels at a time. The image and the
 // pooled one may be slices of channels.
 //
-// `taps` is laid out as the pooled image, in the same element type. It tells which of its window's positions,
+// `taps` is like a dense pooled image, in the same element type. It tells which of its window's positions,
 // counted row by row, each maximum came from.
 #pragma once
 
@@ -61,7 +61,7 @@ class MaxPool {
       best = Access::lanewise(IfLarger{}, v, best, v, best);
     }
     Access::put(tensors.pooled, spot(written_, tensors.shape.pooled_pitch), best);
-    if (tensors.taps) Access::put(tensors.taps, spot(written_, tensors.shape.pooled_pitch), tap);
+    if (tensors.taps) Access::put(tensors.taps, spot(written_, tensors.shape.channels), tap);
   }
 
  private:
@@ -129,7 +129,7 @@ class MaxPoolGradient {
       gradients[i] =
           pixels_[i] < 0 ? none : Access::fetch(tensors.pooled, spot(pixels_[i], tensors.shape.pooled_pitch));
       chosen[i] =
-          pixels_[i] < 0 ? none : Access::fetch(tensors.taps, spot(pixels_[i], tensors.shape.pooled_pitch));
+          pixels_[i] < 0 ? none : Access::fetch(tensors.taps, spot(pixels_[i], tensors.shape.channels));
     }
     const auto gather = [](auto sum, auto gradient, auto a, auto b) { return a == b ? sum + gradient : sum; };
     auto sum = Access::splat(0);

@@ -29,7 +29,7 @@ struct PlainPass {
   using Spot = typename Access::Spot;
   using Loaded = typename Access::Raw;
   static constexpr int kConstants = 0, kStreams = 1;
-  const typename Access::Element* x;
+  Gapped<const typename Access::Element> x;
 
   MICONV_INLINE Constants<S, 0> constants(int64_t, int64_t) const { return {}; }
   MICONV_INLINE Loaded load(Spot spot) const { return Access::fetch(x, spot); }
@@ -37,7 +37,7 @@ struct PlainPass {
   template <class Pass>
   static auto binder(const Arguments& arguments) {
     return [x = arguments.view("x")](const Call& call) {
-      return Pass{{x.data<typename Access::Element>(call)}};
+      return Pass{{Gapped<const typename Access::Element>::of(x, call)}};
     };
   }
 };

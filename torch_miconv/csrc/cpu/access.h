@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
+#include "common/gapped.h"
 #include "cpu/simd.h"
 
 namespace miconv {
@@ -18,6 +19,7 @@ struct CpuAccess {
     int64_t offset;
     int lanes;      // that lie inside the tensor
     int64_t ahead;  // from here to an element that will be read soon
+    int64_t pixel;  // which matters only where there are gaps
   };
 
   static MICONV_INLINE Raw fetch(const T* from, Spot spot) {
@@ -25,9 +27,18 @@ struct CpuAccess {
     return load(from + spot.offset, spot.lanes);
   }
   static MICONV_INLINE Raw fetch_any(const T* from, Spot spot) { return from ? fetch(from, spot) : Raw{}; }
+  static MICONV_INLINE Raw fetch(Gapped<const T> from, Spot spot) {
+    return fetch(from.data + spot.pixel * from.gap, spot);
+  }
+  static MICONV_INLINE Raw fetch_any(Gapped<const T> from, Spot spot) {
+    return from.data ? fetch(from, spot) : Raw{};
+  }
   static MICONV_INLINE Vector widen(Raw raw) { return raw; }
   static MICONV_INLINE Vector splat(S value) { return broadcast(value); }
   static MICONV_INLINE void put(T* to, Spot spot, Vector v) { store(to + spot.offset, v, spot.lanes); }
+  static MICONV_INLINE void put(Gapped<T> to, Spot spot, Vector v) {
+    put(to.data + spot.pixel * to.gap, spot, v);
+  }
 
   // Zeroes the lanes that lie outside.
   static MICONV_INLINE Vector within(Spot spot, Vector v) {

@@ -138,8 +138,9 @@ class CpuWalk {
           const auto constants = table[vector];
           auto tally = tallies[vector];
           typename Access::Spot spot{(sample * rows_ + top) * width + first + vector * lanes,
-                                     std::min(lanes, columns - vector * lanes), ahead};
-          for (int64_t left = std::min(kStripRows, stop - top); left > 0; --left, spot.offset += width)
+                                     std::min(lanes, columns - vector * lanes), ahead, sample * rows_ + top};
+          for (int64_t left = std::min(kStripRows, stop - top); left > 0;
+               --left, spot.offset += width, ++spot.pixel)
             pass.visit(spot, pass.load(spot), constants, tally);
           tallies[vector] = tally;
         }

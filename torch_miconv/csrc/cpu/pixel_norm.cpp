@@ -15,7 +15,7 @@ constexpr int kWidth = Access::kLanes;
 constexpr int64_t kGrainElements = 32768, kAheadElements = 1024;
 
 struct Team {
-  int64_t offset;
+  int64_t pixel;
   int channels;
   const Wide *gains, *shifts;
   S* partials;
@@ -23,7 +23,7 @@ struct Team {
   template <class Visit>
   MICONV_INLINE void each(Visit visit) const {
     for (int index = 0; index * kWidth < channels; ++index)
-      visit(Access::Spot{offset + index * kWidth, lanes(index), kAheadElements}, index);
+      visit(Access::Spot{pixel * channels + index * kWidth, lanes(index), kAheadElements, pixel}, index);
   }
 
   MICONV_INLINE S sum(Wide v) const {
@@ -49,7 +49,8 @@ Step pixel_norm(const Arguments& arguments) {
     const PixelNorm<Access> norm{bind(call)};
     const int channels = int(x.size[1]);
     const int64_t pixels = x.numel() / channels;
-    if (norm.result) prefer_huge_pages(norm.result, x.numel() * sizeof *norm.result);
+    if (norm.result && !norm.result.gap)
+      prefer_huge_pages(norm.result.data, x.numel() * sizeof *norm.result.data);
     std::vector<Wide> gains(ceil_div(channels, kWidth)), shifts(gains.size());
     for (int c = 0; c < channels; ++c) {
       const Affine<S> line = norm.constants(c);
@@ -62,7 +63,7 @@ Step pixel_norm(const Arguments& arguments) {
                           if (row) std::fill_n(row, 2 * channels, S(0));
                           for (int64_t pixel = pixels * index / teams, stop = pixels * (index + 1) / teams;
                                pixel < stop; ++pixel) {
-                            const Team team{pixel * channels, channels, gains.data(), shifts.data(), row};
+                            const Team team{pixel, channels, gains.data(), shifts.data(), row};
                             row ? norm.backward(team) : norm.forward(team);
                           }
                         }

@@ -57,7 +57,7 @@ struct PixelNorm : PixelProblem<typename Access::Element> {
   MICONV_INLINE void backward(const Team& team) const {
     const Whitening w = whitening(team);
     Vector level{}, slope{};
-    for (int sweep = 0; sweep < 1 + (result != nullptr); ++sweep) {
+    for (int sweep = 0; sweep < 1 + (result.data != nullptr); ++sweep) {
       team.each([&](Spot spot, int index) MICONV_LAMBDA {
         const Vector white = Access::within(spot, (read(x, spot) - w.mean) * w.inverse),
                      gain = team.gain(index);
@@ -74,7 +74,7 @@ struct PixelNorm : PixelProblem<typename Access::Element> {
   }
 
  private:
-  static MICONV_INLINE Vector read(const T* from, Spot spot) {
+  static MICONV_INLINE Vector read(Gapped<const T> from, Spot spot) {
     return Access::widen(Access::fetch(from, spot));
   }
 };

@@ -1,58 +1,102 @@
-"""In training, `cat` along the channels without copies: chains write into slices of one buffer.
+"""`cat` along the channels without copies, where its parts come from several calls, as they do in training.
 
-Where each `cat` begins with the parts of the one before, as in a dense block, it takes that one instead.
-They then share the buffer, and each gradient is a slice of the next.
+The first of the calls that write a part makes a buffer, and the others are given it. A `cat` that is a part
+of another lies in that one's buffer.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from torch_miconv.chain.joining import Span, buffer_of, concatenated, concatenated_in
-from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.staging import RESULT, result_of
 from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
-from torch_miconv.rewrite.graph.joints import channels_of
-from torch_miconv.rewrite.graph.lowering import links_of, run_fused
+from torch_miconv.rewrite.graph.joints import channels_of, leaves_of, writer_of
+from torch_miconv.rewrite.graph.lowering import links_of
+
+# From the `cat`s of a buffer, and the parts that could be written there, to the parts that shall be.
+Choice = Callable[[list[fx.Node], list[fx.Node]], list[fx.Node]]
 
 
-def share_buffers(graph: fx.Graph) -> None:
-    """For a lowered graph."""
-    families: list[list[Any]] = []  # of cats that grow
-    for cat in graph.nodes:
-        if cat.target is concatenated and cat.args[1] == 1:
-            family: list[Any] = next((each for each in reversed(families) if _extends(cat, each[-1])), [])
-            families += [family] * (not family)
-            family.append(cat)
-    for family in families:
-        parts, counts = family[-1].args[0], [len(cat.args[0]) for cat in family]
-        for before, cat, count in zip(family, family[1:], counts, strict=False):
-            cat.update_arg(0, (before, *cat.args[0][count:]))
-        if all(map(_is_read_in_place, family[:-1])):
-            _share(family, parts, counts)
+def nest(cats: list[Any]) -> None:
+    """Where a `cat` begins with the parts of an earlier one, as in a dense block, it takes that one instead.
+
+    Each one's gradient is then a slice of the next.
+    """
+    latest: list[tuple[Any, tuple[Any, ...]]] = []  # of those that grow, with its parts as written
+    for cat in cats:
+        parts = cat.args[0]
+        for before, its in reversed(latest):
+            if len(its) < len(parts) and parts[: len(its)] == its and _undisturbed(before, cat):
+                cat.update_arg(0, (before, *parts[len(its) :]))
+                latest.remove((before, its))
+                break
+        latest.append((cat, parts))
 
 
-def _extends(cat: Any, before: Any) -> bool:
-    count = len(before.args[0])
-    if len(cat.args[0]) <= count or cat.args[0][:count] != before.args[0]:
-        return False
-    return not any(may_mutate(each) and not links_of(each) for each in between(before, cat))
+def _undisturbed(first: fx.Node, last: fx.Node) -> bool:
+    return not any(may_mutate(each) and not links_of(each) for each in between(first, last))
 
 
-def _is_read_in_place(node: fx.Node) -> bool:
-    """Whether its readers take a slice as it lies. A pass would gather its input, forward and backward."""
-    for user in node.users:
-        chain: Any = user.args[1] if links_of(user) else ()
-        if chain and user.args[0] is node and OPS[chain[0][0]].slot not in ("input", "conv"):
-            return False
-    return True
+def share_buffers(graph: fx.Graph, choose: Choice | None = None) -> None:
+    """For a lowered graph. One that will want no gradient may `choose`."""
+    nest(cats := [node for node in graph.nodes if node.target is concatenated and node.args[1] == 1])
+    parts: dict[Any, tuple[Any, ...]] = {}  # with all pieces of a split as the whole
+    widths: dict[Any, Any] = {}
+    for cat in cats:
+        parts[cat] = leaves_of(cat.args[0], {*cat.all_input_nodes} - parts.keys(), 1)
+        if choose:
+            cat.update_arg(0, parts[cat])
+        widths |= {part: _width(part) for part in parts[cat] if part not in parts}
+        own = list(map(widths.get, parts[cat]))
+        widths[cat] = all(own) and sum(filter(None, own))
+
+    def lay_out(node: Any, start: int, starts: dict[Any, int]) -> dict[Any, int]:
+        starts[node] = start
+        for part in parts[node]:
+            if part not in starts and getattr(part, "target", None) is concatenated and part in parts:
+                lay_out(part, start, starts)
+            elif _is_free(part):
+                starts.setdefault(part, start)
+            start += widths[part]
+        return starts
+
+    for whole in reversed(cats):
+        if whole.target is concatenated and widths[whole] and len(parts[whole]) > 1:
+            starts = lay_out(whole, 0, {})
+            inner = [node for node in starts if node in parts]
+            free = sorted(starts.keys() - inner)
+            if written := choose(inner, free) if choose else free:
+                buffer = _place({part: (starts[part], widths[part], widths[whole]) for part in written})
+                for cat in filter(buffer.__lt__, inner):
+                    bounds = itertools.accumulate(map(widths.get, parts[cat]), initial=starts[cat])
+                    cat.target, cat.args = concatenated_in, (cat.args[0], buffer, tuple(bounds))
+
+
+def _ending_of(writer: Any) -> dict[str, Any]:
+    """What says where a call's result goes."""
+    return result_of(writer.args[1]) if links_of(writer) else writer.kwargs
+
+
+def parts_in(buffer: Any) -> dict[fx.Node, Span]:
+    """Those that are written into the result of a call of `buffer_of`."""
+    writers = (user for user in buffer.users if user.target is not concatenated_in)
+    found = {
+        each: _ending_of(writer)["span"]
+        for writer in writers
+        for each in (writer, *writer.users)
+        if writer_of(each) is writer
+    }
+    return {buffer.args[0]: buffer.args[1], **found}
 
 
 def _is_free(part: Any) -> bool:
-    """Whether it is a chain's unseen result, which has no place yet."""
-    result = result_of(part.args[1]) if part.target is run_fused else {}
-    return bool(result.get("use")) and "span" not in result
+    """Whether it is an unseen result of ours, which has no place yet."""
+    if (writer := writer_of(part)) is None or "span" in _ending_of(writer):
+        return False
+    return not links_of(writer) or bool(_ending_of(writer).get("use"))
 
 
 def _width(node: Any) -> int | None:
@@ -63,26 +107,16 @@ def _width(node: Any) -> int | None:
     )
 
 
-def _share(family: list[Any], parts: tuple[Any, ...], counts: list[int]) -> None:
-    widths: list[Any] = list(map(_width, parts))
-    if not all(widths) or len(parts) < 2:
-        return
-    starts = [0, *itertools.accumulate(widths)]
-    spans: dict[Any, Span] = {
-        part: (start, width, starts[-1])
-        for part, start, width in zip(parts, starts, widths, strict=False)
-        if _is_free(part) and _is_read_in_place(part)
-    }
-    if not spans:
-        return
+def _place(spans: dict[fx.Node, Span]) -> fx.Node:
+    """Has these parts written into a buffer, and returns that."""
     first = min(spans)
     with first.graph.inserting_after(first):
         (buffer := first.graph.call_function(buffer_of, (first, spans[first]))).meta["pure"] = True
     for part, span in spans.items():
-        *links, (_, result) = part.args[1]
-        placed = {**result, "span": span, "buffer": None if part is first else buffer}
-        part.update_arg(1, (*links, (RESULT, placed)))
-    for cat, before, count in zip(family, [0, *counts], counts, strict=False):
-        if cat > buffer:
-            own = (*[starts[before]] * bool(before), *widths[before:count])
-            cat.target, cat.args = concatenated_in, (cat.args[0], buffer, own)
+        writer, placed = writer_of(part), {"span": span, "buffer": None if part is first else buffer}
+        if links_of(writer):
+            *links, (_, result) = writer.args[1]
+            writer.update_arg(1, (*links, (RESULT, {**result, **placed})))
+        else:
+            writer.kwargs = {**writer.kwargs, **placed}
+    return buffer

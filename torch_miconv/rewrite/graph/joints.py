@@ -12,10 +12,9 @@ from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
 from torch_miconv.chain.autograd import run_stage
-from torch_miconv.chain.joining import Place, are_joinable, concatenated, mark_joined
+from torch_miconv.chain.joining import Place, are_joinable, concatenated, concatenated_in, fill, mark_joined
 from torch_miconv.chain.op import spellings
 from torch_miconv.native.launch_graph import allocated, viewed
-from torch_miconv.passes.copying import copy_into
 from torch_miconv.problem.layout import Sizes
 from torch_miconv.rewrite.graph.lowering import run_fused
 
@@ -36,6 +35,8 @@ def channels_of(node: Any, shape_of: Callable[[Any], Sizes], call_of: Callable[[
     if target is concatenated and args[1] == 1:
         widths: list[Any] = [channels_of(part, shape_of, call_of) for part in args[0]]
         return sum(widths) if all(widths) else None
+    if target is concatenated_in:
+        return args[2][-1] - args[2][0]
     if target is operator.getitem and args[1] == 0 and (call_of(args[0]) or (None,))[0] is run_stage:
         target, args, *_ = call_of(args[0])
     if target not in (run_fused, run_stage, *RESAMPLERS):
@@ -47,6 +48,18 @@ def channels_of(node: Any, shape_of: Callable[[Any], Sizes], call_of: Callable[[
         return None
     width = shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]
     return width if type(width) is int else None
+
+
+def writer_of(part: Any) -> Any:
+    """The call of ours that gives a value, and could write it into a slice. None if there is none."""
+    target = getattr(part, "target", None)
+    if (
+        target is operator.getitem
+        and part.args[1] == 0
+        and getattr(part.args[0], "target", None) is run_stage
+    ):
+        return part.args[0]
+    return part if target in (run_fused, *RESAMPLERS) else None
 
 
 def _is_cat(node: Any, *dims: int) -> bool:
@@ -63,11 +76,11 @@ def _split_arguments(
     return x, count if dim == 1 and type(count) is int else 0
 
 
-def _leaves(parts: Parts, members: set[fx.Node], dim: int) -> Parts:
+def leaves_of(parts: Parts, members: set[fx.Node], dim: int) -> Parts:
     """With a `cat` as its own parts, and all pieces of a split in their order as the whole."""
     found: list[Any] = []
     for part in parts:
-        found += _leaves(part.args[0], members, dim) if part in members and _is_cat(part, dim) else [part]
+        found += leaves_of(part.args[0], members, dim) if part in members and _is_cat(part, dim) else [part]
         if (
             part in members
             and dim == 1
@@ -90,7 +103,7 @@ class Joints:
         self.buffers: list[tuple[int, Parts]] = []  # each with its axis
         self.runs: dict[fx.Node, tuple[int, int]] = {}  # each cat's buffer, and its first part there
         self.places: dict[fx.Node, tuple[int, int]] = {}  # likewise, for a call that writes into one
-        leaves = {cat: _leaves(cat.args[0], members, cat.args[1]) for cat in cats}
+        leaves = {cat: leaves_of(cat.args[0], members, cat.args[1]) for cat in cats}
         for cat in sorted(cats, key=lambda cat: len(leaves[cat]), reverse=True):
             cat.update_arg(0, parts := leaves[cat])
             starts = (
@@ -103,8 +116,8 @@ class Joints:
             self.buffers += [(cat.args[1], parts)] * (self.runs[cat][0] == len(self.buffers))
         for index, (_, parts) in enumerate(self.buffers):
             for at, part in enumerate(parts):
-                if part in members and part.target in (run_fused, *RESAMPLERS):
-                    self.places.setdefault(part, (index, at))
+                if (writer := writer_of(part)) in members:
+                    self.places.setdefault(writer, (index, at))
 
 
 class Joining:
@@ -121,8 +134,6 @@ class Joining:
         """Call it for each value that has been computed."""
         if isinstance(value := self._alive[node], Tensor):
             self._shapes[node] = value.shape
-        if (place := self._joints.places.get(node)) is not None and self._pieces.get(place) is value:
-            self._filled.add(place)
 
     def placer(self, node: fx.Node) -> Place | None:
         place = self._joints.places.get(node)
@@ -138,7 +149,7 @@ class Joining:
             return concatenated(parts, dim)
         for place, part in zip(places, parts, strict=True):
             if place not in self._filled:
-                copy_into(self._pieces[place], part)
+                fill(self._pieces[place], part)
         self._filled.update(places)
         return mark_joined(self._slice(index, first, len(parts)), parts)
 

@@ -27,7 +27,7 @@ Readings = Mapping[
     fx.Node, Mapping[fx.Node, Use]
 ]  # for each node of a chain, the values whose format is free
 
-_CATS = (torch.cat, torch.concat, torch.concatenate)
+CATS = (torch.cat, torch.concat, torch.concatenate)
 _SPLITS = (*spellings("chunk"), *spellings("split"))
 _POOLS = [getattr(F, f"{kind}_pool{axes}d") for kind in ("max", "avg") for axes in (1, 2, 3)]
 _RESAMPLERS = (F.interpolate, F.pad, *_POOLS)
@@ -39,7 +39,7 @@ _ADAPTIVE_RANKS = {F.adaptive_avg_pool1d: 3, F.adaptive_avg_pool2d: 4, F.adaptiv
 _QUERIES = {"shape": Use.CONVOLVED, "ndim": Use.CONVOLVED, "device": Use.CONVOLVED, "dtype": Use.UNSEEN}
 
 
-def _cat_arguments(tensors: Any, dim: Any = 0, *, axis: Any = None, out: Any = None) -> tuple[Any, Any]:
+def cat_arguments(tensors: Any, dim: Any = 0, *, axis: Any = None, out: Any = None) -> tuple[Any, Any]:
     return None if out else tensors, dim if axis is None else axis
 
 
@@ -60,8 +60,8 @@ def _wrapper_of(node: fx.Node) -> Callable[..., Any] | None:
         name for name, value in node.kwargs.items() if value is not False
     }:
         return None
-    if target in _CATS:
-        parts, dim = _cat_arguments(*node.args, **node.kwargs)
+    if target in CATS:
+        parts, dim = cat_arguments(*node.args, **node.kwargs)
         return concatenated if isinstance(parts, tuple | list) and parts and type(dim) is int else None
     if not isinstance(first, fx.Node) or any(each is True for each in node.args[6:]):  # a pooling's indices
         return None
@@ -97,7 +97,7 @@ def is_carrier(node: Any) -> bool:
 
 def _sources(node: fx.Node) -> list[Any]:
     """Of a node that has a wrapper: the values whose format it takes."""
-    return list(_cat_arguments(*node.args, **node.kwargs)[0]) if node.target in _CATS else [node.args[0]]
+    return list(cat_arguments(*node.args, **node.kwargs)[0]) if node.target in CATS else [node.args[0]]
 
 
 def _mean_rank(node: fx.Node) -> int | None:
@@ -164,7 +164,7 @@ class Privacy:
         node: Any
         for node, wrapper in self.wrappers.items():
             if wrapper is concatenated:
-                parts, dim = _cat_arguments(*node.args, **node.kwargs)
+                parts, dim = cat_arguments(*node.args, **node.kwargs)
                 node.args, node.kwargs = (tuple(parts), dim), {}
             elif wrapper is carrying.reduced and (rank := _mean_rank(node)):
                 wrapper, node.args = carrying.pixel_mean, (rank, node.target, *node.args)

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch_miconv.chain import carrying
 from torch_miconv.chain.autograd import run_stage
 from torch_miconv.chain.gating import run_gate
-from torch_miconv.chain.joining import concatenated
+from torch_miconv.chain.joining import buffer_of, concatenated, concatenated_in
 from torch_miconv.chain.moved import mark, marks
 from torch_miconv.chain.op import Link
 from torch_miconv.chain.ops import OPS
@@ -21,6 +21,7 @@ from torch_miconv.chain.staging import TRAINING, result_of
 from torch_miconv.chain.wishes import Wishes
 from torch_miconv.conv.checks import autocast_state
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, is_recording
+from torch_miconv.rewrite.graph.buffers import share_buffers
 from torch_miconv.rewrite.graph.derived import Derived, add_derived, weights_of
 from torch_miconv.rewrite.graph.effects import may_mutate
 from torch_miconv.rewrite.graph.freezing import snapshot_of, stamp_of
@@ -55,6 +56,11 @@ class Stretch:
         ]
         self._is_frozen, self._scratch = is_frozen, scratch
         self.release()
+
+    @staticmethod
+    def may_share(parts: list[Any], cats: list[Any], stretch_of: Callable[[Any], int | None]) -> list[Any]:
+        """Those parts of these `cat`s that may be written into a buffer that outlasts a stretch."""
+        return parts
 
     def release(self) -> None:
         self._scratch.clear()
@@ -100,6 +106,8 @@ class Stretch:
                 values[node] = run_fused(*args, wishes)
                 if wishes.second is not None:
                     values |= dict.fromkeys(readers, wishes.second)
+            elif joining and target is run_stage:
+                values[node] = run_stage(*args, wishes=Wishes(joining.placer(node)))
             elif joining and node in self._joints.places:
                 values[node] = target(*args, **kwargs, place=joining.placer(node))
             else:
@@ -133,11 +141,16 @@ def _is_member(node: fx.Node, members: dict[fx.Node, None]) -> bool:
             and has_fixed_settings(node)
             and "folded" in links.get("Upsample", {"folded"})
         )
-    if node.target is run_gate:
+    if node.target in (run_gate, concatenated_in):
         return True
     if node.target is concatenated:
         return node.args[1] in (0, 1, 2)
-    followers = (operator.getitem, carrying.sliced, carrying.contiguous, carrying.cloned, *RESAMPLERS)
+    followers = (operator.getitem, carrying.sliced, carrying.contiguous, carrying.cloned, buffer_of)
+    if node.target in RESAMPLERS:
+        return node.args[0] in members and set(node.all_input_nodes) <= {
+            node.args[0],
+            node.kwargs.get("buffer"),
+        }
     sources = node.all_input_nodes
     if node.target is carrying.carried and node.args[0] not in CASTS:  # a cast may return its input
         return len(sources) == 1 and sources[0] in members
@@ -171,6 +184,14 @@ def add_stretches(
     """For a lowered graph that will run with no gradient wanted and nothing tracing it."""
     made, scratch = list[Stretch | Derived](add_derived(graph, is_frozen)), list[Tensor]()
     add_gates(graph, lambda node: _is_member(node, {}))
+    stretch_of = {node: index for index, nodes in enumerate(_runs(graph)) for node in nodes}.get
+
+    def choose(cats: list[fx.Node], parts: list[fx.Node]) -> list[fx.Node]:
+        """Within one stretch, joints.py does more."""
+        found = set(map(stretch_of, (*cats, *parts)))
+        return kind.may_share(parts, cats, stretch_of) if len(found) > 1 or None in found else []
+
+    share_buffers(graph, choose)
     for nodes in _runs(graph):
         made.append(stretch := kind(nodes, is_frozen, scratch))
         with graph.inserting_before(nodes[-1].next):

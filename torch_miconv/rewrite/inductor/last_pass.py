@@ -1,4 +1,4 @@
-"""The backend's last rewrites, on the forward and backward graphs that Inductor is about to lower."""
+"""The backend's last rewrites: on the joint graph, and on the two that Inductor is about to lower."""
 
 import itertools
 import operator
@@ -9,20 +9,29 @@ from torch import fx
 
 from torch_miconv.chain import operators
 from torch_miconv.chain.encoding import encode
-from torch_miconv.rewrite.inductor import batching, direct
+from torch_miconv.rewrite.inductor import batching, channels, direct, placing
 from torch_miconv.rewrite.inductor.direct import layout
 from torch_miconv.support.torch_inductor import CustomGraphPass, get_hash_for_files
 
 
-class LastPass(CustomGraphPass):
+class _Pass(CustomGraphPass):
+    def uuid(self) -> bytes:
+        modules = (operators, batching, channels, direct, placing)
+        return get_hash_for_files((__file__, *(module.__file__ for module in modules)))
+
+
+class JointPass(_Pass):
+    def __call__(self, graph: fx.Graph) -> None:
+        placing.read_parts_from_cats(graph)
+
+
+class LastPass(_Pass):
     def __call__(self, graph: fx.Graph) -> None:
         for add in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
             _join_gradients(add)
         batching.batch_casts(graph)
+        placing.place_parts(graph)
         direct.make_direct(graph)
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__, operators.__file__, batching.__file__, direct.__file__))
 
 
 def _join_gradients(add: Any) -> None:

@@ -15,15 +15,17 @@ from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
 from torch_miconv.chain.autograd import run_stage
+from torch_miconv.chain.joining import buffer_of, fill
 from torch_miconv.chain.moved import Use, unmarked
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.staging import RESULT, result_of
 from torch_miconv.conv import operators
 from torch_miconv.conv.checks import autocast_state, has_kernels
-from torch_miconv.native.launch_graph import Outcome
+from torch_miconv.native.launch_graph import Outcome, viewed
 from torch_miconv.passes.copying import copied
 from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides, is_dense
+from torch_miconv.rewrite.graph.buffers import parts_in
 from torch_miconv.rewrite.graph.effects import example_of
 from torch_miconv.rewrite.graph.lowering import links_of
 from torch_miconv.rewrite.graph.matcher import Match
@@ -80,6 +82,9 @@ class _Promise(NamedTuple):
 
     @staticmethod
     def of(node: Any) -> "_Promise":
+        if node.target is buffer_of:
+            part = _Promise.of(node.args[0])
+            return part._replace(shape=(part.shape[0], node.args[1][2], *part.shape[2:]), order=None)
         is_staged = node.target is operator.getitem and node.args[0].target is run_stage
         y: Any = example_of(node.args[0] if is_staged else node)
         if is_staged and node.args[1]:
@@ -112,10 +117,32 @@ class OpaqueStretch(Stretch):
         super().__init__(nodes, is_frozen, scratch)
         self._moves = [node in images and node.op != "placeholder" for node in self.given]
         self._promises = list(map(_Promise.of, self.results))
+        # The operator gives a buffer in place of the parts that lie in it: by each one's index, the buffer's.
+        self._spans = {
+            self.results.index(part): (at, span)
+            for at, buffer in enumerate(self.results)
+            for part, span in (parts_in(buffer) if buffer.target is buffer_of else {}).items()
+            if part in self.results
+        }
         self._autocast: tuple[torch.dtype | None, ...] = ()
-        names = (f"{number} {[tuple(each) for each in self._promises]}" for number in itertools.count())
+        names = (
+            f"{number} {[tuple(each) for each in self._promises]} {self._spans}"
+            for number in itertools.count()
+        )
         self._name = next(name for name in names if name not in _STRETCHES)
         _STRETCHES[self._name] = self
+
+    @staticmethod
+    def may_share(parts: list[Any], cats: list[Any], stretch_of: Callable[[Any], int | None]) -> list[Any]:
+        """The compiler does not know that a stretch writes into a buffer that it is given.
+
+        So only the stretch that makes the buffer has parts in it that others read, and only one more writes.
+        """
+        ends = set(map(stretch_of, cats))
+        if len(ends) > 1 or None in ends:
+            return []
+        earlier = [at for at in map(stretch_of, parts) if at is not None and at not in ends]
+        return [part for part in parts if stretch_of(part) in {min(earlier), *ends}] if earlier else []
 
     def run(self, *given: Tensor) -> Sequence[Tensor]:
         """As it is traced."""
@@ -127,13 +154,17 @@ class OpaqueStretch(Stretch):
             for x, moves in zip(given, self._moves, strict=True)
         ]
         with torch.no_grad():
-            results = _STRETCH(self._name, inputs)
+            made = iter(_STRETCH(self._name, inputs))
+        results: list[Any] = [None if at in self._spans else next(made) for at in range(len(self.results))]
+        for at, (buffer, (start, width, _)) in self._spans.items():
+            results[at] = results[buffer][:, start : start + width]
         return list(map(_Promise.as_stock, self._promises, results))
 
     def fake(self, given: list[Tensor]) -> list[Tensor]:
         return [
             given[0].new_empty_strided(shape, dense_strides(shape, last), dtype=dtype, device=device)
-            for shape, last, dtype, device, _ in self._promises
+            for at, (shape, last, dtype, device, _) in enumerate(self._promises)
+            if at not in self._spans
         ]
 
     def real(self, given: list[Tensor]) -> Sequence[Tensor]:
@@ -150,7 +181,12 @@ class OpaqueStretch(Stretch):
     def _run_in_turn(self, given: Sequence[Tensor]) -> Outcome:
         """Inductor takes each result's memory for its own, and reuses it."""
         taken, results = {each.untyped_storage() for each in given}, []
-        for y, promise in zip(super()._run_in_turn(given)[0], self._promises, strict=True):
+        made = super()._run_in_turn(given)[0]
+        for at, (buffer, (start, width, _)) in self._spans.items():
+            fill(viewed(made[buffer], made[buffer][:, start : start + width], any_size=True), made[at])
+        for at, (y, promise) in enumerate(zip(made, self._promises, strict=True)):
+            if at in self._spans:
+                continue
             y = y if y.dtype is promise.dtype else carrying.carried("to", y, promise.dtype)
             is_own = y.untyped_storage() not in taken and y.untyped_storage().nbytes() == y.nbytes
             if not (is_own and is_dense(y.shape, y.stride(), promise.channels_last)):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_miconv.chain.pooling import pool_operands
 from torch_miconv.conv import operators
 from torch_miconv.native.launch_graph import run
 from torch_miconv.passes import pooling as pool
@@ -39,7 +40,9 @@ def _channels_last(like: Tensor, shape: Sizes) -> Tensor:
 
 
 def _real_forward(x: Tensor, with_taps: bool, *settings: Any) -> list[Tensor]:
-    return run(pool.forward_launch(_describe(x, x.shape, *settings), with_taps), (dense(x, True),))
+    pooling = _describe(x, x.shape, *settings)
+    inputs, pitches = pool_operands(x, None)
+    return run(pool.forward_launch(pooling, with_taps, *pitches), inputs)
 
 
 def _fake_forward(x: Tensor, with_taps: bool, *settings: Any) -> list[Tensor]:
@@ -51,7 +54,8 @@ def _real_backward(gradient: Tensor, taps: Tensor, shape: Sizes, *settings: Any)
     wanted = (pooling.pooled_shape, gradient.dtype, gradient.device)
     if any((tensor.shape, tensor.dtype, tensor.device) != wanted for tensor in (gradient, taps)):
         raise RuntimeError(f"the gradient and the taps should have (shape, dtype, device) {wanted}")
-    return run(pool.backward_launch(pooling), (dense(gradient, True), dense(taps, True)))[0]
+    (dy,), (pitch, _) = pool_operands(gradient, None)
+    return run(pool.backward_launch(pooling, pitch), (dy, dense(taps, True)))[0]
 
 
 def _fake_backward(gradient: Tensor, taps: Tensor, shape: Sizes, *settings: Any) -> Tensor:

@@ -203,9 +203,8 @@ class Depthwise(GpuSolver[DepthwiseConfig]):
         channels = 2 if in_pairs and fits_pairs else 1
         memory, found = common.memory_seconds(problem), {}
         crosses = along_channels != (operands.result.strides[1] == 1) and g.c > 1
-        if (
-            crosses and problem.direction is not Direction.BACKWARD_WEIGHTS
-        ):  # each value has a sector to itself
+        if crosses and problem.direction is not Direction.BACKWARD_WEIGHTS:
+            # Each value has a sector to itself.
             accesses = operands.result.numel * (1 + bool(problem.epilogue.add))
             memory += accesses * _SECTOR_BYTES / common.MEMORY_BYTES_PER_SECOND
         for variant in _variants(problem, axes):

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
+#include "common/gapped.h"
 #include "gpu/common/pack.h"
 #include "gpu/common/runtime.h"
 
@@ -161,11 +162,13 @@ struct GpuAccess {
   }
 };
 
-// Reads dense channels-last tensors, and writes one whose pixels lie `pitch` elements apart.
+// For a walk by pixels of whole vectors, where a tensor has gaps. Only one that is written may be unaligned.
 template <class T, int lanes>
-struct GpuPitchedAccess : GpuAccess<T, lanes> {
+struct GpuGappedAccess : GpuAccess<T, lanes> {
+  using Dense = GpuAccess<T, lanes>;
+  using Dense::put;
   struct Spot {
-    int64_t vector, written_element;
+    int vector, pixel;
 
     MICONV_INLINE operator int64_t() const { return vector; }
   };
@@ -173,13 +176,20 @@ struct GpuPitchedAccess : GpuAccess<T, lanes> {
   template <class Tiling>
   static MICONV_INLINE Spot spot(int64_t vector, const Tiling& tiling) {
     int pixel = int(vector);
-    const int within = tiling.pixel_vectors.peel(pixel);
-    return {vector, pixel * tiling.pitch + within * lanes};
+    tiling.pixel_vectors.peel(pixel);
+    return {int(vector), pixel};
   }
 
-  static MICONV_INLINE void put(T* to, Spot spot, Lanes<Accumulator<T>, lanes> v) {
-    to += spot.written_element;
-    if (reinterpret_cast<uintptr_t>(to) % kAccessBytes == 0) return GpuAccess<T, lanes>::put(to, 0, v);
+  static MICONV_INLINE uint4 fetch(Gapped<const T> from, Spot spot) {
+    return Dense::fetch(from.data + int64_t(spot.pixel) * from.gap, spot);
+  }
+  static MICONV_INLINE uint4 fetch_any(Gapped<const T> from, Spot spot) {
+    return from.data ? fetch(from, spot) : uint4{};
+  }
+
+  static MICONV_INLINE void put(Gapped<T> image, Spot spot, typename Dense::Vector v) {
+    T* to = image.data + int64_t(spot.pixel) * image.gap + int64_t(spot.vector) * lanes;
+    if (reinterpret_cast<uintptr_t>(to) % kAccessBytes == 0) return Dense::put(to, 0, v);
     for (int i = 0; i < lanes; ++i) to[i] = narrow<T>(v[i]);
   }
 };

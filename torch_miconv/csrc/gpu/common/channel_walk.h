@@ -36,8 +36,7 @@ struct Tiling {
   int64_t columns, rows, row_step, adjacent, channels;
   int samples, tile_columns, tile_rows, tiles, chunks, span;
   bool backwards;
-  int64_t pitch;  // with the next, for GpuPitchedAccess
-  Divisor pixel_vectors;
+  Divisor pixel_vectors;  // for GpuGappedAccess
 };
 
 template <class Pass, class S>
@@ -174,15 +173,11 @@ class GpuWalk {
   template <template <class> class Pass, class T>
   static Step pass(const Arguments& arguments) {
     if (arguments.has("team_size")) return plane_pass<Pass, T>(arguments);
+    if (arguments.has("gapped"))
+      return pass_with<Pass, GpuGappedAccess<T, kAccessBytes / sizeof(T)>>(arguments);
     return arguments.integer("lanes") == 1
                ? pass_with<Pass, GpuAccess<T, 1>>(arguments)
                : pass_with<Pass, GpuAccess<T, kAccessBytes / sizeof(T)>>(arguments);
-  }
-
-  // Into a slice of a channels-last tensor. A pixel is whole vectors.
-  template <template <class> class Pass, class T>
-  static Step pitched_pass(const Arguments& arguments) {
-    return pass_with<Pass, GpuPitchedAccess<T, kAccessBytes / sizeof(T)>>(arguments);
   }
 
   template <class Finisher>
@@ -213,20 +208,12 @@ class GpuWalk {
     using S = typename Access::S;
     const auto wide = [&](const char* name) { return arguments.integer(name); };
     const auto small = [&](const char* name) { return int(arguments.integer(name)); };
-    const Tiling tiling{wide("columns"),
-                        wide("rows"),
-                        wide("tile_rows") * (wide("span") ? 1 : wide("chunks")),
-                        wide("adjacent"),
-                        wide("channels"),
-                        small("samples"),
-                        small("tile_columns"),
-                        small("tile_rows"),
-                        small("tiles"),
-                        small("chunks"),
-                        small("span"),
-                        small("backwards") != 0,
-                        arguments.integer_or_zero("pitch"),
-                        Divisor(wide("columns"))};
+    const Tiling tiling{
+        wide("columns"),         wide("rows"),       wide("tile_rows") * (wide("span") ? 1 : wide("chunks")),
+        wide("adjacent"),        wide("channels"),   small("samples"),
+        small("tile_columns"),   small("tile_rows"), small("tiles"),
+        small("chunks"),         small("span"),      small("backwards") != 0,
+        Divisor(wide("columns"))};
     const int64_t step = tiling.columns * tiling.row_step * (tiling.backwards ? -1 : 1);
     const Grid grid{dim3(unsigned(wide("samples") * tiling.tiles * tiling.chunks)), dim3(kWalkThreads)};
     return [=, bind = Pass::prepare(arguments), partials = arguments.view("partials")](const Call& call) {

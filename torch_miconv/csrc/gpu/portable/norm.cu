@@ -39,11 +39,6 @@ Step normalize(const Arguments& arguments) {
                                    : GpuWalk::pass<NormalizeAlone, T>(arguments);
 }
 
-Step normalize_into_slice(const Arguments& arguments) {
-  return arguments.has("residual") ? GpuWalk::pitched_pass<NormalizePass, T>(arguments)
-                                   : GpuWalk::pitched_pass<NormalizeAlone, T>(arguments);
-}
-
 Step activation_gradient(const Arguments& arguments) {
   return arguments.has("y") || arguments.has("input") || arguments.has("residual")
              ? GpuWalk::pass<ActivationGradientPass, T>(arguments)
@@ -57,7 +52,6 @@ MICONV_KERNELS(kernels) {
   using namespace miconv;
   add_norm_kernels<GpuWalk, MICONV_ELEMENT>(kernels);
   kernels["normalize"] = normalize;
-  kernels["normalize_into_slice"] = normalize_into_slice;
   kernels["activation_gradient"] = activation_gradient;
 #if defined(MICONV_RICH)
   add_rich_kernels<GpuWalk, GpuSampleWalk, MICONV_ELEMENT>(kernels);

@@ -62,7 +62,8 @@ class GatherPlan:
         g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
         self.problem, self.config, self.windows = problem, config, windows_of(problem.direction, g)
         n, blocks, planes, across, line, _ = config
-        if ring.comes_in_squares(problem, 0):
+        self.in_squares = ring.comes_in_squares(problem, 0)
+        if self.in_squares:
             self.windows = (*self.windows[:2], self.windows[2].aligned_to(ring.SECTOR_PIXELS))
         self.column_tiles, self.product_bytes = ceil_div(result[1], n), n * planes * SLICE_BYTES
         self.tile = (8 * GROUPS * blocks // across, 8 * across) if across else (1, 64 * GROUPS * blocks)
@@ -94,18 +95,13 @@ class GatherPlan:
         height, width = (
             side + w.reach // w.step for side, w in zip(self.tile, self.windows[1:], strict=True)
         )
-        if ring.comes_in_squares(self.problem, 0):
+        if self.in_squares:
             return PlaneBox.squares(width, self.config.line)
         return PlaneBox.of(height, width, tuple(w.step for w in self.windows[1:]), self.config.line)
 
     def _stores_in_fours(self) -> bool:
-        """Whether a channels-first result's pixels can leave four at a time, if its planes are aligned."""
-        problem = self.problem
-        return (
-            problem.dtype.itemsize == 2
-            and len(self.windows[2].phases) == 1
-            and problem.shapes[2][-1] % 4 == 0
-        )
+        """Whether a channels-first result's pixels lie in fours. Some kernels can then store them so."""
+        return len(self.windows[2].phases) == 1 and self.problem.shapes[2][-1] % 4 == 0
 
     def _best_run(self, columns: int) -> int:
         """Each run of tiles along the depth loads two more planes, but short ones fill the last wave."""

@@ -138,19 +138,21 @@ __global__ void __launch_bounds__(kWhole ? most_threads(kHeld) : 128,
   const bool centers = problem.kind == PixelKind::layer;
   TeamSum<S> team_sum{1 << job.team_bits};
   const Own part{int(threadIdx.x) & (team_sum.size - 1), job.team_bits, job.channels};
-  // These count elements. An idle team still takes part in the sums.
-  const int step = int(blockDim.x >> job.team_bits) * job.channels,
-            own = int(threadIdx.x >> job.team_bits) * job.channels;
+  // These count pixels. An idle team still takes part in the sums.
+  const int step = blockDim.x >> job.team_bits, own = threadIdx.x >> job.team_bits;
   const int64_t first = int64_t(blockIdx.x) * job.rounds * step;
-  const int count = int(min(job.pixels * job.channels - first, int64_t(job.rounds) * step));
+  const int count = int(min(job.pixels - first, int64_t(job.rounds) * step));
+  const auto pixel = [&](auto image, int at) {
+    return image.data + (first + at) * (job.channels + image.gap);
+  };
   await_previous_kernel();
 
   uint4 next_x[slots], next_dy[slots];
   const auto load = [&](int at) {
 #pragma unroll
     for (int i = 0; i < slots; ++i) {
-      next_x[i] = part.fetch(problem.x + first + at, at < count, i);
-      if constexpr (kBackward) next_dy[i] = part.fetch(problem.dy + first + at, at < count, i);
+      next_x[i] = part.fetch(pixel(problem.x, at), at < count, i);
+      if constexpr (kBackward) next_dy[i] = part.fetch(pixel(problem.dy, at), at < count, i);
     }
   };
   load(own);
@@ -202,7 +204,7 @@ __global__ void __launch_bounds__(kWhole ? most_threads(kHeld) : 128,
           along.values[0] += scaled[i][lane], along.values[1] += scaled[i][lane] * white[lane];
       } else {
         const Vector line = white * gain + part.read(table, 1, i);
-        part.put(problem.result + first + at, active, i, Access::map(activation, Value{}, line, line));
+        part.put(pixel(problem.result, at), active, i, Access::map(activation, Value{}, line, line));
       }
     }
     if (kBackward && problem.result) {
@@ -211,7 +213,7 @@ __global__ void __launch_bounds__(kWhole ? most_threads(kHeld) : 128,
                    slope = Access::splat(along.values[1] * scaling.share * inverse[0]);
 #pragma unroll
       for (int i = 0; i < slots; ++i)
-        part.put(problem.result + first + at, active, i, scaled[i] * inverse - (slope * v[i] + level));
+        part.put(pixel(problem.result, at), active, i, scaled[i] * inverse - (slope * v[i] + level));
     }
   }
   if constexpr (kBackward)
