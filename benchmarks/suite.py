@@ -69,14 +69,14 @@ SECTIONS = {
         _model("ConvNeXt-T", "timm/convnext_tiny", 1.5, 1.2),
         _model("EfficientNet-B0", "timm/efficientnet_b0", 1.8, 1.2),
     ],
-    "gpu-layers": [Run("{}", "layers.py", _GPU_CLASSES)],
+    "gpu-layers": [Run("{}", "layers.py --tuned", _GPU_CLASSES)],
     "gpu-other-layers": [
         _resnet_layers("NCHW", "--layout nchw", 1.25),
         _resnet_layers("TF32 NCHW", "--dtype tf32 --layout nchw", 1),
         _resnet_layers("float32, igemm_tiled", "--dtype float32 --solvers igemm_tiled", 0.9),
         _resnet_layers("igemm_triton", "--solvers igemm_triton", 0.6),
     ],
-    "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model", _AWKWARD)],
+    "gpu-awkward": [Run("{}", "layers.py awkward.csv --by model --tuned", _AWKWARD)],
     "gpu-norm": [
         Run("Batches", "norm.py"),
         Run("One image", "norm.py --activation silu --shape 1,128,1024,1024 --shape 1,32,2048,2048"),

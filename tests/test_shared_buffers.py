@@ -96,7 +96,7 @@ def widens_the_first_part(self, h, x):
 
 def shows_a_part(self, h, x):
     skip = self.a(h)
-    return self.two(torch.cat([skip, self.attend(skip)], 1)) * skip.flatten(2).sum()
+    return self.two(torch.cat([skip, self.attend(skip)], 1)) * skip.flatten(2).square().mean()
 
 
 def shows_the_cat(self, h, x):
@@ -178,10 +178,11 @@ def moves(monkeypatch):
 
 
 @pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("samples", [1, 2])
 @pytest.mark.parametrize("body", IN_PLACE)
-def test_no_part_is_copied(device, body, learns, moves):
+def test_no_part_is_copied(device, body, samples, learns, moves):
     model = mc.fuse(Net(body).to(device).train(learns))
-    x = randn((2, 8, 6, 6), device, channels_last=True)
+    x = randn((samples, 8, 6, 6), device, channels_last=True)
     with torch.set_grad_enabled(learns):
         model(x)
         assert moves(lambda: model(x)) == []

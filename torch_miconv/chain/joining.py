@@ -64,7 +64,8 @@ def buffer_of(part: Any, span: Span) -> Tensor | None:
 
 def fill(place: Tensor, part: Tensor) -> None:
     """Copy a part into its slice, unless it was written there."""
-    if (place.data_ptr(), place.stride()) != (part.data_ptr(), part.stride()):
+    steps = zip(place.shape, place.stride(), part.stride(), strict=True)
+    if place.data_ptr() != part.data_ptr() or any(size > 1 and a != b for size, a, b in steps):
         copy_into(place, part)
 
 

@@ -12,8 +12,8 @@ from torch import fx
 
 from torch_miconv.chain.joining import Span, buffer_of, concatenated, concatenated_in
 from torch_miconv.chain.staging import RESULT, result_of
-from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
-from torch_miconv.rewrite.graph.joints import channels_of, leaves_of, writer_of
+from torch_miconv.rewrite.graph.effects import between, may_mutate
+from torch_miconv.rewrite.graph.joints import leaves_of, width_of, writer_of
 from torch_miconv.rewrite.graph.lowering import links_of
 
 # From the `cat`s of a buffer, and the parts that could be written there, to the parts that shall be.
@@ -49,7 +49,7 @@ def share_buffers(graph: fx.Graph, choose: Choice | None = None) -> None:
         parts[cat] = leaves_of(cat.args[0], {*cat.all_input_nodes} - parts.keys(), 1)
         if choose:
             cat.update_arg(0, parts[cat])
-        widths |= {part: _width(part) for part in parts[cat] if part not in parts}
+        widths |= {part: width_of(part) for part in parts[cat] if part not in parts}
         own = list(map(widths.get, parts[cat]))
         widths[cat] = all(own) and sum(filter(None, own))
 
@@ -97,14 +97,6 @@ def _is_free(part: Any) -> bool:
     if (writer := writer_of(part)) is None or "span" in _ending_of(writer):
         return False
     return not links_of(writer) or bool(_ending_of(writer).get("use"))
-
-
-def _width(node: Any) -> int | None:
-    return channels_of(
-        node,
-        lambda each: getattr(example_of(each), "shape", ()),
-        lambda each: (each.target, each.args) if isinstance(each, fx.Node) else None,
-    )
 
 
 def _place(spans: dict[fx.Node, Span]) -> fx.Node:

@@ -16,6 +16,7 @@ from torch_miconv.chain.joining import Place, are_joinable, concatenated, concat
 from torch_miconv.chain.op import spellings
 from torch_miconv.native.launch_graph import allocated, viewed
 from torch_miconv.problem.layout import Sizes
+from torch_miconv.rewrite.graph.effects import example_of
 from torch_miconv.rewrite.graph.lowering import run_fused
 
 Parts = tuple[Any, ...]
@@ -48,6 +49,15 @@ def channels_of(node: Any, shape_of: Callable[[Any], Sizes], call_of: Callable[[
         return None
     width = shape[0] if conv.get("output_padding") is None else shape[1] * conv["groups"]
     return width if type(width) is int else None
+
+
+def width_of(node: Any) -> int | None:
+    """As `channels_of`, from what the graph knows before it runs."""
+    return channels_of(
+        node,
+        lambda each: getattr(example_of(each), "shape", ()),
+        lambda each: (each.target, each.args) if isinstance(each, fx.Node) else None,
+    )
 
 
 def writer_of(part: Any) -> Any:
@@ -114,6 +124,7 @@ class Joints:
             )
             self.runs[cat] = next(starts, (len(self.buffers), 0))
             self.buffers += [(cat.args[1], parts)] * (self.runs[cat][0] == len(self.buffers))
+        self.widths = {part: width_of(part) for _, parts in self.buffers for part in parts}
         for index, (_, parts) in enumerate(self.buffers):
             for at, part in enumerate(parts):
                 if (writer := writer_of(part)) in members:
@@ -175,5 +186,6 @@ class Joining:
 
     def _size(self, node: fx.Node, dim: int) -> int | None:
         if dim == 1:
-            return channels_of(node, lambda each: self._shapes.get(each, ()), self._arguments.get)
+            found = channels_of(node, lambda each: self._shapes.get(each, ()), self._arguments.get)
+            return found or self._joints.widths[node]
         return shape[dim] if len(shape := self._shapes.get(node, ())) > dim else None

@@ -30,6 +30,7 @@ _BANDED_PRODUCTS = 0.5
 _A_LINE_SECONDS, _B_LINE_SECONDS = 0.91e-9, 1.17e-9
 _SHORT_LINE_SECONDS = 1.32e-9  # TMA is slow to fill a line up with zeros
 _STRADDLING_LINE_SECONDS = 0.77e-9  # and to read one that is not aligned
+_DEEP_LINE_SECONDS = 0.6e-9  # the extra for a line of x in backward-weights, where the filter spans planes
 _TRANSPOSED_LINE_SECONDS = 1.85e-9
 _LEAST_STEP_SECONDS = (0.16e-6, 0.225e-6)  # the second is for backward-weights
 _TURNS = 1.056  # teams that hand over leave the matrix units idle for a moment
@@ -197,6 +198,7 @@ def _loading_seconds(gemm: Gemm, a_lines: int, b_lines: int) -> float:
     seconds = a_lines * _A_LINE_SECONDS + b_lines * _B_LINE_SECONDS
     if gemm.backward_weights:
         transposed = (a_lines + b_lines) * (not gemm.planar)
+        seconds += b_lines * _DEEP_LINE_SECONDS * (gemm.g.filter[0] > 1 and not gemm.planar)
     else:
         transposed = a_lines * gemm.planar + b_lines * gemm.backward_data
         if gemm.backward_data and gemm.made % gemm.line:
