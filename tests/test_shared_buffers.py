@@ -219,6 +219,26 @@ def test_compiled_stretches_share_a_buffer(device, body, moves):
         assert body is grows_between_attentions or moves(lambda: run(x)) == []
 
 
+def mixes_dtypes(self, h, x):
+    """Under autocast, a sum with the input is float32."""
+    narrow = self.a(h)
+    wide = self.b(narrow) + x
+    return self.three(torch.cat([narrow, wide, self.attend(wide)], 1)) + wide
+
+
+@pytest.mark.parametrize("body", [mixes_dtypes, skips_a_group_norm, widens_the_first_part])
+@torch.no_grad()
+def test_compiled_parts_keep_their_dtypes_and_widths(device, body):
+    stock, x = Net(body).to(device).eval(), randn((2, 8, 6, 6), device)
+    exact = in_float64(stock)(in_float64(x))
+    with torch.autocast(device, torch.bfloat16):
+        for run in (torch.compile(stock, backend=Capture(lower=True)), mc.fuse(copy.deepcopy(stock))):
+            for _ in range(2):
+                y = run(x)
+                assert y.dtype is stock(x).dtype
+                assert_close(y, exact, 2e-2)
+
+
 def compiled(body, device, **options):
     stock = Net(body).to(device, torch.float64)
     model = copy.deepcopy(stock)

@@ -27,6 +27,7 @@ from torch_miconv.problem.epilogue import accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides, is_dense
 from torch_miconv.rewrite.graph.buffers import parts_in
 from torch_miconv.rewrite.graph.effects import example_of
+from torch_miconv.rewrite.graph.joints import width_of
 from torch_miconv.rewrite.graph.lowering import links_of
 from torch_miconv.rewrite.graph.matcher import Match
 from torch_miconv.rewrite.graph.stretch import APART, Stretch
@@ -141,6 +142,12 @@ class OpaqueStretch(Stretch):
         ends = set(map(stretch_of, cats))
         if len(ends) > 1 or None in ends:
             return []
+        dtype = _Promise.of(cats[0]).dtype
+        parts = [
+            part
+            for part in parts
+            if (its := _Promise.of(part)).dtype is dtype and its.shape[1] == width_of(part)
+        ]
         earlier = [at for at in map(stretch_of, parts) if at is not None and at not in ends]
         return [part for part in parts if stretch_of(part) in {min(earlier), *ends}] if earlier else []
 
@@ -181,13 +188,15 @@ class OpaqueStretch(Stretch):
     def _run_in_turn(self, given: Sequence[Tensor]) -> Outcome:
         """Inductor takes each result's memory for its own, and reuses it."""
         taken, results = {each.untyped_storage() for each in given}, []
-        made = super()._run_in_turn(given)[0]
+        made = [
+            y if y.dtype is promise.dtype else carrying.carried("to", y, promise.dtype)
+            for y, promise in zip(super()._run_in_turn(given)[0], self._promises, strict=True)
+        ]
         for at, (buffer, (start, width, _)) in self._spans.items():
             fill(viewed(made[buffer], made[buffer][:, start : start + width], any_size=True), made[at])
         for at, (y, promise) in enumerate(zip(made, self._promises, strict=True)):
             if at in self._spans:
                 continue
-            y = y if y.dtype is promise.dtype else carrying.carried("to", y, promise.dtype)
             is_own = y.untyped_storage() not in taken and y.untyped_storage().nbytes() == y.nbytes
             if not (is_own and is_dense(y.shape, y.stride(), promise.channels_last)):
                 y = copied(y, dense_strides(y.shape, promise.channels_last))
