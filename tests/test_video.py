@@ -40,7 +40,9 @@ class Decoder(nn.Module):
         return self.layer(2, self.layer(1, x, cache) + x, cache)
 
 
-@pytest.mark.parametrize(("samples", "dtype"), [(1, torch.bfloat16), (2, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("samples", "dtype"), [(1, torch.bfloat16), (2, torch.float32), (5, torch.float32)], ids=str
+)
 @torch.no_grad()
 def test_the_caller_sees_stocks_caches(device, samples, dtype):
     stock = lively(Decoder()).to(device, dtype).eval()
@@ -59,8 +61,9 @@ def test_the_caller_sees_stocks_caches(device, samples, dtype):
             cache[0].mul_(0.5)
     launches, called = profiled(lambda: models[0](x, caches[0]))
     counts = collections.Counter(name for name in launches if not name.endswith(("forward", "data")))
-    copies = {} if device == "cpu" else {"copy": 6, "tap_sums": 1}  # into each cache, and out of it
-    assert counts == {"norm.channel": 3, "allocate": 3, **copies}
+    # One copy goes into each cache, and one out of it. The norms of many samples take one more.
+    copies = {} if device == "cpu" else {"copy": 6 + 3 * (samples > 4), "tap_sums": 1}
+    assert counts == {"norm.channel": 3 * samples if samples < 5 else 3, "allocate": 3, **copies}
     assert not called & {"cat", "_to_copy", "constant_pad_nd", "_upsample_nearest_exact2d", "silu", "add"}
 
 

@@ -4,12 +4,13 @@ from torch import Tensor
 
 from torch_miconv.chain.inputs import epilogue_of, framed_with, kernel_name
 from torch_miconv.chain.staging import Stage, Tensors
-from torch_miconv.native.launch_graph import run
+from torch_miconv.native.launch_graph import run, viewed
 from torch_miconv.passes import pixel_norm
 from torch_miconv.passes.copying import copy_into, framed, laid_out
 from torch_miconv.passes.frame import Frame, is_channels_last, is_readable, pitch_of
 
 _VECTORS = ("scale", "shift")
+_MOST_LAUNCHES = 4
 
 
 def _is_last(stage: Stage, x: Tensor, backward: bool) -> bool:
@@ -26,8 +27,7 @@ def _is_last(stage: Stage, x: Tensor, backward: bool) -> bool:
 def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
     destination = tensors.get("destination")
     if destination is not None and not (pitch_of(destination) or is_readable(destination, True)):
-        others = {name: tensor for name, tensor in tensors.items() if name != "destination"}
-        copy_into(destination, *forward(stage, others))
+        _write_by_samples(stage, tensors, destination)
         return []
     frame, (x,) = framed(_is_last(stage, tensors["x"], False), x=tensors["x"])
     epilogue, inputs = epilogue_of(stage, tensors, x.shape, x, False, _VECTORS)
@@ -35,6 +35,16 @@ def forward(stage: Stage, tensors: Tensors) -> list[Tensor]:
         pixel_norm.forward_launch(frame, stage.settings["kind"], epilogue), (x, *inputs), stage.scalars
     )
     return [laid_out(y, stage.channels_last) for y in made]
+
+
+def _write_by_samples(stage: Stage, tensors: Tensors, destination: Tensor) -> None:
+    """Some frames of a few videos take a launch for each. Any other destination takes a copy."""
+    x, others = tensors["x"], {name: tensor for name, tensor in tensors.items() if name != "destination"}
+    if len(x) > _MOST_LAUNCHES or not all(is_readable(place, True) for place in destination.split(1)):
+        copy_into(destination, *forward(stage, others))
+        return
+    for sample, place in zip(x.split(1), destination.split(1), strict=True):
+        forward(stage, others | {"x": viewed(x, sample), "destination": viewed(destination, place)})
 
 
 def backward(stage: Stage, saved: Tensors, gradient: Tensor, names: tuple[str, ...]) -> list[Tensor]:

@@ -70,6 +70,19 @@ class MaxPool {
   typename Access::S taps_[kTaps];
 };
 
+// Of each lane. A device may have a quicker one for some accesses.
+template <class Access>
+struct Maximum {
+  typename Access::Vector best;
+
+  MICONV_INLINE Maximum(typename Access::Raw first) : best(Access::widen(first)) {}
+  MICONV_INLINE void add(typename Access::Raw raw) {
+    const auto v = Access::widen(raw);
+    best = Access::lanewise(IfLarger{}, v, best, v, best);
+  }
+  MICONV_INLINE auto values() const { return best; }
+};
+
 // Any window at stride 1, with no taps.
 template <class Access, int>
 class SlidingMaxPool {
@@ -88,15 +101,11 @@ class SlidingMaxPool {
   template <class Locate>
   MICONV_INLINE void operator()(const PoolTensors<typename Access::Element>& tensors, Locate spot) const {
     const PoolShape& s = tensors.shape;
-    auto best = Access::widen(Access::fetch(tensors.image, spot(first_, s.image_pitch)));
-    for (int h = 0; h < rows_; ++h) {
-      for (int w = 0; w < columns_; ++w) {
-        const auto v =
-            Access::widen(Access::fetch(tensors.image, spot(first_ + h * s.width + w, s.image_pitch)));
-        best = Access::lanewise(IfLarger{}, v, best, v, best);
-      }
-    }
-    Access::put(tensors.pooled, spot(written_, s.pooled_pitch), best);
+    Maximum<Access> best{Access::fetch(tensors.image, spot(first_, s.image_pitch))};
+    for (int h = 0; h < rows_; ++h)
+      for (int w = 0; w < columns_; ++w)
+        best.add(Access::fetch(tensors.image, spot(first_ + h * s.width + w, s.image_pitch)));
+    Access::put(tensors.pooled, spot(written_, s.pooled_pitch), best.values());
   }
 
  private:

@@ -4,6 +4,29 @@
 #include "gpu/common/divisor.h"
 
 namespace miconv {
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+// One instruction compares two 16-bit values as they lie.
+template <class T>
+struct Maximum<GpuAccess<T, 8>> {
+  uint4 best;
+
+  MICONV_INLINE void add(uint4 v) {
+    best = {larger(best.x, v.x), larger(best.y, v.y), larger(best.z, v.z), larger(best.w, v.w)};
+  }
+  MICONV_INLINE auto values() const { return GpuAccess<T, 8>::widen(best); }
+
+  static MICONV_INLINE uint32_t larger(uint32_t a, uint32_t b) {
+    if constexpr (std::is_same_v<T, Half>) {
+      asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    } else {
+      asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    }
+    return a;
+  }
+};
+#endif
+
 namespace {
 
 constexpr int kThreads = 256;

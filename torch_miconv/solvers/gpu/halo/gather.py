@@ -23,6 +23,7 @@ _MOST_COLUMN_TILES = 5
 # Cycles of a multiprocessor. A store has a fixed part, and one for each of the tile's values.
 _STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 150, 500, 0.05
 _BY_ELEMENTS = 5
+_STRIDED_REREADS = 1.15  # where each tile of columns gathers a strided source again
 _WEIGHT_BYTES_PER_CYCLE = 50
 
 
@@ -137,6 +138,7 @@ class GatherPlan:
         streaming = ring.streaming(problem) if reads_once or not epilogue.has_parameters else 1
         memory = common.traffic_seconds(problem) * (streaming if reads_once else max(streaming, 1))
         seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, memory)
+        seconds *= _STRIDED_REREADS if self.column_tiles > 1 and self.windows[1].step > 1 else 1
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
     def emit(self, program: Program, operands: Operands, source: View) -> None:
