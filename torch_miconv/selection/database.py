@@ -11,7 +11,6 @@ import hashlib
 import json
 import os
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,7 +129,6 @@ def write(record: Record) -> bool:
     if _is_newer(path):
         return False
     write_json(path, record.as_json())
-    _exists.cache_clear()
     return True
 
 
@@ -151,16 +149,6 @@ def store(problem: Problem, options: Options, choice: Choice, seconds: float, mo
     _unsaved[path] = record
     for oldest in list(_unsaved)[:-_MOST_UNSAVED]:
         _unsaved.pop(oldest, None)
-
-
-@functools.lru_cache(1)
-def _exists(path: Path, second: int) -> bool:
-    return os.access(path, os.F_OK)
-
-
-def is_in_use() -> bool:
-    """It may be a second late to see another process's first record, and so spares most system calls."""
-    return bool(_unsaved) or _exists(folder(), int(time.monotonic()))
 
 
 def lookup(problem: Problem, options: Options, searched: bool = False) -> Choice | None:

@@ -11,7 +11,6 @@ from torch_miconv.native.program import Launch, Program
 from torch_miconv.native.template import ProgramTemplate
 from torch_miconv.problem import Problem
 from torch_miconv.problem.epilogue import Epilogue
-from torch_miconv.selection import database
 from torch_miconv.selection.candidates import Choice
 from torch_miconv.selection.choose import stored_choice
 from torch_miconv.selection.options import Options, find_mode
@@ -101,7 +100,7 @@ class KnownSizes:
             choices.append((choice, _WORKSPACE_GROWTH * _workspace_bytes(prepared)))
 
     def borrow(self, problem: Problem, options: Options, frozen: bool) -> tuple[Choice, Prepared] | None:
-        if self._seen < EXACT_SIZES or (database.is_in_use() and stored_choice(problem, options)):
+        if self._seen < EXACT_SIZES or stored_choice(problem, options):
             return None
         for choice, most_bytes in self._choices.get(_band(problem), ()):
             found = self._carry_over(choice, problem, frozen)
