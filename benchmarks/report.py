@@ -103,13 +103,25 @@ def model_table(results: Iterable[tuple[Run, Any]]) -> str:
     return markdown(rows)
 
 
+def machines(results: Sequence[tuple[Run, Any]]) -> str:
+    """With the rows that ran on another than the first."""
+    groups: dict[str, list[tuple[Run, Any]]] = {}
+    for run, result in results:
+        groups.setdefault(result["machine"], []).append((run, result))
+    lines = []
+    for machine, its in groups.items():
+        rows = f"For {'; '.join(run.title for run, _ in its)}: " if lines else ""
+        lines.append(f"{rows}{machine}; {its[0][1]['ceilings']}.")
+    return "\n".join(lines)
+
+
 def section_text(runs: Sequence[Run], contents: Sequence[str]) -> str:
     if not runs[0].targets:
         return f"```text\n{''.join(contents)}```"
     results = [json.loads(content) for content in contents]
     table = layer_table if "classes" in results[0] else model_table
-    first = results[0]
-    return f"{table(zip(runs, results, strict=True))}\n\n{first['machine']}; {first['ceilings']}."
+    pairs = list(zip(runs, results, strict=True))
+    return f"{table(pairs)}\n\n{machines(pairs)}"
 
 
 def place(section: str) -> re.Pattern[str]:

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torchvision
 from chains import randn
 from graphs import Capture, declared_backend, operator_counts
 from networks import operators
@@ -196,6 +197,15 @@ def test_gradients_are_read_where_they_lie(device, body, moves):
     joins = {skips_an_attention: 1, grows_between_attentions: 3, splits_a_part: 1, pools_into_a_part: 1}
     expected = ["aten::cat"] * (body is splits_a_part) + ["copy"] * joins.get(body, 0) * y.is_cpu
     assert moves(lambda: y.backward(torch.ones_like(y))) == expected
+
+
+def test_each_of_densenets_blocks_trains_in_one_buffer(device, moves):
+    """Only its readers tell how wide a pooled part is. That is copied by its own `cat`, and by the next."""
+    stock = torchvision.models.DenseNet(8, (3, 4, 5), 16, num_classes=3).to(device, torch.float64)
+    model, x = mc.fuse(copy.deepcopy(stock)), randn((2, 3, 32, 32), device, torch.float64)
+    for ours, expected in zip(step(model, model, x), step(stock, stock, x), strict=True):
+        assert_close(ours, expected, 1e-10)
+    assert len(moves(lambda: model(x))) == 2 * 2
 
 
 def test_a_new_size_is_not_recorded_again(device, monkeypatch):

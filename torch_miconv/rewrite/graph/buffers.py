@@ -5,6 +5,7 @@ of another lies in that one's buffer.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import fx
 
 from torch_miconv.chain.joining import Span, buffer_of, concatenated, concatenated_in
 from torch_miconv.chain.staging import RESULT, result_of
-from torch_miconv.rewrite.graph.effects import between, may_mutate
+from torch_miconv.rewrite.graph.effects import between, example_of, may_mutate
 from torch_miconv.rewrite.graph.joints import leaves_of, width_of, writer_of
 from torch_miconv.rewrite.graph.lowering import links_of
 
@@ -49,7 +50,10 @@ def share_buffers(graph: fx.Graph, choose: Choice | None = None) -> None:
         parts[cat] = leaves_of(cat.args[0], {*cat.all_input_nodes} - parts.keys(), 1)
         if choose:
             cat.update_arg(0, parts[cat])
-        widths |= {part: width_of(part) for part in parts[cat] if part not in parts}
+        widths |= {part: widths.get(part) or width_of(part) for part in parts[cat] if part not in parts}
+        unknown = [part for part in parts[cat] if not widths[part]]
+        if len(unknown) == 1 and unknown[0] not in parts and (total := _width_as_read(cat)):
+            widths[unknown[0]] = max(0, total - sum(widths[part] or 0 for part in parts[cat]))
         own = list(map(widths.get, parts[cat]))
         widths[cat] = all(own) and sum(filter(None, own))
 
@@ -73,6 +77,21 @@ def share_buffers(graph: fx.Graph, choose: Choice | None = None) -> None:
                 for cat in filter(buffer.__lt__, inner):
                     bounds = itertools.accumulate(map(widths.get, parts[cat]), initial=starts[cat])
                     cat.target, cat.args = concatenated_in, (cat.args[0], buffer, tuple(bounds))
+
+
+def _width_as_read(node: fx.Node) -> int | None:
+    """The channels that a convolution or a norm expects of it. The tracer knows no image's shape."""
+    for user in node.users:
+        links = links_of(user) if user.args and user.args[0] is node else {}
+        values: Any = links.get("Conv") or next(iter(links.values()), {})
+        known = (example_of(values.get(name)) for name in ("weight", "scale"))
+        if (tensor := next((each for each in known if each is not None), None)) is None or not tensor.dim():
+            continue
+        by_input = tensor.dim() == 1 or values.get("output_padding") is not None
+        factors = tensor.shape[:1] if by_input else (tensor.shape[1], values.get("groups", 1))
+        if all(type(each) is int for each in factors):
+            return math.prod(factors)
+    return None
 
 
 def _ending_of(writer: Any) -> dict[str, Any]:
