@@ -13,10 +13,21 @@ import torch_miconv as mc
 
 
 def step(block, inputs, call=None):
-    """What a forward and a backward produce, by name. The gradient is the same for each copy of a block."""
+    """What a forward and a backward produce, by name.
+
+    A parameter of one element gets twelve gradients, since one rounding error is often thrice another.
+    """
+    single = [name for name, p in block.named_parameters() if p.numel() == 1]
+    draws = [_draw(block, inputs, call, frequency) for frequency in range(1, 13 if single else 2)]
+    return draws[0] | {name: torch.stack([each[name] for each in draws]) for name in single}
+
+
+def _draw(block, inputs, call, frequency):
+    """The gradient is the same for each copy of a block."""
     inputs = [x.detach().requires_grad_() for x in inputs]
     y = (block if call is None else call)(*inputs)
-    y.backward(torch.arange(y.numel(), device=y.device).cos().view(y.shape).bfloat16().to(y.dtype))
+    wave = (torch.arange(y.numel(), device=y.device) * frequency).cos()
+    y.backward(wave.view(y.shape).bfloat16().to(y.dtype))
     named = {"y": y.detach(), "x": inputs[0].grad, "code": inputs[1].grad}
     named |= {name: p.grad for name, p in block.named_parameters()} | dict(block.named_buffers())
     block.zero_grad()
