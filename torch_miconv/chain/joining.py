@@ -103,6 +103,8 @@ def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
 
 def concatenated_in(parts: Sequence[Any], buffer: Tensor | None, bounds: Sizes) -> Tensor:
     """Along the channels, in a buffer that was laid out for parts between these bounds."""
+    if buffer is not None and not is_recording() and _lie_in(buffer, parts, bounds):
+        return _made_of(buffer.narrow(1, bounds[0], bounds[-1] - bounds[0]), parts, 1)
     if buffer is not None and are_joinable([*parts, buffer], 1):
         found = list(itertools.accumulate([part.shape[1] for part in parts], initial=bounds[0]))
         if found[-1] == bounds[-1] and set(bounds).issubset(found):
@@ -110,13 +112,30 @@ def concatenated_in(parts: Sequence[Any], buffer: Tensor | None, bounds: Sizes) 
     return concatenated(parts, 1)
 
 
+def _lie_in(buffer: Tensor, parts: Sequence[Any], bounds: Sizes) -> bool:
+    """Whether each part is its slice, which halves a `cat`'s host time."""
+    (samples, _, *image), first, kind = buffer.shape, buffer.data_ptr(), (buffer.dtype, buffer.stride())
+    return len(parts) == len(bounds) - 1 and all(
+        runs_eagerly(part, part)
+        and part.data_ptr() == first + start * buffer.itemsize
+        and part.shape == (samples, stop - start, *image)
+        and (part.dtype, part.stride()) == kind
+        for part, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True)
+    )
+
+
 def _filled(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
-    sizes = [part.shape[dim] for part in parts]
-    for place, part in zip(result.split(sizes, dim), parts, strict=True):
+    for place, part in zip(result.split([part.shape[dim] for part in parts], dim), parts, strict=True):
         fill(viewed(result, place, any_size=dim == 1), part)
+    return _made_of(result, parts, dim)
+
+
+def _made_of(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
+    moves = _moves(parts)
     if torch.is_grad_enabled() and any(part.requires_grad for part in parts):
-        result = _record((result, sizes, dim), *(map(entering, parts) if _moves(parts) else parts))
-    return mark_joined(result, parts)
+        sizes = [part.shape[dim] for part in parts]
+        result = _record((result, sizes, dim), *(map(entering, parts) if moves else parts))
+    return mark(result, moves)
 
 
 class _Joined(torch.autograd.Function):
