@@ -121,6 +121,28 @@ def test_a_skip_connections_gradient_joins_a_norms(device, norm, channels_last):
     assert not profiled(model(x).sum().backward)[1] & {"add", "add_"}
 
 
+@pytest.mark.parametrize("depth", [1, 2], ids=["alone", "on a tape"])
+def test_one_samples_skip_connection_stays_channels_last(device, depth):
+    def body(self, h, x):
+        later = h
+        for layer in (self.a, self.b)[:depth]:
+            later = layer(later).relu()
+        return self.two(torch.cat([h, later], 1))
+
+    model = Model(lambda self, h, x: body(self, h.sin(), x)).to(device)
+    model, x = mc.fuse(model), randn((1, 8, 6, 6), device, channels_last=True)
+    assert [model(x).stride() for _ in range(3)] == [(288, 1, 48, 8)] * 3
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_one_sample_stays_channels_last_after_an_unseen_contiguous(device, learns):
+    model = mc.fuse(Model(lambda self, h, x: F.max_pool2d(h.contiguous(), 2)).to(device))
+    x = randn((1, 8, 6, 6), device, channels_last=True)
+    with torch.set_grad_enabled(learns):
+        assert model(x).is_contiguous()
+        assert "aten::max_pool2d" not in operators(model, x)
+
+
 def test_a_dense_block_keeps_one_buffer(device):
     block, inputs = build("dense", 2, device)
     mc.fuse(block)(*inputs)

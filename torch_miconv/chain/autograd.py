@@ -12,7 +12,7 @@ from torch_miconv.chain import compute, gram_stage, operators
 from torch_miconv.chain.formulas import differentiable_backward, replayable_formulas, run_formulas
 from torch_miconv.chain.inputs import RESIDUALS
 from torch_miconv.chain.joining import span_of
-from torch_miconv.chain.moved import Mark, Use, is_moved, mark, mark_of, marks, restored, strides_in
+from torch_miconv.chain.moved import Mark, Use, alias, is_moved, mark, mark_of, marks, restored, strides_in
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.group_norm import moments_of
@@ -257,7 +257,7 @@ class _Forked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, done: Any, *wanted: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
-        return _Fused.forward(ctx, done, *wanted), wanted[0]
+        return _Fused.forward(ctx, done, *wanted), alias(wanted[0])
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, joining: Tensor | None) -> tuple[Tensor | None, ...]:

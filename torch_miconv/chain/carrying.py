@@ -8,7 +8,15 @@ import torch
 from torch.nn import functional as F
 
 from torch_miconv.chain.joining import empty, place_for
-from torch_miconv.chain.moved import is_moved, looks_last, mark, mark_of, restored, stock_is_channels_last
+from torch_miconv.chain.moved import (
+    alias,
+    is_moved,
+    looks_last,
+    mark,
+    mark_of,
+    restored,
+    stock_is_channels_last,
+)
 from torch_miconv.chain.op import Values, call
 from torch_miconv.chain.ops.upsample import upsample
 from torch_miconv.chain.pooling import max_pool2d, pool_into, pooling_of
@@ -104,7 +112,7 @@ def contiguous(x: Any) -> Any:
     if mark_of(x) is True:
         return x
     moves = is_moved(x) or (runs_eagerly(x, x) and is_channels_last(x))
-    return mark(viewed(x, x.view_as(x), any_size=True)) if moves else x.contiguous()
+    return mark(viewed(x, alias(x), any_size=True)) if moves else x.contiguous()
 
 
 def reduced(function: Callable[..., Any] | str, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain.inputs import RESIDUALS, Wanted
-from torch_miconv.chain.moved import mark, marks, restored
+from torch_miconv.chain.moved import alias, mark, marks, restored
 from torch_miconv.chain.op import Chain, Values, spread
 from torch_miconv.chain.ops import OPS
 from torch_miconv.chain.ops.batch_norm import statistics_of, update_running
@@ -62,8 +62,7 @@ def replayable_formulas(x: Tensor, chain: Chain, unseen: bool = False) -> tuple[
 
     def function(*given: Tensor) -> list[Tensor]:
         x, *others = (
-            restored(mark(each.view_as(each), was)) if was else each
-            for each, was in zip(given, moved, strict=True)
+            restored(mark(alias(each), was)) if was else each for each, was in zip(given, moved, strict=True)
         )
         filled = [(op, dict(its)) for op, its in blank]
         for (at, name), tensor in zip(places, others, strict=True):
@@ -95,7 +94,7 @@ def differentiable_backward(stage: Stage, saved: Tensors, gradient: Tensor, want
         # get aliases, or one that was computed from another would add its gradient to that one's.
         zeros = torch.zeros((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
         leaves = {name: zeros.detach().requires_grad_() for name in ("x", *RESIDUALS)}
-        leaves |= {name: tensor.view_as(tensor) for name, tensor in saved.items()}
+        leaves |= {name: alias(tensor) for name, tensor in saved.items()}
         y, values = leaves["x"], stage.settings | leaves | {"aligned": True}
         if stage.call and "gram" in stage.settings:
             y = convolve(stage.call, y, leaves["weight"])

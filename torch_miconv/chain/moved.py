@@ -55,6 +55,15 @@ def unmarked(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def alias(x: Tensor) -> Tensor:
+    """An unmarked view with the same strides.
+
+    Those of `view_as`, which autograd takes of an input that a Function returns, are not channels-last for
+    one sample.
+    """
+    return x[...]
+
+
 def strides_in(order: Sizes, shape: Sizes) -> Sizes:
     steps = dense_strides(tuple(shape[axis] for axis in order))
     return tuple(steps[order.index(axis)] for axis in range(len(order)))
@@ -82,7 +91,7 @@ def stock_is_channels_last(x: Tensor) -> bool:
 class _ContiguousGradient(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        return x.view_as(x)
+        return alias(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

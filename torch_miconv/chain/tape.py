@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_miconv.chain.autograd import Differentiated, Note, stage_gradients
-from torch_miconv.chain.moved import Mark, mark, marks
+from torch_miconv.chain.moved import Mark, alias, mark, marks
 from torch_miconv.conv.autograd import readable
 from torch_miconv.conv.checks import autocast_state
 from torch_miconv.native.launch_graph import LaunchGraph, Outcome, Recording, current_recording, run_foreign
@@ -157,7 +157,9 @@ class _Taped(torch.autograd.Function):
         )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*[tensors[at] for at in script.saved])
-        return tuple([tensors[at] for at in script.outputs.values()])
+        return tuple(
+            [alias(tensors[at]) if at < len(given) else tensors[at] for at in script.outputs.values()]
+        )
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
