@@ -110,7 +110,8 @@ def machines(results: Sequence[tuple[Run, Any]]) -> str:
         groups.setdefault(result["machine"], []).append((run, result))
     lines = []
     for machine, its in groups.items():
-        rows = f"For {'; '.join(run.title for run, _ in its)}: " if lines else ""
+        titles = "; ".join(run.title.format("each class") for run, _ in its)
+        rows = f"For {titles}: " if lines else ""
         lines.append(f"{rows}{machine}; {its[0][1]['ceilings']}.")
     return "\n".join(lines)
 
