@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_miconv.chain import compute, gram_stage, operators
 from torch_miconv.chain.formulas import differentiable_backward, replayable_formulas, run_formulas
 from torch_miconv.chain.inputs import RESIDUALS
-from torch_miconv.chain.joining import span_of
+from torch_miconv.chain.joining import place_for
 from torch_miconv.chain.moved import Mark, Use, alias, is_moved, mark, mark_of, marks, restored, strides_in
 from torch_miconv.chain.op import Chain, Link
 from torch_miconv.chain.ops import OPS
@@ -212,7 +212,7 @@ def _forward(x: Tensor, chain: Chain, wishes: Wishes | None) -> Outcome:
     stage = Stage.of([op.__name__ for op, _ in flow.held], settings, flow.call, lies_last(flow))
     moved = flow.order or stage.channels_last != flow.channels_last
     if span := result_of(chain).get("span"):
-        wishes = Wishes(functools.partial(span_of, tensors.get("buffer"), span))
+        wishes = Wishes(place_for(span=span, buffer=tensors.get("buffer")))
     stage, extra = wishes.granted(stage, tensors, flow) if wishes else (stage, {})
     if "weight" in operands and gram_stage.takes(stage, tensors | extra, flow.use, operands["weight"]):
         stage.settings["gram"] = True

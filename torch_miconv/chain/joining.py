@@ -103,9 +103,11 @@ def concatenated(parts: Sequence[Any], dim: int) -> Tensor:
 
 def concatenated_in(parts: Sequence[Any], buffer: Tensor | None, bounds: Sizes) -> Tensor:
     """Along the channels, in a buffer that was laid out for parts between these bounds."""
-    if buffer is not None and not is_recording() and _lie_in(buffer, parts, bounds):
+    if buffer is None:
+        return concatenated(parts, 1)
+    if not is_recording() and _lie_in(buffer, parts, bounds):
         return _made_of(buffer.narrow(1, bounds[0], bounds[-1] - bounds[0]), parts, 1)
-    if buffer is not None and are_joinable([*parts, buffer], 1):
+    if are_joinable([*parts, buffer], 1):
         found = list(itertools.accumulate([part.shape[1] for part in parts], initial=bounds[0]))
         if found[-1] == bounds[-1] and set(bounds).issubset(found):
             return _filled(viewed(buffer, buffer[:, bounds[0] : bounds[-1]], any_size=True), parts, 1)

@@ -131,6 +131,15 @@ def define_kernel(
     return packet.default
 
 
+def define_direct(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator for Inductor's code alone, which calls it past the dispatcher and with exact strides."""
+    library.define(name + schema, tags=torch.Tag.needs_exact_strides)
+    library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"miconv::{name}", fake, lib=library)
+    torch_state.skip_dispatcher(defined := getattr(torch.ops.miconv, name).default, real)
+    return defined
+
+
 def register_flop_formulas() -> None:
     """Done late, and only for a program that uses the flop counter, whose import takes 0.2 s."""
     counter = sys.modules.get("torch.utils.flop_counter")

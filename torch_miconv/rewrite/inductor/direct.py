@@ -215,17 +215,11 @@ def _with_receipt(text: str, integers: list[int], given: list[Tensor], real: boo
     return [*_run_in_turn(text, integers, given, real), receipt]
 
 
-def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    operators.library.define(name + schema, tags=torch.Tag.needs_exact_strides)
-    operators.library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"miconv::{name}", fake, lib=operators.library)
-    torch_state.skip_dispatcher(defined := getattr(torch.ops.miconv, name).default, real)
-    return defined
-
-
 _SCHEMA = "(str parts, SymInt[] integers, Tensor[] given) -> Tensor[]"
-_DIRECT = _define("_direct", _SCHEMA, _replayed(_run_in_turn), _run_in_turn)
+_DIRECT = operators.define_direct("_direct", _SCHEMA, _replayed(_run_in_turn), _run_in_turn)
 # Inductor takes no operator that both changes a tensor and gives a list. So one that writes into a buffer
 # gives a receipt too, with which the next declares the change.
-_WRITING = _define("_direct_writing", _SCHEMA, _replayed(_with_receipt), _with_receipt)
-_WRITTEN = _define("_written", "(Tensor(a!)[] buffers, Tensor receipt) -> ()", *[lambda *_: None] * 2)
+_WRITING = operators.define_direct("_direct_writing", _SCHEMA, _replayed(_with_receipt), _with_receipt)
+_WRITTEN = operators.define_direct(
+    "_written", "(Tensor(a!)[] buffers, Tensor receipt) -> ()", *[lambda *_: None] * 2
+)

@@ -209,10 +209,8 @@ def _real(name: str, given: list[Tensor]) -> Sequence[Tensor]:
     return _STRETCHES[name].real(given)
 
 
-operators.library.define("_stretch(str name, Tensor[] given) -> Tensor[]", tags=torch.Tag.needs_exact_strides)
-operators.library.impl("_stretch", _real, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "miconv::_stretch", lambda name, given: _STRETCHES[name].fake(given), lib=operators.library
-)
-_STRETCH = torch.ops.miconv._stretch.default
-torch_state.skip_dispatcher(_STRETCH, _real)
+def _fake(name: str, given: list[Tensor]) -> list[Tensor]:
+    return _STRETCHES[name].fake(given)
+
+
+_STRETCH = operators.define_direct("_stretch", "(str name, Tensor[] given) -> Tensor[]", _real, _fake)
