@@ -10,6 +10,7 @@ from graphs import Capture, has_stock_layers, operator_counts
 from reference import BOUNDS, DTYPES, assert_close, in_float64, relative_error
 
 import torch_miconv as mc
+from torch_miconv.selection.options import default_solvers
 
 
 def step(block, inputs, call=None):
@@ -132,9 +133,11 @@ def test_backend(device, name):
     [each if each in ("next", "snakes") else pytest.param(each, marks=pytest.mark.slow) for each in BLOCKS],
 )
 def test_the_backend_infers_with_the_launches_of_fuse(device, name, axes, autocasts, dynamic):
+    # Only the backend's result is channels-last, and on AVX-512 that alone can make `planar` the faster.
+    solvers = [each for each in default_solvers() if each != "planar"]
     block, inputs = build(name, axes, device)
     torch.compiler.reset()
-    with torch.autocast(device, torch.bfloat16, autocasts), torch.no_grad():
+    with mc.options(solvers=solvers), torch.autocast(device, torch.bfloat16, autocasts), torch.no_grad():
         runs = [
             check_inference(block, inputs, torch.compile, backend=Capture(lower=True), dynamic=dynamic),
             check_inference(block, inputs),
@@ -147,6 +150,4 @@ def test_the_backend_infers_with_the_launches_of_fuse(device, name, axes, autoca
             ]
             for run in runs
         )
-    for launches in (compiled, fused):  # the backend's result is channels-last, which may suit another solver
-        launches[-1] = launches[-1].rpartition(".")[2]
     assert autocasts or compiled == fused

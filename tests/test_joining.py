@@ -124,13 +124,12 @@ def test_a_skip_connections_gradient_joins_a_norms(device, norm, channels_last):
 @pytest.mark.parametrize("depth", [1, 2], ids=["alone", "on a tape"])
 def test_one_samples_skip_connection_stays_channels_last(device, depth):
     def body(self, h, x):
-        later = h
+        later = h = h.sin()
         for layer in (self.a, self.b)[:depth]:
             later = layer(later).relu()
         return self.two(torch.cat([h, later], 1))
 
-    model = Model(lambda self, h, x: body(self, h.sin(), x)).to(device)
-    model, x = mc.fuse(model), randn((1, 8, 6, 6), device, channels_last=True)
+    model, x = mc.fuse(Model(body).to(device)), randn((1, 8, 6, 6), device, channels_last=True)
     assert [model(x).stride() for _ in range(3)] == [(288, 1, 48, 8)] * 3
 
 
