@@ -3,17 +3,23 @@
 import dataclasses
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 import torch_miconv as mc
 from torch_miconv.problem.architectures import gpu_named
+from torch_miconv.problem.device import Device
 from torch_miconv.selection import merging
 from torch_miconv.selection.candidates import cheapest
 from torch_miconv.selection.dispatch import Selection
 from torch_miconv.selection.options import default_solvers
 
 HOPPER = gpu_named("sm_90", 132)
+on_hopper = pytest.mark.skipif(
+    not torch.cuda.is_available() or Device.of(torch.device("cuda")).architecture != "sm_90",
+    reason="needs Hopper",
+)
 
 
 def normed(channels, made, activation=nn.Identity, size=1, **settings):
@@ -154,6 +160,12 @@ def recordings(model, x, solvers=None, card=HOPPER):
     with mock.patch.object(merging.MergingGraph, "merged", keep), torch.no_grad(), options:
         mc.fuse(model)(x)
     return found
+
+
+def labels_of(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events()}
 
 
 def all_tensors(given, launches):

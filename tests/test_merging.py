@@ -16,8 +16,10 @@ from merged_layers import (
     Seam,
     all_tensors,
     case,
+    labels_of,
     merged_results,
     normed,
+    on_hopper,
     prepared,
     recordings,
     worst_error,
@@ -27,17 +29,12 @@ from torch import nn
 import torch_miconv as mc
 from torch_miconv.native import extension
 from torch_miconv.problem.architectures import gpu_named
-from torch_miconv.problem.device import Device
 from torch_miconv.selection import merging
 from torch_miconv.selection.options import Options, default_solvers
 from torch_miconv.solvers.merged.base import MergingSolver
 from torch_miconv.solvers.registry import SOLVERS, solvers_for
 
 INVERTED, PAIR, SUM, STEM = "inverted_residual", "pointwise_pair", "pointwise_sum", "pooled_stem"
-on_hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or Device.of(torch.device("cuda")).architecture != "sm_90",
-    reason="needs Hopper",
-)
 
 
 def offers(block, dtype=torch.bfloat16, **where):
@@ -194,12 +191,6 @@ def test_every_config_agrees_with_the_separate_layers_on_cuda(name, dtype):
                 errors[merger.places, config] = worst_error(merger, config, tensors)
     assert errors
     assert {key: error.item() for key, error in errors.items() if not error <= 2} == {}
-
-
-def labels_of(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    return {event.name for event in profile.events()}
 
 
 @on_hopper

@@ -147,6 +147,11 @@ def allocated(like: Tensor, sizes: Sizes, channels_last: bool) -> Tensor:
     return run(_room(like.dtype, sizes, channels_last), (like,), origin=origin)[0]
 
 
+def allocates(each: Recorded) -> bool:
+    """Whether it is such a launch, which takes only the device from its input."""
+    return getattr(each.launch, "label", None) == "miconv::allocate"
+
+
 def _room(dtype: torch.dtype, sizes: Sizes, channels_last: bool) -> NativeLaunch:
     room = program.Program()
     room.input(dtype, (0,))

@@ -1,13 +1,15 @@
 """A program of passes and finishers over tensors of one frame."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from torch_miconv.native.extension import Unit
-from torch_miconv.native.program import Argument, Program, View
+from torch_miconv.native.program import Argument, NativeLaunch, Program, View
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk, plan_walk
 from torch_miconv.passes.frame import Frame, enriched, unit
 from torch_miconv.problem.device import Device
@@ -15,7 +17,7 @@ from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
 from torch_miconv.problem.layout import Sizes, dense_strides, even_step
 
 Arguments = dict[str, Argument]
-
+MAP_FIELDS = 4  # of float32, in csrc/gpu/common/channel_map.h
 
 BARE: Arguments = {"scaled": True, "no_gain": True}  # an epilogue that applies none of the scalars
 
@@ -41,6 +43,14 @@ def mask_bytes(shape: Sizes, dtype: torch.dtype) -> int:
     return math.prod(shape) // (GPU_ACCESS_BYTES // dtype.itemsize)
 
 
+class Mapping(NamedTuple):
+    """The subject of a pass that takes its first input through an affine map and an activation, no more."""
+
+    frame: Frame
+    activation: str
+    program: "PassProgram"  # whose last step does that
+
+
 class PassProgram(Program):
     """Its walks keep the samples `apart`, or take the batch as one."""
 
@@ -58,6 +68,7 @@ class PassProgram(Program):
         self.samples = batch if apart else 1
         sizes = (outer, self.channels, inner)
         self._plan = functools.partial(plan_walk, self.device, frame.dtype, *sizes, samples=self.samples)
+        self._activation: str | None = None  # of a `Mapping`
 
     def image(self, name: str) -> View:
         """Declare the next input, which is full-size and may be one of the frame's slices."""
@@ -89,6 +100,25 @@ class PassProgram(Program):
         else:
             light = epilogue.activation in ("identity", "relu", "clipped_relu", "leaky_relu")
             self.walk(self.norm_unit, "normalize", {"x": x, **arguments}, 0, True, light, writes)
+            if not (writes or epilogue.add or arguments.get("mask")):
+                self._activation = epilogue.activation
+
+    def folding(self, library: Unit) -> Program:
+        """A `Mapping` that makes each sample's and channel's map in place of its result."""
+        other = copy.copy(self)
+        other._outputs, other._activation = [], None
+        maps = other.output(torch.float32, (self._frame.shape[0], self.channels, MAP_FIELDS))
+        other._outputs += self._outputs[1:]
+        other.steps = [*self.steps[:-1], (library, "fold_maps", self.steps[-1][2] | {"maps": maps})]
+        return other
+
+    def load(self, label: str) -> NativeLaunch:
+        launch = super().load(label)
+        return (
+            launch._replace(subject=Mapping(self._frame, self._activation, self))
+            if self._activation
+            else launch
+        )
 
     def _walks_destination(self, epilogue: Epilogue) -> bool:
         """Whether there is one that the GPU's usual walk can write."""

@@ -119,7 +119,8 @@ def scale_launch(frame: Frame, vectors: tuple[Vector, ...], epilogue: Epilogue) 
     arguments = program.epilogue(epilogue, *program.full)
     program.normalize(x, arguments | {"scale": given.get("factor"), "shift": given.get("term")}, epilogue)
     gates = vectors == (Vector("factor", frame.dtype, True),) and epilogue == Epilogue()
-    return program.load("scale")._replace(subject=Purpose("gate", frame) if gates else None)
+    launch = program.load("scale")
+    return launch._replace(subject=Purpose("gate", frame)) if gates else launch
 
 
 @cached_pass

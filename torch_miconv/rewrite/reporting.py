@@ -55,7 +55,9 @@ def _headline(account: Account) -> Iterator[str]:
     notes += sorted({calibration.summary(Device.of(device)) for device in devices} - {""})
     weights = [weight for each in modules.values() for weight in each.parameters(recurse=False)]
     merged = collections.Counter(map(merging_solver_of, weights))
-    notes += [f"`{name}` ran {count} layers, several to a kernel." for name, count in merged.items() if name]
+    notes += [
+        f"`{name}` ran {count} layers, merged with neighbours." for name, count in merged.items() if name
+    ]
     if count := sum(weight in trained_by_gram for weight in weights):
         notes.append(f"`gram_norm` has trained {count} layers without storing their bare outputs.")
     if notes:

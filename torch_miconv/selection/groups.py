@@ -28,7 +28,7 @@ def passes_on(each: Recorded) -> bool:
     return isinstance(each.launch, Viewing) or getattr(each.launch, "label", None) == "miconv::cast"
 
 
-def _only_reads(each: Recorded) -> bool:
+def only_reads(each: Recorded) -> bool:
     """Whether it is known to leave its inputs as they are."""
     subject = subject_of(each)
     return passes_on(each) or (
@@ -36,11 +36,11 @@ def _only_reads(each: Recorded) -> bool:
     )
 
 
-def _sweep_seconds(frame: Frame) -> float:
+def sweep_seconds(frame: Frame) -> float:
     return math.prod(frame.shape) * frame.dtype.itemsize / MEMORY_BYTES_PER_SECOND
 
 
-def _seconds(selection: Selection) -> float:
+def layer_seconds(selection: Selection) -> float:
     """A config that was borrowed from another size may have no estimate at this one."""
     solver, problem = selection.choice.solver, selection.problem
     return solver.cost(problem, solver.default_config(problem))
@@ -61,7 +61,7 @@ def _convolution(each: Recorded, without_moments: bool = False) -> Member | None
         dict(zip(("source", "weights", *problem.epilogue.inputs), each.inputs, strict=True)),
         each.outputs[0],
         (problem.dtype, problem.shapes[2], problem.result_strides),
-        lambda: _seconds(selection),
+        lambda: layer_seconds(selection),
         problem,
         Scalars(*each.scalars),
     )
@@ -78,7 +78,7 @@ def _pass(each: Recorded, fresh: set[int]) -> Member | None:
     ):
         return None
     # A mean has two kernels, and a product two tensors.
-    sweep, (sizes, strides, dtype) = _sweep_seconds(purpose.frame), each.launch.outputs[0]
+    sweep, (sizes, strides, dtype) = sweep_seconds(purpose.frame), each.launch.outputs[0]
     seconds = LAUNCH_SECONDS + sweep + (LAUNCH_SECONDS if purpose.kind == "mean" else sweep)
     tensors = dict(zip(("source", "gate"), each.inputs, strict=False))
     return Member(purpose.kind, tensors, each.outputs[0], (dtype, sizes, strides), lambda: seconds)
@@ -88,7 +88,7 @@ def _pool(each: Recorded) -> Member | None:
     if not isinstance(pooling := subject_of(each), Pooling):
         return None
     sizes, strides, dtype = each.launch.outputs[0]
-    seconds = LAUNCH_SECONDS + _sweep_seconds(pooling.frame)
+    seconds = LAUNCH_SECONDS + sweep_seconds(pooling.frame)
     tensors = {"source": each.inputs[0]}
     return Member("pool", tensors, each.outputs[0], (dtype, sizes, strides), lambda: seconds, pooling=pooling)
 
@@ -132,7 +132,7 @@ class _Readings:
         member = _convolution(convolution, without_moments=True)
         if not (member and only_means and readers[moments.outputs[0]] == [place + 1]):
             return
-        seconds = 2 * LAUNCH_SECONDS + (source == member.result) * _sweep_seconds(purpose.frame)
+        seconds = 2 * LAUNCH_SECONDS + (source == member.result) * sweep_seconds(purpose.frame)
         layout = (purpose.frame.dtype, sizes, strides)
         mean = Member("mean", {"source": member.result}, cast.outputs[0], layout, lambda: seconds)
         self.members[place - 1 : place + 1] = member, mean
@@ -169,7 +169,7 @@ class _Readings:
         ):
             return
         # A launch of another kind may write to what the group reads.
-        if not all(self.members[at] or _only_reads(launches[at]) for at in range(places[-1], place)):
+        if not all(self.members[at] or only_reads(launches[at]) for at in range(places[-1], place)):
             return
         longer, others = (*places, place), [readers[each.result][1:] for each in group]
         further = (number for at in longer for number in launches[at].outputs[1:])

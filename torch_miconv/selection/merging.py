@@ -18,6 +18,7 @@ from torch_miconv.problem.geometry import Geometry
 from torch_miconv.selection.dispatch import Selection
 from torch_miconv.selection.groups import groups_in, passes_on, subject_of
 from torch_miconv.selection.options import Options, allowed_solvers
+from torch_miconv.selection.prologues import Prologue, prologues
 from torch_miconv.solvers.gpu.common import LAUNCH_SECONDS
 from torch_miconv.solvers.merged.base import Group, GroupProgram, MergingSolver, folded
 from torch_miconv.solvers.merged.gram import GramNorm
@@ -39,6 +40,10 @@ class Merger(NamedTuple):
     seconds: float
     separate_seconds: float
 
+    @property
+    def weights(self) -> list[int]:
+        return [layer.tensors["weights"] for layer in self.group if "weights" in layer.tensors]
+
     def programs(self) -> list[GroupProgram]:
         return [*self.folds, self.solver.program(self.group, self.device, self.config)]
 
@@ -50,6 +55,10 @@ class Merger(NamedTuple):
             )
             for each in self.programs()
         ]
+
+    def placed(self, subject: object) -> dict[int, list[Recorded]]:
+        """What stands in each of its places."""
+        return {place: [] for place in self.places[:-1]} | {self.places[-1]: self.launches(subject)}
 
 
 class _Merged(NamedTuple):
@@ -94,17 +103,18 @@ def mergers(launches: list[Recorded], results: list[int]) -> Iterator[Merger]:
             yield Merger(places, group, solver, device, config, folds, seconds, separate)
 
 
-def chosen_mergers(launches: list[Recorded], results: list[int]) -> list[Merger]:
+def chosen_mergers(launches: list[Recorded], results: list[int]) -> list[Merger | Prologue]:
     """Of two that share a layer, the one that saves more."""
     chosen, taken = [], set[int]()
-    for each in sorted(mergers(launches, results), key=lambda each: each.seconds - each.separate_seconds):
+    offers: list[Merger | Prologue] = [*mergers(launches, results), *prologues(launches, results)]
+    for each in sorted(offers, key=lambda each: each.seconds - each.separate_seconds):
         if each.seconds < each.solver.most_share * each.separate_seconds and taken.isdisjoint(each.places):
             chosen.append(each)
             taken.update(each.places)
     return chosen
 
 
-def _units(merger: Merger) -> list[Unit]:
+def _units(merger: Merger | Prologue) -> list[Unit]:
     return [step[0] for program in merger.programs() for step in program.steps]
 
 
@@ -132,17 +142,13 @@ class MergingGraph(LaunchGraph):
         for each in filter(passes_on, launches):
             if each.inputs[0] in origins:
                 origins[each.outputs[0]] = origins[each.inputs[0]]
-        found = [[each] for each in launches]
+        found = {place: [each] for place, each in enumerate(launches)}
         for merger in chosen:
-            numbers = (layer.tensors.get("weights") for layer in merger.group)
-            weights = [place_of(origins[number]) for number in numbers if number in origins]
+            weights = [place_of(origins[number]) for number in merger.weights if number in origins]
             for storage, _ in weights:
                 _graph_of_storage[storage()] = weakref.ref(self)
-            for place in merger.places:
-                found[place] = []
-            subject = _Merged(merger.solver.name, frozenset(weights))
-            found[merger.places[-1]] = merger.launches(subject)
-        return list(itertools.chain.from_iterable(found))
+            found |= merger.placed(_Merged(merger.solver.name, frozenset(weights)))
+        return list(itertools.chain.from_iterable(found.values()))
 
 
 _GRAM_NORM = GramNorm()

@@ -32,6 +32,7 @@ from torch_miconv.solvers.merged.gram import GramNorm
 from torch_miconv.solvers.merged.inverted import InvertedResidual
 from torch_miconv.solvers.merged.pair import PointwisePair
 from torch_miconv.solvers.merged.pooled_stem import PooledStem
+from torch_miconv.solvers.merged.prologue import HaloPrologue
 from torch_miconv.solvers.merged.sum import PointwiseSum
 from torch_miconv.solvers.naive import Naive
 from torch_miconv.solvers.stock import Stock
@@ -68,6 +69,7 @@ SOLVERS: tuple[Solver[Any], ...] = (
     PointwiseSum(),
     PooledStem(),
     GramNorm(),
+    HaloPrologue(),
 )
 
 

@@ -25,7 +25,6 @@ DTYPES = (torch.bfloat16, torch.float16)
 OCTET = 8  # the channels in 16 bytes
 CYCLES_PER_SECOND = 1.75e9
 _STEM_CHANNELS = 3
-_FOLD_SOURCE = "gpu/merged/fold.cu"
 _FIELDS = (*CHANNEL_VECTORS, "add", "activation")  # of an epilogue, that the kernels have
 
 
@@ -147,6 +146,10 @@ class GroupProgram(Program):
         return {f"{prefix}_{name}": value for name, value in found.items()}
 
 
+def folding_unit(device: Device) -> Unit:
+    return Unit.of("gpu/merged/fold.cu", device)
+
+
 def folded(layer: Member, unit: Unit, numbers: Iterator[int]) -> tuple[GroupProgram, Member]:
     """A program that folds a convolution's vectors into two new ones, and the layer that reads those."""
     program, epilogue, vector = GroupProgram(), layer.problem.epilogue, (torch.float32, layer.layout[1][1:2])
@@ -219,10 +222,10 @@ class MergingSolver(SeveralLayers):
 
     def units(self, device: Device) -> Sequence[Unit]:
         own = (self.unit(device, dtype, name) for dtype in DTYPES for name in self.activations)
-        return [*own, Unit.of(_FOLD_SOURCE, device)]
+        return [*own, folding_unit(device)]
 
     def folding_unit(self, device: Device, group: Group) -> Unit:
-        return Unit.of(_FOLD_SOURCE, device)
+        return folding_unit(device)
 
 
 @functools.cache

@@ -1,5 +1,7 @@
-// A layer's vectors as one scale and one shift, for a merged kernel that would have too many inputs.
-#include "common/epilogue.h"
+// A layer's vectors as one scale and one shift, for a merged kernel that would have too many inputs. And a
+// pass's, for a prologue.
+#include "common/channel_pass.h"
+#include "gpu/common/channel_map.h"
 #include "gpu/common/runtime.h"
 
 namespace miconv::merged {
@@ -31,7 +33,40 @@ Step prepare(const Arguments& arguments) {
   };
 }
 
+struct MapsJob {
+  Norm<float> norm;
+  ChannelMap* maps;
+  int channels, count;
+};
+
+__global__ void __launch_bounds__(kThreads) fold_maps(const MapsJob job) {
+  await_previous_kernel();
+  if (const int index = blockIdx.x * kThreads + threadIdx.x; index < job.count) {
+    const int channel = index % job.channels;
+    const auto constants = job.norm.constants(channel, index / job.channels);
+    const float* own = constants.values;
+    const Activation mode = job.norm.activation.mode;
+    const float gain = mode == Activation::silu ? 0.5f : 1;
+    job.maps[index] = {
+        CenteredAffine<float>{job.norm.conv_scale, own[0], gain * own[1], gain * own[2]}.folded(),
+        mode == Activation::leaky_relu ? job.norm.parameters(channel).alpha : 1};
+  }
+}
+
+Step prepare_maps(const Arguments& arguments) {
+  const NormArguments norm(arguments);
+  const View maps = arguments.view("maps");
+  const int channels = int(maps.size[1]), count = int(maps.size[0]) * channels;
+  return [=](const Call& call) {
+    launch(call, fold_maps, {dim3(ceil_div(count, kThreads)), dim3(kThreads)},
+           MapsJob{norm.bind<float>(call), maps.data<ChannelMap>(call), channels, count});
+  };
+}
+
 }  // namespace
 }  // namespace miconv::merged
 
-MICONV_KERNELS(kernels) { kernels["fold"] = miconv::merged::prepare; }
+MICONV_KERNELS(kernels) {
+  kernels["fold"] = miconv::merged::prepare;
+  kernels["fold_maps"] = miconv::merged::prepare_maps;
+}

@@ -5,6 +5,7 @@
 #include "gpu/common/fields.h"
 #include "gpu/common/pack.h"
 #include "gpu/common/runtime.h"
+#include "gpu/common/silu.h"
 
 namespace miconv::merged {
 
@@ -16,15 +17,7 @@ struct Activator {
   float ceiling;  // of a clipped ReLU, which also stands for the plain one
 
   MICONV_INLINE float operator()(float x) const {
-    if constexpr (kMode == Activation::silu) {
-#if defined(__CUDA_ARCH__)
-      float t;
-      asm("tanh.approx.f32 %0, %1;" : "=f"(t) : "f"(x));
-      return fmaf(x, t, x);
-#endif
-      return Activate<kMode, float>{}(2 * x);
-    }
-    return Activate<kMode, float>{ceiling}(x);
+    return kMode == Activation::silu ? silu_of_twice(x) : Activate<kMode, float>{ceiling}(x);
   }
 
   // Two results, rounded, as one word. Rounding keeps their order, so clipping may follow it.

@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator
 
 from torch_miconv.native import extension
-from torch_miconv.native.program import Program, View
+from torch_miconv.native.program import Argument, Program, View
 from torch_miconv.problem import Direction, Problem
+from torch_miconv.problem.epilogue import ACTIVATIONS
 from torch_miconv.problem.layout import ceil_div
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common
@@ -19,12 +20,15 @@ from torch_miconv.solvers.gpu.sm90.tensor_map import PlaneBox
 
 _TABLE_BYTES, _MOMENTS_BYTES = 16, 12  # for each channel
 _MOST_COLUMN_TILES = 5
+_MAPPED_LINES, _MAPPING_WARPS, _NOTES_BYTES = 32, 3, 16 * ring.MOST_STAGES  # as in halo/prologue.h
 
 # Cycles of a multiprocessor. A store has a fixed part, and one for each of the tile's values.
 _STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 150, 500, 0.05
 _BY_ELEMENTS = 5
 _STRIDED_REREADS = 1.15  # where each tile of columns gathers a strided source again
 _WEIGHT_BYTES_PER_CYCLE = 50
+# A prologue's: for a stage, and for 16 bytes of each of a warp's lines.
+_MAPPING_STAGE_CYCLES, _MAPPING_CYCLES = 300, 80
 
 
 @functools.cache
@@ -59,10 +63,13 @@ def configs(problem: Problem) -> Iterator[HaloConfig]:
 
 
 class GatherPlan:
-    def __init__(self, problem: Problem, config: HaloConfig) -> None:
+    """`prologue` is the activation of one, if there is one."""
+
+    def __init__(self, problem: Problem, config: HaloConfig, prologue: str | None = None) -> None:
         g, (first, _, result) = problem.geometry.in_3d(), problem.shapes
         self.problem, self.config, self.windows = problem, config, windows_of(problem.direction, g)
         n, blocks, planes, across, line, _ = config
+        self.prologue = prologue
         self.in_squares = ring.comes_in_squares(problem, 0)
         if self.in_squares:
             self.windows = (*self.windows[:2], self.windows[2].aligned_to(ring.SECTOR_PIXELS))
@@ -71,10 +78,12 @@ class GatherPlan:
         self.stages = 0
         if not (box := self._box()):
             return
-        self.box, self.pixel_bytes = box, ring.whole_swizzles(box.lines * line)
+        lines = ceil_div(box.lines, _MAPPED_LINES) * _MAPPED_LINES if prologue else box.lines
+        self.box, self.pixel_bytes = box, ring.whole_swizzles(lines * line)
         self.tallies = problem.epilogue.statistics and _shapes()[n, blocks, planes] and self.column_tiles == 1
         self.table_bytes = self.column_tiles * n * _TABLE_BYTES
         self.own_bytes = self.table_bytes + self.tallies * 4 * GROUPS * n * _MOMENTS_BYTES
+        self.own_bytes += _NOTES_BYTES if prologue else 0
         room = ring.SHARED_BYTES - ring.BARRIER_BYTES - self.own_bytes
         itemsize, shapeless = problem.dtype.itemsize, tuple(w._replace(positions=0) for w in self.windows)
         given = (shapeless, g.filter, first[1] * itemsize, itemsize, range(0, result[1], n), line)
@@ -113,13 +122,27 @@ class GatherPlan:
     def fits(self) -> bool:
         return self.stages >= 2
 
+    def _mapping_cycles(self) -> float:
+        turns = ceil_div(self.box.lines, _MAPPED_LINES * _MAPPING_WARPS) * self.config.line // 16
+        return self.script.loads * (_MAPPING_STAGE_CYCLES + turns * _MAPPING_CYCLES)
+
+    def _prologue_arguments(self, source: View, maps: View, notes_at: int) -> dict[str, Argument]:
+        box, (_, channels, *size) = self.box, source.sizes
+        rows = (box.height, box.width * box.number, *box.steps)
+        return {
+            "maps": maps,
+            "prologue_activation": ACTIVATIONS.index(str(self.prologue)),
+            "prologue": (*size, channels, *rows, box.lines, box.line_bytes, notes_at),
+        }
+
     def seconds(self) -> float:
         problem, script, (n, blocks, planes, _, line, _) = self.problem, self.script, self.config
         epilogue, made = problem.epilogue, problem.shapes[2][1]
         products = script.products * GROUPS * blocks * ring.product_cycles(n * planes)
-        products += script.loads * (_STEP_CYCLES + ring.turning_cycles(self.box))
+        products += script.loads * (_STEP_CYCLES + ring.turning_cycles(self.box, bool(self.prologue)))
         loading = script.loads * self.box.lines * ring.CYCLES_PER_LINE[line]
         loading += (not self.resident_bytes) * script.products * self.product_bytes / _WEIGHT_BYTES_PER_CYCLE
+        loading = common.overlapped(loading, self._mapping_cycles()) if self.prologue else loading
         in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
         gaps = 1 if problem.channels_last else len(self.windows[2].phases)  # between the pixels of a sector
         values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS * gaps)
@@ -141,10 +164,10 @@ class GatherPlan:
         seconds *= _STRIDED_REREADS if self.column_tiles > 1 and self.windows[1].step > 1 else 1
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
-    def emit(self, program: Program, operands: Operands, source: View) -> None:
+    def emit(self, program: Program, operands: Operands, source: View, maps: View | None = None) -> None:
         problem, script, (n, blocks, planes, across, line, _) = self.problem, self.script, self.config
         unit, name = (
-            ring.halo_unit(problem.device, problem.dtype, False, self.tallies),
+            ring.halo_unit(problem.device, problem.dtype, False, self.tallies, bool(maps)),
             f"{n}_{blocks}_{planes}",
         )
         packed = program.scratch(
@@ -166,6 +189,7 @@ class GatherPlan:
         ]
         ring_bytes, samples = self.stages * self.stage_bytes, common.tallied_samples(problem)
         table_at = ring_bytes + self.resident_bytes
+        barriers_at = table_at + self.own_bytes
         steps, group = [len(window.phases) for window in self.windows], (1, 0) if across else (0, 8)
         program.step(
             unit,
@@ -177,7 +201,8 @@ class GatherPlan:
             **self.box.map("source", source),
             **common.tally_rows(operands, self.tallies, samples, self.items, thread_blocks),
             **operands.epilogue,
-            ring=(self.stages, self.stage_bytes, table_at + self.own_bytes, self.box.in_squares),
+            **(self._prologue_arguments(source, maps, barriers_at - _NOTES_BYTES) if maps else {}),
+            ring=(self.stages, self.stage_bytes, barriers_at, self.box.in_squares or bool(maps)),
             counts=self.counts,
             items=self.items,
             run=self.run,
@@ -203,5 +228,5 @@ class GatherPlan:
             loads=script.loads,
             in_fours=not problem.channels_last and self._stores_in_fours(),
             thread_blocks=thread_blocks,
-            shared_bytes=table_at + self.own_bytes + ring.BARRIER_BYTES,
+            shared_bytes=barriers_at + ring.BARRIER_BYTES,
         )

@@ -55,9 +55,9 @@ def comes_in_squares(problem: Problem, operand: int) -> bool:
     )
 
 
-def turning_cycles(box: PlaneBox) -> float:
-    """That shared memory spends on transposing a box."""
-    return box.in_squares * 2 * box.lines * box.line_bytes / 128
+def turning_cycles(box: PlaneBox, prologue: bool = False) -> float:
+    """That shared memory spends on transposing a box, or on its prologue."""
+    return (box.in_squares or prologue) * 2 * box.lines * box.line_bytes / 128
 
 
 def whole_swizzles(count_bytes: int) -> int:
@@ -65,10 +65,13 @@ def whole_swizzles(count_bytes: int) -> int:
 
 
 @functools.cache
-def halo_unit(device: Device, dtype: torch.dtype, weights: bool, moments: bool) -> Unit:
+def halo_unit(
+    device: Device, dtype: torch.dtype, weights: bool, moments: bool, prologue: bool = False
+) -> Unit:
     flags = (f"-DMICONV_BACKWARD_WEIGHTS={weights:d}", f"-DMICONV_MOMENTS={moments:d}", *FAST_MATH)
-    unit = Unit.of("gpu/sm90/halo.cu", device, dtype, flags)
-    return enriched(unit._replace(name=unit.name + "_weights" * weights + "_moments" * moments), not weights)
+    unit = Unit.of("gpu/sm90/halo.cu", device, dtype, (*flags, *["-DMICONV_PROLOGUE"] * prologue))
+    name = unit.name + "_weights" * weights + "_moments" * moments + "_prologue" * prologue
+    return enriched(unit._replace(name=name), not weights)
 
 
 def streaming(problem: Problem) -> float:

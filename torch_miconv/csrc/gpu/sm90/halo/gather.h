@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gpu/common/tally_rows.h"
+#include "gpu/sm90/halo/prologue.h"
 #include "gpu/sm90/halo/script.h"
 
 namespace miconv::sm90::halo {
@@ -36,6 +37,7 @@ struct HaloJob {
   HaloLayout layout;
   TallyRows tally_rows;
   Script script;
+  Prologue prologue;
   const char* weights;
   Outputs<T> to;
   bool in_runs, in_planes;
@@ -70,12 +72,13 @@ MICONV_INLINE void feed_tiles(const HaloJob& job) {
         const ScriptStep& step = job.script.steps[index];
         if (!step.loads) continue;
         const int weight_bytes = layout.resident_bytes ? 0 : step.taps * step.slices * kProductBytes;
+        const int w = item.w * layout.source_step[2] + step.origin[2],
+                  h = item.h * layout.source_step[1] + step.origin[1],
+                  plane = d * layout.source_step[0] + step.origin[0];
         ring.empty().wait(ring.lap ^ 1);
+        if constexpr (kHasPrologue) job.prologue.note(ring, step.channel, w, h, plane, item.n);
         ring.loaded().arrive_expecting(job.boxes.count * job.boxes.bytes + weight_bytes);
-        job.boxes.load(job.map, ring.stage(), ring.loaded(), step.channel,
-                       item.w * layout.source_step[2] + step.origin[2],
-                       item.h * layout.source_step[1] + step.origin[1],
-                       d * layout.source_step[0] + step.origin[0], item.n);
+        job.boxes.load(job.map, ring.stage(), ring.loaded(), step.channel, w, h, plane, item.n);
         if (weight_bytes)
           load_bytes(job.weights + step.first_product * kProductBytes, ring.stage() + layout.weights_at,
                      weight_bytes, ring.loaded());
@@ -201,8 +204,10 @@ __global__ void __launch_bounds__(kHaloThreads, 1) halo_gather(const __grid_cons
   in_roles(
       job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); },
       [&] {
-        turn_stages(job.ring, ceil_div(job.layout.items - blockIdx.x, gridDim.x) * job.layout.loads,
-                    [&](uint32_t stage) { job.boxes.turn(stage); });
+        const int loads = ceil_div(job.layout.items - blockIdx.x, gridDim.x) * job.layout.loads;
+        turn_stages(job.ring, loads, [&](const StageRing& ring) {
+          kHasPrologue ? job.prologue.apply(ring) : job.boxes.turn(ring.stage());
+        });
       });
 }
 
@@ -224,10 +229,11 @@ Step prepare_gather(const Arguments& arguments) {
                          StagePlan(arguments),
                          halo_layout(arguments),
                          TallyRows(arguments),
-                         Script(arguments)};
+                         Script(arguments),
+                         Prologue(arguments)};
   const TensorMapRecipe source(arguments, "source");
   const OutputArguments outputs(arguments);
-  const View packed = arguments.view("packed");
+  const View packed = arguments.view("packed"), maps = arguments.view("maps");
   const bool in_fours = arguments.integer("in_fours");
   const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))), dim3(kHaloThreads),
                   size_t(arguments.integer("shared_bytes"))};
@@ -237,6 +243,7 @@ Step prepare_gather(const Arguments& arguments) {
     HaloJob job = prepared;
     source.encode(call, job.map);
     job.weights = packed.data<char>(call);
+    job.prologue.maps = maps.data<ChannelMap>(call);
     job.to = outputs.bind<T>(call);
     job.in_runs = ChannelRuns<T, Shape::kN>::fit(job.to);
     job.in_planes = in_fours && has_aligned_planes(job.to);

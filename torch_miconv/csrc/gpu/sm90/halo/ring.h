@@ -11,6 +11,13 @@ constexpr int kGroups = 4, kUserThreads = 128 * kGroups, kHaloThreads = kUserThr
 constexpr int kMostSharedBytes = 227 * 1024;
 constexpr int kUsersBarrier = 1 + kGroups;
 
+// A prologue takes registers from the warpgroups that multiply, so it has units of its own.
+#if defined(MICONV_PROLOGUE)
+constexpr bool kHasPrologue = true;
+#else
+constexpr bool kHasPrologue = false;
+#endif
+
 MICONV_INLINE uint32_t shared_base() {
   extern __shared__ __align__(1024) char shared_memory[];
   return uint32_t(__cvta_generic_to_shared(shared_memory));
@@ -65,7 +72,7 @@ struct PixelBoxes {
 };
 
 // The stages lie at the start of shared memory. Each has two barriers, and one more barrier follows those.
-// Where stages have squares to turn, each has a third, after all these.
+// Where stages have squares to turn or a prologue, each has a third, after all these.
 struct StagePlan {
   int stages, stage_bytes, barriers_at, turns = 0;
 
@@ -93,13 +100,13 @@ struct StageRing {
   }
 };
 
-// Hands each of so many stages from TMA on to its users, after turn(its address).
+// Hands each of so many stages from TMA on to its users, after turn(the ring at that stage).
 template <class Turn>
 MICONV_INLINE void turn_stages(const StagePlan& plan, int count, Turn turn) {
 #pragma unroll 1
   for (StageRing ring{plan}; count > 0; --count, ring.advance()) {
     ring.loaded().wait(ring.lap);
-    turn(ring.stage());
+    turn(ring);
     publish_shared();
     __syncwarp();
     if (threadIdx.x % 32 == 0) ring.landed().arrive();
@@ -121,12 +128,12 @@ MICONV_INLINE void in_roles(const StagePlan& plan, Feed feed, Use use, Turn turn
   __syncthreads();
   await_previous_kernel();
   if (warp >= 4 * kGroups) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHasPrologue ? 64 : 32));
     if (warp == 4 * kGroups && elect_one()) feed();
     if constexpr (!std::is_null_pointer_v<Turn>)
       if (warp > 4 * kGroups && plan.turns) turn();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kHasPrologue ? 104 : 112));
     use(warp / 4);
   }
 }
