@@ -126,10 +126,14 @@ def _lie_in(buffer: Tensor, parts: Sequence[Any], bounds: Sizes) -> bool:
     )
 
 
-def _filled(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
+def fill_slices(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
     for place, part in zip(result.split([part.shape[dim] for part in parts], dim), parts, strict=True):
         fill(viewed(result, place, any_size=dim == 1), part)
-    return _made_of(result, parts, dim)
+    return result
+
+
+def _filled(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:
+    return _made_of(fill_slices(result, parts, dim), parts, dim)
 
 
 def _made_of(result: Tensor, parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -23,7 +23,7 @@ from torch_miconv.passes.pooling import (
     describe,
     forward_launch,
 )
-from torch_miconv.problem.layout import Sizes, dense_strides
+from torch_miconv.problem.layout import Sizes, pixel_pitch
 
 
 def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -73,15 +73,10 @@ def _resized(inputs: tuple[Tensor, ...], settings: Any, pitches: Sizes) -> Nativ
 
 def _pitch(x: Tensor) -> int:
     """Between its pixels, if it is a slice of channels that the kernels take. Otherwise zero."""
-    (samples, _, height, width), pitch = x.shape, x.stride(3)
-    strides = dense_strides((samples, pitch, height, width), True)
+    (samples, channels, height, width), pitch = x.shape, pixel_pitch(x.shape, x.stride()) or 0
     aligned = x.is_cpu or (x.data_ptr() | pitch * x.element_size()) % GPU_ACCESS_BYTES == 0
-    fits = (
-        pitch >= x.shape[1]
-        and x.stride() == strides
-        and samples * strides[0] * x.element_size() <= MOST_ELEMENTS
-    )
-    return pitch if aligned and fits else 0
+    counted = samples * height * width * pitch * x.element_size() <= MOST_ELEMENTS
+    return pitch if x.stride(1) == 1 and pitch >= channels and aligned and counted else 0
 
 
 class _MaxPool(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch_miconv.native.program import NativeLaunch, Origin
 from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES
 from torch_miconv.problem import FLOAT_DTYPES
 from torch_miconv.problem.device import Device
-from torch_miconv.problem.layout import Sizes, dense_strides, even_step, is_dense, suggests_channels_last
+from torch_miconv.problem.layout import Sizes, dense_strides, is_dense, pixel_pitch, suggests_channels_last
 from torch_miconv.support.torch_state import is_lazy
 
 CACHED_PASSES = 2048
@@ -107,8 +107,7 @@ def pitch_of(x: Tensor) -> int:
     """Between the pixels of a channels-last slice of channels, if a pass can read it there. Or zero."""
     if x.dim() < 3 or x.shape[1] < 2 or x.stride(1) != 1 or is_lazy(x):
         return 0
-    (samples, channels, *plane), strides = x.shape, x.stride()
-    pitch = even_step((samples, *plane), (strides[0], *strides[2:])) or 0
+    channels, pitch = x.shape[1], pixel_pitch(x.shape, x.stride()) or 0
     aligned = (x.data_ptr() | (channels | pitch) * x.element_size()) % GPU_ACCESS_BYTES == 0
     counted = x.numel() * x.element_size() // GPU_ACCESS_BYTES < _MOST_COUNTED
     return pitch if channels < pitch < _MOST_COUNTED and (x.is_cpu or (aligned and counted)) else 0

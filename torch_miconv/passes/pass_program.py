@@ -14,7 +14,7 @@ from torch_miconv.passes.channel_walk import GPU_ACCESS_BYTES, plan_sample_walk,
 from torch_miconv.passes.frame import Frame, enriched, unit
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.epilogue import Epilogue, accumulator_dtype
-from torch_miconv.problem.layout import Sizes, dense_strides, even_step
+from torch_miconv.problem.layout import Sizes, dense_strides, pixel_pitch
 
 Arguments = dict[str, Argument]
 MAP_FIELDS = 4  # of float32, in csrc/gpu/common/channel_map.h
@@ -126,7 +126,7 @@ class PassProgram(Program):
         vectors, ragged = divmod(self.channels * dtype.itemsize, GPU_ACCESS_BYTES)
         if not strides or strides[1] != 1 or not self._frame.channels_last or self.device.type == "cpu":
             return False
-        pitch = even_step((shape[0], *shape[2:]), (strides[0], *strides[2:]))
+        pitch = pixel_pitch(shape, strides)
         return bool(pitch and not ragged and max(pitch, vectors * self.count) < 2**31)
 
     def input_gradient(self, arguments: Arguments, joins: bool) -> None:

@@ -44,6 +44,11 @@ def even_step(sizes: Sizes, strides: Sizes) -> int | None:
     return axes[-1][1] if axes else 0
 
 
+def pixel_pitch(sizes: Sizes, strides: Sizes) -> int | None:
+    """The one stride that steps through the pixels of all samples, if there is one. Zero for a lone pixel."""
+    return even_step((sizes[0], *sizes[2:]), (strides[0], *strides[2:]))
+
+
 def extent(sizes: Sizes, strides: Sizes) -> int:
     """The number of elements of memory from a tensor's first to its last."""
     return 0 if 0 in sizes else 1 + sum((size - 1) * step for size, step in zip(sizes, strides, strict=True))

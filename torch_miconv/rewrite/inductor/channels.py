@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from torch_miconv.chain import carrying
-from torch_miconv.chain.joining import are_joinable, concatenated, empty, fill
+from torch_miconv.chain.joining import are_joinable, concatenated, empty, fill_slices
 from torch_miconv.chain.op import spellings
 from torch_miconv.conv import operators
-from torch_miconv.native.launch_graph import viewed
 from torch_miconv.problem.layout import dense_strides
 from torch_miconv.rewrite.graph.buffers import nest
 from torch_miconv.rewrite.graph.effects import may_mutate
@@ -93,10 +92,7 @@ def _shape(parts: list[Tensor]) -> tuple[int, ...]:
 def _real(parts: list[Tensor]) -> Tensor:
     if not (parts and are_joinable(parts, 1)):
         raise RuntimeError("miconv::_cat takes images that differ only in their channels")
-    result = empty(parts[0], _shape(parts))
-    for place, part in zip(result.split([part.shape[1] for part in parts], 1), parts, strict=True):
-        fill(viewed(result, place), part)
-    return result
+    return fill_slices(empty(parts[0], _shape(parts)), parts, 1)
 
 
 def _fake(parts: list[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.architectures import architecture_of
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.geometry import Geometry
-from torch_miconv.problem.layout import ceil_div, even_step
+from torch_miconv.problem.layout import ceil_div, even_step, pixel_pitch
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu.common import FAST_MATH
 
@@ -64,11 +64,6 @@ def gemm_unit(device: Device, dtype: torch.dtype, direction: Direction, rich: bo
     return enriched(unit._replace(name=f"{unit.name}_{direction}"), rich)
 
 
-def pixel_pitch(view: View) -> int | None:
-    """The one stride that steps through the pixels of all samples, if there is one."""
-    return even_step((view.sizes[0], *view.sizes[2:]), (view.strides[0], *view.strides[2:]))
-
-
 class MmaGemm(NamedTuple):
     """Over operands whose channels are adjacent and come in whole, aligned copies of `run` elements.
 
@@ -100,7 +95,7 @@ class MmaGemm(NamedTuple):
         """Of the gathered tensor, if each position reads just the next of its pixels."""
         g = self.g
         plain = g.taps == 1 and g.input == g.output and max(g.stride) == 1 and not any(g.pad_low)
-        return pixel_pitch(self.first) if plain else None
+        return pixel_pitch(self.first.sizes, self.first.strides) if plain else None
 
     def stores_by_elements(self) -> bool:
         result = self.result
@@ -140,7 +135,7 @@ class MmaGemm(NamedTuple):
         own: dict[str, Argument]
         if self.direction is Direction.BACKWARD_WEIGHTS:
             tap_stride = even_step(self.result.sizes[2:], self.result.strides[2:])
-            own = {"y_pitch": pixel_pitch(self.second), "tap_stride": tap_stride}
+            own = {"y_pitch": pixel_pitch(self.second.sizes, self.second.strides), "tap_stride": tap_stride}
         else:
             own = operands.epilogue | {
                 "moments": operands.moments(row_tiles) if epilogue.statistics else None

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from torch_miconv.native.program import Program, View
 from torch_miconv.passes import repacking
 from torch_miconv.problem import ALIGNMENT_BYTES, Direction, Problem
-from torch_miconv.problem.layout import Sizes, ceil_div, extent
+from torch_miconv.problem.layout import Sizes, ceil_div, extent, pixel_pitch
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import repack
-from torch_miconv.solvers.gpu.mma.gemm import MmaGemm, pixel_pitch
+from torch_miconv.solvers.gpu.mma.gemm import MmaGemm
 
 _MERGED_CHANNELS = 32  # the narrowest tile
 _MOST_MERGED_CHANNELS = 256
@@ -58,7 +58,7 @@ def _readable(program: Program, problem: Problem, view: View, run: int, even: bo
         and (view.strides[1] == 1 or channels == 1)
         and repacking.strides_divide(view, (0, 2, 3, 4), run)
         and extent(view.sizes, view.strides) <= MOST_COPIES * run
-        and not (even and pixel_pitch(view) is None)
+        and not (even and pixel_pitch(view.sizes, view.strides) is None)
     )
     return view if in_place else repack.to_channels_last(program, problem.device, view, problem.aligned)
 

@@ -9,7 +9,7 @@ from torch_miconv.passes import repacking
 from torch_miconv.problem import Direction, Problem
 from torch_miconv.problem.device import Device
 from torch_miconv.problem.geometry import Geometry
-from torch_miconv.problem.layout import even_step
+from torch_miconv.problem.layout import pixel_pitch
 from torch_miconv.solvers.base import Operands
 from torch_miconv.solvers.gpu import common, repack
 from torch_miconv.solvers.gpu.common import MAX_COUNT, GpuSolver
@@ -82,8 +82,7 @@ class HopperSolver(GpuSolver[GemmConfig]):
         if not problem.channels_last:
             return not any(slices) and not (epilogue.needs_finish(shape[0]) and repack.has_phases(problem))
         return all(
-            strides[1] == 1
-            and (even_step(shape[:1] + shape[2:], strides[:1] + strides[2:]) or MAX_COUNT) < MAX_COUNT
+            strides[1] == 1 and (pixel_pitch(shape, strides) or MAX_COUNT) < MAX_COUNT
             for strides in filter(None, slices)
         )
 

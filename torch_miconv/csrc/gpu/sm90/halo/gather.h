@@ -54,6 +54,16 @@ struct HaloItem {
   }
 };
 
+// That this thread block's tiles load, in all.
+template <class Shape>
+MICONV_INLINE int own_planes(const HaloLayout& layout) {
+  if (Shape::kPlanes == 1) return ceil_div(layout.items - blockIdx.x, gridDim.x);
+  int planes = 0;
+  for (int number = blockIdx.x; number < layout.items; number += gridDim.x)
+    planes += HaloItem(layout, number).planes + Shape::kPlanes - 1;
+  return planes;
+}
+
 template <class Shape>
 MICONV_INLINE void feed_tiles(const HaloJob& job) {
   constexpr int kProductBytes = Shape::kWide * kSliceBytes;
@@ -204,8 +214,7 @@ __global__ void __launch_bounds__(kHaloThreads, 1) halo_gather(const __grid_cons
   in_roles(
       job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); },
       [&] {
-        const int loads = ceil_div(job.layout.items - blockIdx.x, gridDim.x) * job.layout.loads;
-        turn_stages(job.ring, loads, [&](const StageRing& ring) {
+        turn_stages(job.ring, own_planes<Shape>(job.layout) * job.layout.loads, [&](const StageRing& ring) {
           kHasPrologue ? job.prologue.apply(ring) : job.boxes.turn(ring.stage());
         });
       });
