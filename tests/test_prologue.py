@@ -125,7 +125,7 @@ CASES = {
 }
 # These take the next norm's moments too.
 MEASURING = {
-    "measuring": (lambda: Normed(instance(24), nn.ReLU(), conv(24, 32), instance(32)), 3, (40, 45)),
+    "measuring": (lambda: Normed(instance(24), nn.ReLU(), conv(24, 32), instance(32)), 6, (40, 45)),
     "measuring_wide": (lambda: Normed(grouped(32), nn.SiLU(), conv(32, 64), grouped(64)), 1, (40, 45)),
     "measuring_volume": (
         lambda: Normed(instance(16, 3), nn.LeakyReLU(), conv(16, 16, axes=3), instance(16, 3)),
@@ -151,9 +151,9 @@ def offers(model, x, **where):
 
 
 def variations(offer):
-    """With one multiprocessor, even a small problem takes a thread block through several tiles."""
+    """With two multiprocessors, a thread block takes several tiles, and a team several samples."""
     activation, problem = offer.mapping.launch.subject.activation, offer.problem
-    for cores in (problem.device.cores, 1):
+    for cores in (problem.device.cores, 2):
         problem = dataclasses.replace(problem, device=problem.device._replace(cores=cores))
         for config in offer.solver.estimates(problem, activation):
             yield offer._replace(problem=problem, config=config)
@@ -229,6 +229,8 @@ def test_every_config_agrees_with_the_pass_and_the_layer_on_cuda(name, dtype):
                 made = [offer.layer.inputs[2 + offer.problem.epilogue.inputs.index("destination")]]
             expected = tensors[made[0]].clone()
             for each in variations(offer):
+                if len(each.programs()[1].description().outputs) < len(each.layer.outputs):
+                    continue  # it takes no moments
                 tensors[made[0]].fill_(torch.nan)
                 outputs = merged_results(each, tensors)
                 y = outputs.get(made[0], tensors[made[0]])

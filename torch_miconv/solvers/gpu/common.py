@@ -112,13 +112,13 @@ def tallied_samples(problem: Problem) -> int:
 
 
 def tally_rows(
-    operands: Operands, wanted: bool, samples: int, tiles: int, workers: int
+    operands: Operands, wanted: bool, samples: int, tiles: int, workers: int, teams: int = 1
 ) -> dict[str, Argument]:
-    """For csrc/gpu/common/tally_rows.h, where the workers take all samples' `tiles` in turn."""
+    """For csrc/gpu/common/tally_rows.h, where each team's workers take its samples' `tiles` in turn."""
     rows = min(tiles // samples, workers)
     return {
         "tally_rows": (tiles // samples, rows),
-        "moments": operands.moments(samples * rows) if wanted else None,
+        "moments": operands.moments(teams * samples * rows) if wanted else None,
     }
 
 

@@ -27,6 +27,7 @@ _STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 150, 500, 0.05
 _BY_ELEMENTS = 5
 _STRIDED_REREADS = 1.15  # where each tile of columns gathers a strided source again
 _WEIGHT_BYTES_PER_CYCLE = 50
+_MERGING_SECONDS, _FLOPS_PER_CORE_SECOND = 5e-6, 5e12  # on an H100: of a sample's moments, and at best
 # A prologue's: for a stage, and for 16 bytes of each of a warp's lines.
 _MAPPING_STAGE_CYCLES, _MAPPING_CYCLES = 300, 80
 
@@ -60,6 +61,17 @@ def configs(problem: Problem) -> Iterator[HaloConfig]:
         ]
         for across, line in itertools.product(layouts, lines):
             yield HaloConfig(n, blocks, planes, across, line)
+
+
+def _teams(problem: Problem) -> int:
+    """How many equal parts of the batch get thread blocks of their own.
+
+    A thread block stops to merge its moments after each sample, so it should meet few.
+    """
+    samples, cores = common.tallied_samples(problem), problem.device.cores
+    work = max(cores * common.memory_seconds(problem), problem.geometry.flops / _FLOPS_PER_CORE_SECOND)
+    divisors = (teams for teams in range(1, min(samples, cores) + 1) if samples % teams == 0)
+    return min(divisors, key=lambda teams: (work / (cores // teams) + samples * _MERGING_SECONDS) / teams)
 
 
 class GatherPlan:
@@ -97,9 +109,11 @@ class GatherPlan:
             if self.stages >= 2:
                 break
         self.counts = [ceil_div(self.windows[axis].positions, self.tile[axis - 1]) for axis in (2, 1)]
-        self.run = self._best_run(g.n * math.prod(self.counts)) if planes > 1 else 1
+        self.teams = _teams(problem) if self.tallies else 1
+        samples, self.workers = g.n // self.teams, problem.device.cores // self.teams  # of each team
+        self.run = self._best_run(samples * math.prod(self.counts)) if planes > 1 else 1
         self.counts.append(ceil_div(self.windows[0].positions, self.run))
-        self.items = g.n * math.prod(self.counts)
+        self.items = samples * math.prod(self.counts)
 
     def _box(self) -> PlaneBox | None:
         height, width = (
@@ -115,7 +129,7 @@ class GatherPlan:
 
     def _best_run(self, columns: int) -> int:
         """Each run of tiles along the depth loads two more planes, but short ones fill the last wave."""
-        depth, cores = self.windows[0].positions, self.problem.device.cores
+        depth, cores = self.windows[0].positions, self.workers
         runs = (ceil_div(depth, parts) for parts in range(1, min(depth, 16) + 1))
         return min(runs, key=lambda run: ceil_div(columns * ceil_div(depth, run), cores) * (run + 2))
 
@@ -132,7 +146,7 @@ class GatherPlan:
         return {
             "maps": maps,
             "prologue_activation": ACTIVATIONS.index(str(self.prologue)),
-            "prologue": (*size, channels, *rows, box.lines, box.line_bytes, notes_at),
+            "prologue": (*size, channels, *rows, self.pixel_bytes, box.line_bytes, notes_at),
         }
 
     def seconds(self) -> float:
@@ -149,12 +163,7 @@ class GatherPlan:
         storing = script.stores * (_STORE_CYCLES + values * _CYCLES_PER_VALUE)
         tile = common.overlapped(products + storing * (0.3 if n < 64 else 0.6), loading, storing)
         tile *= 1 + ring.FEW_STAGES / self.stages**2
-        busy = (
-            ceil_div(self.items, problem.device.cores)
-            * (self.run + planes - 1)
-            * tile
-            / ring.CYCLES_PER_SECOND
-        )
+        busy = ceil_div(self.items, self.workers) * (self.run + planes - 1) * tile / ring.CYCLES_PER_SECOND
         whole_lines = line >= min(problem.shapes[0][1] * problem.dtype.itemsize, ring.LINES[-1])
         reads_once = whole_lines and self.column_tiles == 1
         # Where an activation has parameters per channel, four warpgroups hide it better than the GEMM does.
@@ -162,6 +171,9 @@ class GatherPlan:
         memory = common.traffic_seconds(problem) * (streaming if reads_once else max(streaming, 1))
         seconds = 1.5 * common.LAUNCH_SECONDS + common.overlapped(busy, memory)
         seconds *= _STRIDED_REREADS if self.column_tiles > 1 and self.windows[1].step > 1 else 1
+        if self.tallies:
+            merges = min(common.tallied_samples(problem) // self.teams, ceil_div(self.items, self.workers))
+            seconds += (merges - 1) * _MERGING_SECONDS
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
     def emit(self, program: Program, operands: Operands, source: View, maps: View | None = None) -> None:
@@ -183,11 +195,11 @@ class GatherPlan:
             transposed=problem.direction is Direction.BACKWARD_DATA,
             slide_tap_step=script.slide_tap_step,
         )
-        pitch, thread_blocks = self.box.width * self.box.number, min(self.items, problem.device.cores)
+        pitch, thread_blocks = self.box.width * self.box.number, min(self.items, self.workers)
         corners = [
             (i // across * 8, i % across * 8) if across else (0, 64 * i) for i in range(GROUPS * blocks)
         ]
-        ring_bytes, samples = self.stages * self.stage_bytes, common.tallied_samples(problem)
+        ring_bytes, samples = self.stages * self.stage_bytes, common.tallied_samples(problem) // self.teams
         table_at = ring_bytes + self.resident_bytes
         barriers_at = table_at + self.own_bytes
         steps, group = [len(window.phases) for window in self.windows], (1, 0) if across else (0, 8)
@@ -199,7 +211,7 @@ class GatherPlan:
             packed=packed,
             result=operands.result,
             **self.box.map("source", source),
-            **common.tally_rows(operands, self.tallies, samples, self.items, thread_blocks),
+            **common.tally_rows(operands, self.tallies, samples, self.items, thread_blocks, self.teams),
             **operands.epilogue,
             **(self._prologue_arguments(source, maps, barriers_at - _NOTES_BYTES) if maps else {}),
             ring=(self.stages, self.stage_bytes, barriers_at, self.box.in_squares or bool(maps)),
@@ -228,5 +240,7 @@ class GatherPlan:
             loads=script.loads,
             in_fours=not problem.channels_last and self._stores_in_fours(),
             thread_blocks=thread_blocks,
+            teams=self.teams,
+            team_samples=problem.geometry.n // self.teams,
             shared_bytes=barriers_at + ring.BARRIER_BYTES,
         )

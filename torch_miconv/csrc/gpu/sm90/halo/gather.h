@@ -16,10 +16,11 @@ struct HaloShape {
   static constexpr int kN = kColumns, kBlocks = kBlocksPerGroup, kPlanes = kOpenPlanes, kWide = kN * kPlanes;
 };
 
-// An item is a run of tiles along the depth.
+// An item is a run of tiles along the depth. Each team of thread blocks has the items of its own samples.
 struct HaloLayout {
   Divisor counts[3];      // of items: across, down and along the depth
   int items, run, depth;  // the last two count positions
+  int team_samples;
   int tile[2], source_step[3], result_size[3], result_step[3];
   int group[2];                // from 8 rows to the next, in height and width
   int blocks[2 * kGroups][3];  // each one's height and width in the tile, and its offset in a stage
@@ -50,18 +51,19 @@ struct HaloItem {
     w = layout.counts[0].peel(item) * layout.tile[1];
     h = layout.counts[1].peel(item) * layout.tile[0];
     d = layout.counts[2].peel(item) * layout.run;
-    n = item, planes = min(layout.run, layout.depth - d);
+    n = item + blockIdx.y * layout.team_samples, planes = min(layout.run, layout.depth - d);
   }
 };
 
-// That this thread block's tiles load, in all.
+// That this thread block loads, in all.
 template <class Shape>
-MICONV_INLINE int own_planes(const HaloLayout& layout) {
-  if (Shape::kPlanes == 1) return ceil_div(layout.items - blockIdx.x, gridDim.x);
+MICONV_INLINE int own_stages(const HaloLayout& layout) {
+  if (Shape::kPlanes == 1) return ceil_div(layout.items - blockIdx.x, gridDim.x) * layout.loads;
   int planes = 0;
+#pragma unroll 1
   for (int number = blockIdx.x; number < layout.items; number += gridDim.x)
     planes += HaloItem(layout, number).planes + Shape::kPlanes - 1;
-  return planes;
+  return planes * layout.loads;
 }
 
 template <class Shape>
@@ -174,6 +176,16 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
   };
   const bool adds = job.to.tensors.residual.data || job.to.tensors.second_residual.data;
 
+  // The warpgroups that multiply second map a stage earlier, as the first need it when those are done.
+  StageRing unmapped{job.ring};
+  int unmapped_stages = kHasPrologue ? own_stages<Shape>(layout) : 0;
+  const auto map_stage = [&] {
+    if (!kHasPrologue || unmapped_stages-- <= 0) return;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    turn_stage(unmapped, [&](uint32_t) { job.prologue.apply(unmapped, warp); });
+  };
+  if (group >= 2) map_stage();
+
   // A run's first planes also reach results before it. Those sums leave unused.
   float sums[kBlocks][Shape::kWide / 2];
   shift_sums<Shape::kWide / 2>(sums);
@@ -186,7 +198,7 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
         const ScriptStep& step = job.script.steps[index];
         const bool stores = step.stores && d >= item.d;
         if (stores && adds) store.prefetch(place_of(item, d, step));
-        if (step.loads) ring.landed().wait(ring.lap);
+        if (step.loads) map_stage(), ring.landed().wait(ring.lap);
         pin_sums(sums);
         if (step.taps) multiply_step<Shape>(job, step, ring.stage(), group, sums);
         pin_sums(sums);
@@ -203,7 +215,8 @@ MICONV_INLINE void use_tiles(const HaloJob& job, int group) {
     if constexpr (kMoments) {
       if (const int row = job.tally_rows.after(number); row >= 0)
         store.template store_moments<4 * kGroups>(
-            row, 0, &shared_at<Moments<float>>(shared_base() + layout.shares_at), [] { sync_users(); });
+            row + blockIdx.y * layout.team_samples * job.tally_rows.rows.value, 0,
+            &shared_at<Moments<float>>(shared_base() + layout.shares_at), [] { sync_users(); });
     }
   }
 }
@@ -214,9 +227,7 @@ __global__ void __launch_bounds__(kHaloThreads, 1) halo_gather(const __grid_cons
   in_roles(
       job.ring, [&] { feed_tiles<Shape>(job); }, [&](int group) { use_tiles<Shape, kMoments>(job, group); },
       [&] {
-        turn_stages(job.ring, own_planes<Shape>(job.layout) * job.layout.loads, [&](const StageRing& ring) {
-          kHasPrologue ? job.prologue.apply(ring) : job.boxes.turn(ring.stage());
-        });
+        turn_stages(job.ring, own_stages<Shape>(job.layout), [&](uint32_t stage) { job.boxes.turn(stage); });
       });
 }
 
@@ -227,7 +238,7 @@ inline HaloLayout halo_layout(const Arguments& arguments) {
   MICONV_READ(result_size), MICONV_READ(result_step), MICONV_READ(group), MICONV_READ(blocks),
       MICONV_READ(rows), MICONV_READ(line_bytes);
   MICONV_READ(group_bytes), MICONV_READ(weights_at), MICONV_READ(table_at), MICONV_READ(shares_at);
-  MICONV_READ(resident_bytes), MICONV_READ(loads);
+  MICONV_READ(resident_bytes), MICONV_READ(loads), MICONV_READ(team_samples);
   return layout;
 }
 
@@ -244,8 +255,8 @@ Step prepare_gather(const Arguments& arguments) {
   const OutputArguments outputs(arguments);
   const View packed = arguments.view("packed"), maps = arguments.view("maps");
   const bool in_fours = arguments.integer("in_fours");
-  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))), dim3(kHaloThreads),
-                  size_t(arguments.integer("shared_bytes"))};
+  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks")), unsigned(arguments.integer("teams"))),
+                  dim3(kHaloThreads), size_t(arguments.integer("shared_bytes"))};
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     const DeviceScope scope(call);

@@ -11,7 +11,7 @@ constexpr int kGroups = 4, kUserThreads = 128 * kGroups, kHaloThreads = kUserThr
 constexpr int kMostSharedBytes = 227 * 1024;
 constexpr int kUsersBarrier = 1 + kGroups;
 
-// A prologue takes registers from the warpgroups that multiply, so it has units of its own.
+// A prologue takes registers from the warps that multiply, so it has units of its own.
 #if defined(MICONV_PROLOGUE)
 constexpr bool kHasPrologue = true;
 #else
@@ -100,17 +100,21 @@ struct StageRing {
   }
 };
 
-// Hands each of so many stages from TMA on to its users, after turn(the ring at that stage).
+// One warp's part in handing the ring's next stage from TMA on to its users, after turn(its address).
+template <class Turn>
+MICONV_INLINE void turn_stage(StageRing& ring, Turn turn) {
+  ring.loaded().wait(ring.lap);
+  turn(ring.stage());
+  publish_shared();
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) ring.landed().arrive();
+  ring.advance();
+}
+
 template <class Turn>
 MICONV_INLINE void turn_stages(const StagePlan& plan, int count, Turn turn) {
 #pragma unroll 1
-  for (StageRing ring{plan}; count > 0; --count, ring.advance()) {
-    ring.loaded().wait(ring.lap);
-    turn(ring);
-    publish_shared();
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ring.landed().arrive();
-  }
+  for (StageRing ring{plan}; count > 0; --count) turn_stage(ring, turn);
 }
 
 // A kernel's whole body. One thread calls feed(), the warpgroups call use(their number), and the turning
@@ -121,19 +125,20 @@ MICONV_INLINE void in_roles(const StagePlan& plan, Feed feed, Use use, Turn turn
   if (threadIdx.x <= plan.stages) {
     const StageRing own{plan, int(threadIdx.x)};
     const bool turns = plan.turns && own.index < plan.stages;
-    own.landed().initialise(turns ? kTurningWarps : 1), own.empty().initialise(kUserThreads / 32);
+    const int handing = kHasPrologue ? kUserThreads / 32 : kTurningWarps;
+    own.landed().initialise(turns ? handing : 1), own.empty().initialise(kUserThreads / 32);
     if (turns) own.loaded().initialise(1);
     publish_shared();
   }
   __syncthreads();
   await_previous_kernel();
   if (warp >= 4 * kGroups) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kHasPrologue ? 64 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     if (warp == 4 * kGroups && elect_one()) feed();
-    if constexpr (!std::is_null_pointer_v<Turn>)
+    if constexpr (!std::is_null_pointer_v<Turn> && !kHasPrologue)
       if (warp > 4 * kGroups && plan.turns) turn();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kHasPrologue ? 104 : 112));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 112;");
     use(warp / 4);
   }
 }

@@ -165,9 +165,7 @@ __global__ void __launch_bounds__(kHaloThreads, 1)
       [&] {
         const GradientLayout& layout = job.layout;
         turn_stages(job.ring, ceil_div(layout.tiles - GradientPart(layout).share, layout.shares),
-                    [&](const StageRing& ring) {
-                      job.x_boxes.turn(ring.stage()), job.y_boxes.turn(ring.stage() + layout.y_at);
-                    });
+                    [&](uint32_t stage) { job.x_boxes.turn(stage), job.y_boxes.turn(stage + layout.y_at); });
       });
 }
 
