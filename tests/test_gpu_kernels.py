@@ -82,6 +82,23 @@ def test_each_tile_in_each_size_of_cluster_on_cuda(direction, precision):
     trials.verdict()
 
 
+@pytest.mark.parametrize("cores", [1, 2, 3, 132])
+@pytest.mark.parametrize(("name", "channels"), [("halo", 24), ("thin", 3)])
+def test_teams_keep_their_samples_moments_apart_on_cuda(name, channels, cores):
+    device, trials = Device.of(torch.device("cuda"))._replace(cores=cores), Trials()
+    solver = solvers_for(device)[name]
+    epilogue = Epilogue(torch.float32, add="before", statistics=True, per_sample=("statistics",))
+    for pixels in ((37, 70), (5, 9, 35)):
+        geometry = conv(6, channels, 24, pixels, 3, padding=1)
+        problem = make_problem(Direction.FORWARD, geometry, "bfloat16", device, LAST, epilogue=epilogue)
+        if refusal := solver.refusal(problem):
+            pytest.skip(refusal)
+        for config in all_configs(solver, problem):
+            with trials(solver, problem, config):
+                check_epilogue(solver, problem, config)
+    trials.verdict()
+
+
 ROWS = [
     conv(2, 13, 21, (1304,), 3, padding=1),
     conv(2, 32, 32, (2600,), 11, padding=25, dilation=5),

@@ -39,6 +39,17 @@ def test_each_kind_of_layer_finds_its_solver(name):
     assert steps_of(LAYERS[name], Epilogue())[0] == name
 
 
+@pytest.mark.parametrize("channels", [3, 24])
+@pytest.mark.parametrize(("samples", "teams"), [(11, 11), (66, 66), (269, 1), (528, 132)])
+def test_samples_get_teams_that_fill_the_card(samples, teams, channels):
+    geometry = conv(samples, channels, 24, (400, 400), 3, padding=1)
+    for apart, expected in ((("statistics",), teams), ((), 1)):
+        *_, arguments = steps_of(geometry, Epilogue(statistics=True, per_sample=apart))[1].values()
+        assert min(arguments["teams"], CARD.cores) == expected
+        assert arguments["teams"] * arguments["team_samples"] == samples
+        assert arguments["teams"] * arguments["thread_blocks"] % CARD.cores == 0
+
+
 @pytest.mark.parametrize("direction", Direction, ids=str)
 def test_a_narrow_layer_takes_haloed_tiles_in_each_direction(direction):
     assert steps_of(LAYERS["halo"], Epilogue(), direction)[0] == "halo"

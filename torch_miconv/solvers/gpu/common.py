@@ -20,6 +20,8 @@ from torch_miconv.solvers.base import Config, NativeSolver, Operands, own_share
 MEMORY_BYTES_PER_SECOND = 2.7e12
 FMAS_PER_CORE_SECOND = 2.2e11
 LAUNCH_SECONDS = 3.7e-6
+MERGING_SECONDS = 5e-6  # that a thread block of `halo` takes to merge its lanes' moments
+_MATRIX_FLOPS_PER_SECOND = 6.6e14
 
 PARTIAL_SUMS_BYTES = 56 << 20  # the most workspace that split sums may take
 
@@ -109,6 +111,17 @@ def has_sample_vectors(problem: Problem) -> bool:
 def tallied_samples(problem: Problem) -> int:
     """How many equal parts of the batch have moments of their own."""
     return problem.geometry.n if problem.epilogue.statistics and problem.epilogue.per_sample else 1
+
+
+def tally_teams(problem: Problem, workers: int) -> int:
+    """How many equal parts of the batch get workers of their own.
+
+    A worker stops to merge its moments after each sample, so it should meet few.
+    """
+    samples = tallied_samples(problem)
+    alone = workers * max(memory_seconds(problem), problem.geometry.flops / _MATRIX_FLOPS_PER_SECOND)
+    divisors = (teams for teams in range(1, min(samples, workers) + 1) if samples % teams == 0)
+    return min(divisors, key=lambda teams: (alone / (workers // teams) + samples * MERGING_SECONDS) / teams)
 
 
 def tally_rows(

@@ -88,14 +88,14 @@ class _ThinPlan:
             ceil_div(windows[1].positions, self.tile[0]),
             windows[0].positions,
         )
-        self.tiles, self.column_tiles = (
-            g.n * math.prod(self.counts),
-            ceil_div(problem.shapes[2][1], config.columns),
-        )
+        self.column_tiles = ceil_div(problem.shapes[2][1], config.columns)
         by_registers = 3 if config.columns <= 32 and not self.tallies else 2
         by_memory = (architecture_of(problem.device).shared_kib + 1 << 10) // (self.shared_bytes + 1024)
         self.resident = min(by_registers, by_memory)
-        self.workers = min(self.tiles, self.resident * problem.device.cores // self.column_tiles) or 1
+        workers = self.resident * problem.device.cores // self.column_tiles or 1
+        self.teams = common.tally_teams(problem, workers) if self.tallies else 1
+        self.tiles = g.n // self.teams * math.prod(self.counts)  # of each team, as the workers are
+        self.workers = min(self.tiles, workers // self.teams)
 
     def seconds(self) -> float:
         problem, n, made = self.problem, self.config.columns, self.problem.shapes[2][1]
@@ -104,7 +104,8 @@ class _ThinPlan:
             _TILE_CYCLES + self.pieces * _PIECE_CYCLES + self.slices * (_SLICE_CYCLES + n * _PRODUCT_CYCLES)
         )
         tile += n * _COLUMN_CYCLES * (1 if in_runs else _BY_ELEMENTS)
-        tiles = ceil_div(self.tiles * self.column_tiles, problem.device.cores) + 2  # its tables count as two
+        in_all = self.teams * self.tiles * self.column_tiles
+        tiles = ceil_div(in_all, problem.device.cores) + 2  # its tables count as two
         busy = tiles * tile * (1 + 0.6 / self.resident**2) / _CYCLES_PER_SECOND
         seconds = common.LAUNCH_SECONDS + common.overlapped(busy, common.traffic_seconds(problem))
         return seconds + (problem.epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
@@ -118,7 +119,7 @@ class _ThinPlan:
             for each, pitch in zip(windows, pitches, strict=True)
         ]
         channel_pitch = self.box[2] * pitches[0] if inner == 1 else 1
-        samples = common.tallied_samples(problem)
+        samples = common.tallied_samples(problem) // self.teams
         program.step(
             _unit(problem.device, problem.dtype),
             f"thin_{self.config.columns}_{self.tallies:d}",
@@ -126,7 +127,7 @@ class _ThinPlan:
             weights=w,
             result=operands.result,
             **operands.epilogue,
-            **common.tally_rows(operands, self.tallies, samples, self.tiles, self.workers),
+            **common.tally_rows(operands, self.tallies, samples, self.tiles, self.workers, self.teams),
             **dict(zip(("offsets_at", "weights_at", "table_at", "shares_at"), self.starts, strict=True)),
             column_tiles=self.column_tiles,
             warps_across=self.config.across,
@@ -150,6 +151,8 @@ class _ThinPlan:
             source_strides=(*source.strides[:4], source.strides[4] // inner),
             weight_strides=(w.strides[summed], *w.strides[:1:-1], w.strides[made]),
             thread_blocks=self.workers * self.column_tiles,
+            teams=self.teams,
+            team_samples=problem.geometry.n // self.teams,
             shared_bytes=self.shared_bytes,
         )
 

@@ -15,10 +15,11 @@ constexpr int kVector = 16 / sizeof(T), kPerWord = 4 / sizeof(T), kSlice = 8 * k
 // A stage is [channels][depth][height][run]. Where a pixel's channels are adjacent, they are all in the run.
 struct ThinLayout {
   Divisor column_tiles, warps_across;
-  Divisor counts[3];  // of tiles: across, down and along the depth
-  Divisor box[3];     // pieces of a run, height and depth
-  Divisor summed[4];  // channels, width, height and depth: the digits of a term of the sum
-  int tiles, slices, terms, pieces, in_vectors;
+  Divisor counts[3];        // of tiles: across, down and along the depth
+  Divisor box[3];           // pieces of a run, height and depth
+  Divisor summed[4];        // channels, width, height and depth: the digits of a term of the sum
+  int tiles, team_samples;  // each team of thread blocks has the tiles of its own samples
+  int slices, terms, pieces, in_vectors;
   int tile[2], step[3], origin[3], source_size[3],
       result_size[3];                          // along the width, a source counts elements
   int term_strides[4], first_term, row_pitch;  // in a stage
@@ -42,6 +43,7 @@ struct ThinTile {
     at[2] = layout.counts[0].peel(n) * layout.tile[1];
     at[1] = layout.counts[1].peel(n) * layout.tile[0];
     at[0] = layout.counts[2].peel(n);
+    n += blockIdx.y * layout.team_samples;
   }
 };
 
@@ -213,9 +215,9 @@ __global__ void __launch_bounds__(kThreads, kN <= 32 && !kMoments ? 3 : 2)
     store.store(sums, place, *table);
     if constexpr (kMoments) {
       if (const int row = job.tally_rows.after(number); row >= 0)
-        store.template store_moments<kWarps>(row, first_channel,
-                                             reinterpret_cast<Moments<float>*>(shared + layout.shares_at),
-                                             [] { __syncthreads(); });
+        store.template store_moments<kWarps>(
+            row + blockIdx.y * layout.team_samples * job.tally_rows.rows.value, first_channel,
+            reinterpret_cast<Moments<float>*>(shared + layout.shares_at), [] { __syncthreads(); });
     }
   }
 }
@@ -231,15 +233,15 @@ Step prepare(const Arguments& arguments) {
   MICONV_READ(tiles), MICONV_READ(slices), MICONV_READ(terms), MICONV_READ(pieces), MICONV_READ(in_vectors);
   MICONV_READ(tile), MICONV_READ(step), MICONV_READ(origin), MICONV_READ(source_size),
       MICONV_READ(result_size);
-  MICONV_READ(term_strides), MICONV_READ(first_term), MICONV_READ(row_pitch);
+  MICONV_READ(term_strides), MICONV_READ(first_term), MICONV_READ(row_pitch), MICONV_READ(team_samples);
   MICONV_READ(stage_bytes), MICONV_READ(offsets_at), MICONV_READ(weights_at), MICONV_READ(table_at),
       MICONV_READ(shares_at);
   read_into<int64_t>(arguments, "source_strides", prepared.source_strides);
   read_into<int64_t>(arguments, "weight_strides", prepared.weight_strides);
   const View source = arguments.view("source"), weights = arguments.view("weights");
   const OutputArguments outputs(arguments);
-  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks"))), dim3(kThreads),
-                  size_t(arguments.integer("shared_bytes"))};
+  const Grid grid{dim3(unsigned(arguments.integer("thread_blocks")), unsigned(arguments.integer("teams"))),
+                  dim3(kThreads), size_t(arguments.integer("shared_bytes"))};
   const SharedMemoryPermit permit;
   return [=](const Call& call) {
     ThinJob job = prepared;

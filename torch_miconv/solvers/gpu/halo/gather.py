@@ -20,16 +20,14 @@ from torch_miconv.solvers.gpu.sm90.tensor_map import PlaneBox
 
 _TABLE_BYTES, _MOMENTS_BYTES = 16, 12  # for each channel
 _MOST_COLUMN_TILES = 5
-_MAPPED_LINES, _MAPPING_WARPS, _NOTES_BYTES = 32, 3, 16 * ring.MOST_STAGES  # as in halo/prologue.h
+_MAPPED_LINES, _NOTES_BYTES = 32, 16 * ring.MOST_STAGES  # as in halo/prologue.h
 
 # Cycles of a multiprocessor. A store has a fixed part, and one for each of the tile's values.
 _STEP_CYCLES, _STORE_CYCLES, _CYCLES_PER_VALUE = 150, 500, 0.05
 _BY_ELEMENTS = 5
 _STRIDED_REREADS = 1.15  # where each tile of columns gathers a strided source again
 _WEIGHT_BYTES_PER_CYCLE = 50
-_MERGING_SECONDS, _FLOPS_PER_CORE_SECOND = 5e-6, 5e12  # on an H100: of a sample's moments, and at best
-# A prologue's: for a stage, and for 16 bytes of each of a warp's lines.
-_MAPPING_STAGE_CYCLES, _MAPPING_CYCLES = 300, 80
+_MAPPING_CYCLES, _MAPPED_BYTES_PER_CYCLE = 850, 34  # what a prologue adds to a stage, on an H200
 
 
 @functools.cache
@@ -61,17 +59,6 @@ def configs(problem: Problem) -> Iterator[HaloConfig]:
         ]
         for across, line in itertools.product(layouts, lines):
             yield HaloConfig(n, blocks, planes, across, line)
-
-
-def _teams(problem: Problem) -> int:
-    """How many equal parts of the batch get thread blocks of their own.
-
-    A thread block stops to merge its moments after each sample, so it should meet few.
-    """
-    samples, cores = common.tallied_samples(problem), problem.device.cores
-    work = max(cores * common.memory_seconds(problem), problem.geometry.flops / _FLOPS_PER_CORE_SECOND)
-    divisors = (teams for teams in range(1, min(samples, cores) + 1) if samples % teams == 0)
-    return min(divisors, key=lambda teams: (work / (cores // teams) + samples * _MERGING_SECONDS) / teams)
 
 
 class GatherPlan:
@@ -109,7 +96,7 @@ class GatherPlan:
             if self.stages >= 2:
                 break
         self.counts = [ceil_div(self.windows[axis].positions, self.tile[axis - 1]) for axis in (2, 1)]
-        self.teams = _teams(problem) if self.tallies else 1
+        self.teams = common.tally_teams(problem, problem.device.cores) if self.tallies else 1
         samples, self.workers = g.n // self.teams, problem.device.cores // self.teams  # of each team
         self.run = self._best_run(samples * math.prod(self.counts)) if planes > 1 else 1
         self.counts.append(ceil_div(self.windows[0].positions, self.run))
@@ -136,10 +123,6 @@ class GatherPlan:
     def fits(self) -> bool:
         return self.stages >= 2
 
-    def _mapping_cycles(self) -> float:
-        turns = ceil_div(self.box.lines, _MAPPED_LINES * _MAPPING_WARPS) * self.config.line // 16
-        return self.script.loads * (_MAPPING_STAGE_CYCLES + turns * _MAPPING_CYCLES)
-
     def _prologue_arguments(self, source: View, maps: View, notes_at: int) -> dict[str, Argument]:
         box, (_, channels, *size) = self.box, source.sizes
         rows = (box.height, box.width * box.number, *box.steps)
@@ -153,15 +136,16 @@ class GatherPlan:
         problem, script, (n, blocks, planes, _, line, _) = self.problem, self.script, self.config
         epilogue, made = problem.epilogue, problem.shapes[2][1]
         products = script.products * GROUPS * blocks * ring.product_cycles(n * planes)
-        products += script.loads * (_STEP_CYCLES + ring.turning_cycles(self.box, bool(self.prologue)))
+        products += script.loads * (_STEP_CYCLES + ring.turning_cycles(self.box))
         loading = script.loads * self.box.lines * ring.CYCLES_PER_LINE[line]
         loading += (not self.resident_bytes) * script.products * self.product_bytes / _WEIGHT_BYTES_PER_CYCLE
-        loading = common.overlapped(loading, self._mapping_cycles()) if self.prologue else loading
         in_runs = problem.channels_last and made % min(n // 4, 16 // problem.dtype.itemsize) == 0
         gaps = 1 if problem.channels_last else len(self.windows[2].phases)  # between the pixels of a sector
         values = math.prod(self.tile) * n * (1 if in_runs else _BY_ELEMENTS * gaps)
         storing = script.stores * (_STORE_CYCLES + values * _CYCLES_PER_VALUE)
         tile = common.overlapped(products + storing * (0.3 if n < 64 else 0.6), loading, storing)
+        if self.prologue:
+            tile += script.loads * (_MAPPING_CYCLES + self.pixel_bytes / _MAPPED_BYTES_PER_CYCLE)
         tile *= 1 + ring.FEW_STAGES / self.stages**2
         busy = ceil_div(self.items, self.workers) * (self.run + planes - 1) * tile / ring.CYCLES_PER_SECOND
         whole_lines = line >= min(problem.shapes[0][1] * problem.dtype.itemsize, ring.LINES[-1])
@@ -173,7 +157,7 @@ class GatherPlan:
         seconds *= _STRIDED_REREADS if self.column_tiles > 1 and self.windows[1].step > 1 else 1
         if self.tallies:
             merges = min(common.tallied_samples(problem) // self.teams, ceil_div(self.items, self.workers))
-            seconds += (merges - 1) * _MERGING_SECONDS
+            seconds += (merges - 1) * common.MERGING_SECONDS
         return seconds + (epilogue.statistics and not self.tallies) * common.moments_seconds(problem)
 
     def emit(self, program: Program, operands: Operands, source: View, maps: View | None = None) -> None:

@@ -55,9 +55,9 @@ def comes_in_squares(problem: Problem, operand: int) -> bool:
     )
 
 
-def turning_cycles(box: PlaneBox, prologue: bool = False) -> float:
-    """That shared memory spends on transposing a box, or on its prologue."""
-    return (box.in_squares or prologue) * 2 * box.lines * box.line_bytes / 128
+def turning_cycles(box: PlaneBox) -> float:
+    """That shared memory spends on transposing a box."""
+    return box.in_squares * 2 * box.lines * box.line_bytes / 128
 
 
 def whole_swizzles(count_bytes: int) -> int:
