@@ -16,6 +16,7 @@ from torch_miconv.problem.architectures import gpu_named
 from torch_miconv.selection import merging
 from torch_miconv.selection.options import default_solvers
 from torch_miconv.selection.prologues import prologues
+from torch_miconv.solvers.merged.prologue import HaloPrologue
 
 NAME = "halo_prologue"
 OTHERS = [name for name in default_solvers() if name != NAME]
@@ -264,7 +265,8 @@ def test_a_nan_reaches_what_it_does_through_the_pass_on_cuda(name):
 @pytest.mark.parametrize("route", ["fuse", "backend"])
 @pytest.mark.parametrize("pixels", [(500, 510), (40, 90, 100)], ids=str)
 @torch.no_grad()
-def test_a_model_with_prologues_is_as_exact_repeats_and_is_reported_on_cuda(pixels, route):
+def test_a_model_with_prologues_is_as_exact_repeats_and_is_reported_on_cuda(pixels, route, monkeypatch):
+    monkeypatch.setattr(HaloPrologue, "most_share", 2)
     axes = len(pixels)
     layers = [(instance(32, axes), nn.LeakyReLU(), conv(32, 32, axes=axes)) for _ in range(3)]
     model, x = prepared(Normed(*sum(layers, ())), 4, pixels, device="cuda")

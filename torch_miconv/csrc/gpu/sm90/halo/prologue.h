@@ -33,10 +33,14 @@ class Prologue {
 
   // One warp's share.
   MICONV_INLINE void apply(const StageRing& ring, int warp) const {
-    const Note note = note_of(ring);
+    // Only the lane that will release the stage reads its note, which lets racecheck follow the order.
+    Note note = {};
+    if (threadIdx.x % 32 == 0) note = note_of(ring);
+    const auto told = [](int field) { return __shfl_sync(~0u, field, 0); };
+    const int bytes = told(note.bytes), first_map = told(note.first_map);
     const int byte = 16 * warp & (layout_.line_bytes - 1), block = 32 * (16 * warp - byte);
-    if (!__any_sync(~0u, byte < note.bytes)) return;
-    const ChannelMap* own = maps + note.first_map + byte / sizeof(T) + threadIdx.x % 4 * 2;
+    if (byte >= bytes) return;
+    const ChannelMap* own = maps + first_map + byte / sizeof(T) + threadIdx.x % 4 * 2;
     const int line = block + (threadIdx.x % 32 << line_shift_);
     const uint32_t first = ring.stage() + (line ^ byte ^ (line >> 3 & (layout_.line_bytes - 16)));
     const int turns = (layout_.bytes - block + kTurnBytes - 1) / kTurnBytes;
@@ -48,13 +52,14 @@ class Prologue {
       map(first, turns, own,
           [](float x, float slope) { return Activate<Activation::leaky_relu, float>{slope}(x); });
     }
-    if (!note.padded) return;
+    if (!told(note.padded)) return;
+    const int top = told(note.top), left = told(note.left);
     __syncwarp();
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       int row = (line + turn * kTurnBytes) >> line_shift_;
       const int column = row_.peel(row);
-      if (!is_inside(note.top, note.left, row, column)) shared_at<uint4>(first + turn * kTurnBytes) = {};
+      if (!is_inside(top, left, row, column)) shared_at<uint4>(first + turn * kTurnBytes) = {};
     }
   }
 
