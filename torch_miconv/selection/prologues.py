@@ -83,9 +83,8 @@ def prologues(launches: list[Recorded], results: list[int]) -> Iterator[Prologue
     """They need not pay."""
     read = (number for each in launches if not allocates(each) for number in each.inputs)
     readings = collections.Counter([*results, *read])
-    waiting: dict[
-        int, int
-    ] = {}  # the passes' places, by result, for as long as their inputs stay as they are
+    # The passes' places, by result, for as long as their inputs stay as they are.
+    waiting: dict[int, int] = {}
     for place, each in enumerate(launches):
         subject = subject_of(each)
         start = waiting.get(each.inputs[0]) if isinstance(subject, Selection) else None
